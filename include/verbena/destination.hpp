@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "verbena/options.hpp"
+#include "verbena/source.hpp"
+
+namespace verbena {
+
+// A region as the sender describes it. The name is the peer's text.
+struct RegionInfo {
+  std::string name;
+  std::uint64_t size = 0;
+};
+
+// Where a region lands: in `memory` or, if that is empty, in `file`. Its size is the region's.
+struct DestinationRegion {
+  std::span<std::byte> memory;
+  FileRange file;
+  // Says that it holds only zeros, so that zero pages need not be written.
+  bool zeroed = false;
+};
+
+// The workload as the receiving end sees it. Hooks are called on the thread that called `receive`;
+// all but `place` may be left empty.
+struct Destination {
+  // Supplies a place for each region, in order, or refuses with an error that the sender is shown.
+  std::function<Result<std::vector<DestinationRegion>>(std::span<const RegionInfo>)> place;
+  // Called once all memory is in place. The workload must not run yet: the source may still resume.
+  std::function<Result<>(std::span<const std::byte> state)> load_state;
+  // Called once the source has given the workload up. It now runs here.
+  std::function<void()> resume;
+};
+
+// A listening address. Use it from one thread at a time.
+class Receiver {
+ public:
+  // Port 0 takes a free port.
+  static Result<Receiver> listen(std::string_view address, Options options = {});
+
+  Receiver(Receiver&&) noexcept;
+  Receiver& operator=(Receiver&&) noexcept;
+  ~Receiver();
+
+  // "HOST:PORT", as `send` takes it.
+  [[nodiscard]] std::string address() const;
+
+  // Waits for a sender, turning strangers away, and takes one migration. Unless the status is
+  // Status::kCompleted, the workload never ran here, and the regions hold nothing of use.
+  [[nodiscard]] Report receive(const Destination& destination);
+
+ private:
+  class Listener;
+  explicit Receiver(std::unique_ptr<Listener> listener);
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace verbena
