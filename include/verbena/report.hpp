@@ -51,7 +51,8 @@ struct Report {
   Status status = Status::kFailed;
   std::optional<Error> error;  // Present unless the status is kCompleted.
   std::string device;          // Its verbs name, such as "verbena0"; empty if none was opened.
-  std::string tracker;         // How written pages were found; at the source only.
+  std::string link;     // "local" or "tcp" on that device, else "roce", "infiniband" or "iwarp".
+  std::string tracker;  // How written pages were found; at the source only.
   std::chrono::nanoseconds total{};     // From the connection on.
   std::chrono::nanoseconds downtime{};  // From the call to pause until the workload runs again.
   PhaseTimes phases;

@@ -1,0 +1,77 @@
+#include "memory/userfault.hpp"
+
+#include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <sys/syscall.h>
+
+#include "base/system_error.hpp"
+#include "memory/kernel.hpp"
+
+namespace verbena::memory {
+namespace {
+
+constexpr int kFlags = O_CLOEXEC | O_NONBLOCK;
+
+UniqueFd by_system_call(int flags) {
+  return UniqueFd(static_cast<int>(syscall(SYS_userfaultfd, flags)));
+}
+
+// An administrator can grant kernel faults to a user through this file's permissions.
+UniqueFd by_device_file() {
+  const UniqueFd device(::open("/dev/userfaultfd", O_RDWR | O_CLOEXEC));
+  return UniqueFd(device ? ioctl(device.get(), kernel::kNewUserfaultfd, kFlags) : -1);
+}
+
+uffdio_range range_of(std::span<std::byte> pages) {
+  return {.start = reinterpret_cast<std::uintptr_t>(pages.data()), .len = pages.size()};
+}
+
+}  // namespace
+
+Result<Userfault> Userfault::open(std::uint64_t features) {
+  Userfault result;
+  result.fd_ = by_system_call(kFlags);
+  if (!result.fd_ && errno == EPERM) {
+    result.fd_ = by_system_call(kFlags | kernel::kUserModeOnly);
+    // Only a lack of privilege is made up for; a policy that forbids the call is respected.
+    UniqueFd granted = result.fd_ ? by_device_file() : UniqueFd();
+    result.sees_kernel_faults_ = static_cast<bool>(granted);
+    if (granted) result.fd_ = std::move(granted);
+  }
+  if (!result.fd_) {
+    return fail(ErrorCode::kUnsupported, "userfaultfd is not available (" + error_text() + ")");
+  }
+  uffdio_api handshake{.api = UFFD_API, .features = features};
+  if (ioctl(result.fd(), UFFDIO_API, &handshake) != 0) {
+    return fail(ErrorCode::kUnsupported, "this kernel's userfaultfd is too old");
+  }
+  result.available_features_ = handshake.features;
+  return result;
+}
+
+Result<> Userfault::watch(std::span<std::byte> pages, std::uint64_t modes) const {
+  uffdio_register request{.range = range_of(pages), .mode = modes};
+  if (ioctl(fd(), UFFDIO_REGISTER, &request) == 0) return {};
+  return fail(ErrorCode::kUnsupported,
+              errno == EBUSY ? "another userfaultfd watches the memory"
+                             : "userfaultfd cannot watch this mapping (" + error_text() + ")");
+}
+
+void Userfault::unwatch(std::span<std::byte> pages) const {
+  uffdio_range range = range_of(pages);
+  ioctl(fd(), UFFDIO_UNREGISTER, &range);
+}
+
+Result<> Userfault::protect(std::span<std::byte> pages) const {
+  return set_protection(pages, UFFDIO_WRITEPROTECT_MODE_WP);
+}
+
+Result<> Userfault::unprotect(std::span<std::byte> pages) const { return set_protection(pages, 0); }
+
+Result<> Userfault::set_protection(std::span<std::byte> pages, std::uint64_t mode) const {
+  uffdio_writeprotect request{.range = range_of(pages), .mode = mode};
+  if (ioctl(fd(), UFFDIO_WRITEPROTECT, &request) == 0) return {};
+  return fail(ErrorCode::kSystem, "cannot change write protection: " + error_text());
+}
+
+}  // namespace verbena::memory

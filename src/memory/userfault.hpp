@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "base/unique_fd.hpp"
+#include "verbena/error.hpp"
+
+namespace verbena::memory {
+
+// A userfaultfd. Closing it lifts its protection and wakes every thread that waits on it.
+// Spans are whole pages.
+class Userfault {
+ public:
+  // Takes faults in the kernel too where that is allowed, and otherwise those in user mode.
+  static Result<Userfault> open(std::uint64_t features);
+
+  [[nodiscard]] int fd() const { return fd_.get(); }
+  [[nodiscard]] bool sees_kernel_faults() const { return sees_kernel_faults_; }
+  // Every feature that the kernel has, asked for or not.
+  [[nodiscard]] std::uint64_t available_features() const { return available_features_; }
+
+  // `modes` are UFFDIO_REGISTER_MODE_*.
+  Result<> watch(std::span<std::byte> pages, std::uint64_t modes) const;
+  void unwatch(std::span<std::byte> pages) const;
+  Result<> protect(std::span<std::byte> pages) const;
+  // Also wakes the threads that wait to write there.
+  Result<> unprotect(std::span<std::byte> pages) const;
+
+ private:
+  Userfault() = default;
+  Result<> set_protection(std::span<std::byte> pages, std::uint64_t mode) const;
+
+  UniqueFd fd_;
+  bool sees_kernel_faults_ = true;
+  std::uint64_t available_features_ = 0;
+};
+
+}  // namespace verbena::memory

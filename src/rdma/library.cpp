@@ -1,0 +1,144 @@
+#include "rdma/library.hpp"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+#include <fmt/format.h>
+
+namespace verbena::rdma {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kDeviceVariable = "VERBENA_DEVICE_LIBRARY";
+constexpr const char* kDeviceFile = "verbena/libverbena-device.so";
+
+// Fills in function pointers, and remembers one that it could not find.
+struct Binder {
+  void* handle;
+  const char* missing = nullptr;
+
+  template <class Function>
+  void operator()(Function*& function, const char* name) {
+    function = reinterpret_cast<Function*>(dlsym(handle, name));
+    if (function == nullptr) missing = name;
+  }
+};
+
+void bind_verbs(Binder& bind, Library& library) {
+  bind(library.get_device_list, "ibv_get_device_list");
+  bind(library.free_device_list, "ibv_free_device_list");
+  bind(library.get_device_name, "ibv_get_device_name");
+  bind(library.query_device, "ibv_query_device");
+  bind(library.query_port, "ibv_query_port");
+  bind(library.alloc_pd, "ibv_alloc_pd");
+  bind(library.dealloc_pd, "ibv_dealloc_pd");
+  bind(library.reg_mr, "ibv_reg_mr");
+  bind(library.dereg_mr, "ibv_dereg_mr");
+  bind(library.create_comp_channel, "ibv_create_comp_channel");
+  bind(library.destroy_comp_channel, "ibv_destroy_comp_channel");
+  bind(library.create_cq, "ibv_create_cq");
+  bind(library.destroy_cq, "ibv_destroy_cq");
+  bind(library.get_cq_event, "ibv_get_cq_event");
+  bind(library.ack_cq_events, "ibv_ack_cq_events");
+  bind(library.wc_status_str, "ibv_wc_status_str");
+}
+
+void bind_connection_manager(Binder& bind, Library& library) {
+  bind(library.create_event_channel, "rdma_create_event_channel");
+  bind(library.destroy_event_channel, "rdma_destroy_event_channel");
+  bind(library.get_cm_event, "rdma_get_cm_event");
+  bind(library.ack_cm_event, "rdma_ack_cm_event");
+  bind(library.create_id, "rdma_create_id");
+  bind(library.destroy_id, "rdma_destroy_id");
+  bind(library.bind_addr, "rdma_bind_addr");
+  bind(library.listen, "rdma_listen");
+  bind(library.resolve_addr, "rdma_resolve_addr");
+  bind(library.resolve_route, "rdma_resolve_route");
+  bind(library.create_qp, "rdma_create_qp");
+  bind(library.destroy_qp, "rdma_destroy_qp");
+  bind(library.connect, "rdma_connect");
+  bind(library.accept, "rdma_accept");
+  bind(library.reject, "rdma_reject");
+  bind(library.disconnect, "rdma_disconnect");
+}
+
+// A look-up in librdmacm also searches libibverbs, on which it depends.
+Result<Library> open_library(const std::string& file, bool is_soft, std::string_view remedy) {
+  Binder bind{dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)};
+  if (bind.handle == nullptr) {
+    return fail(ErrorCode::kUnsupported, fmt::format("cannot load {}; {}", dlerror(), remedy));
+  }
+  Library library{.is_soft = is_soft};
+  bind_verbs(bind, library);
+  bind_connection_manager(bind, library);
+  if (bind.missing != nullptr) {
+    return fail(ErrorCode::kUnsupported,
+                fmt::format("{} lacks {}; {}", file, bind.missing, remedy));
+  }
+  return library;
+}
+
+Result<const Library*> pointer_to(const Result<Library>& library) {
+  if (!library) return tl::unexpected(library.error());
+  return &*library;
+}
+
+std::vector<fs::path> places_to_look() {
+  std::error_code ignored;
+  const fs::path program = fs::read_symlink("/proc/self/exe", ignored);
+  std::vector<fs::path> places{program.parent_path().parent_path() / "lib" / kDeviceFile};
+  Dl_info module{};
+  if (dladdr(reinterpret_cast<void*>(&soft_library_path), &module) != 0) {
+    // For the main program this is argv[0], which is no path to load code from.
+    const fs::path file = module.dli_fname;
+    if (file.is_absolute()) places.push_back(file.parent_path() / kDeviceFile);
+  }
+  return places;
+}
+
+}  // namespace
+
+Result<std::string> soft_library_path() {
+  std::error_code error;
+  if (const char* chosen = secure_getenv(kDeviceVariable); chosen != nullptr && *chosen != '\0') {
+    const fs::path path = fs::canonical(chosen, error);
+    if (!error) return path.string();
+    return fail(ErrorCode::kUnsupported, fmt::format("cannot use {}={}: {}; correct or unset it",
+                                                     kDeviceVariable, chosen, error.message()));
+  }
+  const std::vector<fs::path> places = places_to_look();
+  for (const fs::path& place : places) {
+    if (fs::exists(place, error)) return place.string();
+  }
+  return fail(ErrorCode::kUnsupported,
+              fmt::format("Verbena's device is not at {}; set {} to its path",
+                          places.front().string(), kDeviceVariable));
+}
+
+Result<const Library*> system_library() {
+  static const Result<Library> library =
+      open_library("librdmacm.so.1", false, "install rdma-core, or use the soft device");
+  return pointer_to(library);
+}
+
+Result<const Library*> soft_library() {
+  static const Result<Library> library = soft_library_path().and_then(
+      [](const std::string& path) { return open_library(path, true, "reinstall Verbena"); });
+  return pointer_to(library);
+}
+
+std::vector<std::string> device_names(const Library& library) {
+  std::vector<std::string> names;
+  ibv_device** devices = library.get_device_list(nullptr);
+  if (devices == nullptr) return names;
+  for (ibv_device** device = devices; *device != nullptr; ++device) {
+    names.emplace_back(library.get_device_name(*device));
+  }
+  library.free_device_list(devices);
+  return names;
+}
+
+}  // namespace verbena::rdma
