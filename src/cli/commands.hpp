@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "verbena/source.hpp"
+
+namespace verbena::cli {
+
+enum ExitStatus : int {
+  kExitDone = 0,
+  kExitFailed = 1,
+  kExitUsage = 2,
+  kExitInDoubt = 3,
+  // `run` answers as a shell does.
+  kExitCannotExecute = 126,
+  kExitNotFound = 127,
+};
+
+// What the commands that migrate have in common.
+struct MigrationSettings {
+  SendOptions options;
+  std::string link;  // "auto" or "tcp"; empty leaves it to the environment.
+  bool json = false;
+};
+
+// Harm that the demo's destination does to one page on arrival, to show that the check can fail.
+enum class Spoil { kNothing, kStale, kDamaged };
+
+struct DemoCommand : MigrationSettings {
+  std::uint64_t size = std::uint64_t{1} << 30;
+  std::uint64_t dirty_set = std::uint64_t{64} << 20;
+  std::uint64_t dirty_rate = std::uint64_t{100} << 20;
+  Tracking tracking = Tracking::kAuto;
+  Spoil spoil = Spoil::kNothing;
+  bool wait = false;
+  bool is_destination = false;  // The demo starts itself again with this set.
+  std::vector<std::string> words;  // The command line to start it with.
+};
+
+struct SendCommand : MigrationSettings {
+  std::string file;
+  std::string address;
+};
+
+struct ReceiveCommand : MigrationSettings {
+  std::string address;
+  std::string output;
+};
+
+struct RunCommand {
+  std::string link;
+  std::string address;
+  std::vector<std::string> words;
+};
+
+struct DoctorCommand {
+  bool json = false;
+};
+
+// An ExitStatus stands for a command line that has been answered already: help, or a mistake.
+using Command = std::variant<ExitStatus, RunCommand>;
+
+Command parse_command_line(int argc, char** argv);
+
+ExitStatus execute(const DemoCommand& command);
+ExitStatus execute(const SendCommand& command);
+ExitStatus execute(const ReceiveCommand& command);
+ExitStatus execute(const RunCommand& command);
+ExitStatus execute(const DoctorCommand& command);
+inline ExitStatus execute(ExitStatus answered) { return answered; }
+
+}  // namespace verbena::cli

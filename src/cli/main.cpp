@@ -1,0 +1,30 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <exception>
+
+#include "cli/commands.hpp"
+#include "cli/console.hpp"
+
+namespace {
+
+// With a standard stream closed, the next file opened would take its number, and our messages.
+void fill_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR | O_CLOEXEC);
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  namespace cli = verbena::cli;
+  fill_closed_streams();
+  try {
+    return std::visit([](const auto& command) { return cli::execute(command); },
+                      cli::parse_command_line(argc, argv));
+  } catch (const std::exception& error) {  // Memory or threads ran out.
+    cli::console::error(error.what());
+    return cli::kExitFailed;
+  }
+}
