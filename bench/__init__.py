@@ -1,0 +1,1 @@
+"""Verbena's speed beside its peers'. Run it with `./dev bench`."""
