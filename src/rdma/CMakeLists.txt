@@ -1,1 +1,4 @@
-verbena_layer(rdma SOURCES library.cpp USES verbena_base verbena_headers ${CMAKE_DL_LIBS})
+verbena_layer(rdma
+  SOURCES address.cpp chunks.cpp connection.cpp domain.cpp library.cpp manager.cpp
+    message_channel.cpp reader.cpp waiter.cpp
+  USES verbena_base verbena_headers ${CMAKE_DL_LIBS})

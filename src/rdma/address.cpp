@@ -1,0 +1,100 @@
+#include "rdma/address.hpp"
+
+#include <netdb.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include <fmt/format.h>
+
+#include "base/try.hpp"
+#include "base/unique_fd.hpp"
+#include "rdma/manager.hpp"
+
+namespace verbena::rdma {
+namespace {
+
+// Connecting a datagram socket consults the routing table, and sends nothing.
+std::optional<SocketAddress> local_address_towards(const SocketAddress& address) {
+  constexpr std::uint16_t kAnyValidPort = 9;
+  const UniqueFd probe(socket(address.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (!probe || connect(probe.get(), address.with_port(kAnyValidPort).get(), address.size()) != 0) {
+    return std::nullopt;
+  }
+  return SocketAddress::local_end_of(probe.get());
+}
+
+bool system_serves(const SocketAddress& address) {
+  if (address.is_loopback()) return false;
+  const Result<const Library*> library = system_library();
+  if (!library || device_names(**library).empty()) return false;
+  if (address.is_any()) return true;
+  const std::optional<SocketAddress> local = local_address_towards(address);
+  const Result<std::unique_ptr<Manager>> manager = Manager::open(**library);
+  return local && manager && (*manager)->has_device_at(*local);
+}
+
+}  // namespace
+
+Result<HostAndPort> parse_address(std::string_view text) {
+  const auto invalid = [](std::string_view problem) {
+    return fail(ErrorCode::kInvalidArgument,
+                fmt::format("the address {}; write rdma:HOST:PORT or rdma:[IPv6]:PORT", problem));
+  };
+  if (std::ranges::any_of(text, [](unsigned char c) { return c <= ' ' || c == 0x7f; })) {
+    return invalid("holds a space or a control character");
+  }
+  constexpr std::string_view kScheme = "rdma:";
+  if (text.starts_with(kScheme)) text.remove_prefix(kScheme.size());
+  const std::size_t colon = text.rfind(':');
+  if (colon == std::string_view::npos || text.ends_with(']')) return invalid("has no port");
+
+  std::string_view host = text.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) {
+    host = host.substr(1, host.size() - 2);
+  } else if (host.find_first_of(":[]") != std::string_view::npos) {
+    return invalid("is malformed");
+  }
+  if (host.empty()) return invalid("has no host");
+
+  HostAndPort result{.host = std::string(host)};
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data() + colon + 1, end, result.port);
+  if (error != std::errc() || stop != end) return invalid("needs a port from 0 to 65535");
+  return result;
+}
+
+Result<std::vector<SocketAddress>> resolve(std::string_view text) {
+  const HostAndPort name = VERBENA_TRY(parse_address(text));
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* first = nullptr;
+  const int error = getaddrinfo(name.host.c_str(), nullptr, &hints, &first);
+  const Owned<addrinfo, void> list(first, {freeaddrinfo});
+
+  std::vector<SocketAddress> addresses;
+  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+    if (const auto address = SocketAddress::from(entry->ai_addr)) {
+      addresses.push_back(address->with_port(name.port));
+    }
+  }
+  if (addresses.empty()) {
+    return fail(ErrorCode::kUnreachable,
+                fmt::format("cannot resolve {}: {}; check the name, or give an IP address",
+                            name.host, gai_strerror(error)));
+  }
+  std::ranges::stable_sort(addresses, {}, &SocketAddress::family);
+  return addresses;
+}
+
+Result<const Library*> choose_library(Device device, const SocketAddress& address) {
+  if (device == Device::kSoft || (device == Device::kAuto && !system_serves(address))) {
+    return soft_library();
+  }
+  const Library* library = VERBENA_TRY(system_library());
+  if (device_names(*library).empty()) {
+    return fail(ErrorCode::kUnsupported, "this system has no RDMA device; use the soft device");
+  }
+  return library;
+}
+
+}  // namespace verbena::rdma

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/socket_address.hpp"
+#include "rdma/library.hpp"
+#include "verbena/options.hpp"
+
+namespace verbena::rdma {
+
+struct HostAndPort {
+  std::string host;
+  std::uint16_t port = 0;
+};
+
+// Takes "HOST:PORT" or "[IPv6]:PORT", with or without "rdma:" before it.
+Result<HostAndPort> parse_address(std::string_view text);
+
+// Never empty. IPv4 comes first, so that both ends take the same address for the same name.
+Result<std::vector<SocketAddress>> resolve(std::string_view text);
+
+// The library with which to listen on `address`, or to reach it.
+Result<const Library*> choose_library(Device device, const SocketAddress& address);
+
+}  // namespace verbena::rdma

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "rdma/domain.hpp"
+#include "rdma/manager.hpp"
+#include "rdma/waiter.hpp"
+
+namespace verbena::rdma {
+
+enum class Queue { kSend, kReceive };
+
+// A reliable connection: one queue pair, with a completion queue for each direction.
+//
+// Setting it up, and its state, belong to the thread that polls the manager. Posting, polling and
+// arming may be left to one other thread.
+class Connection {
+ public:
+  // The active end: `towards`, `create_queues`, `connect`.
+  static Result<std::unique_ptr<Connection>> towards(Manager& manager, const SocketAddress& peer,
+                                                     const Waiter& waiter, Time deadline);
+  Result<> connect(std::span<const std::byte> private_data, const Waiter& waiter, Time deadline);
+  // The private data with which a listener accepted, or refused with ErrorCode::kRefused.
+  [[nodiscard]] std::span<const std::byte> answer() const { return answer_; }
+
+  // The passive end: `adopt`, `create_queues`, `accept`; later `is_established` turns true.
+  static std::unique_ptr<Connection> adopt(Manager& manager, Request request);
+  Result<> accept(std::span<const std::byte> private_data = {});
+
+  // With no `domain`, a new one is opened. Depths are cut to what the device allows.
+  Result<> create_queues(std::shared_ptr<Domain> domain, std::uint32_t send_depth,
+                         std::uint32_t receive_depth);
+
+  Connection(Manager& manager, Owned<rdma_cm_id> id, const SocketAddress& peer);
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection();
+
+  void handle_event(const rdma_cm_event& event);
+  [[nodiscard]] bool is_established() const { return state_ == State::kEstablished; }
+  [[nodiscard]] bool is_closed() const { return state_ == State::kClosed; }
+
+  [[nodiscard]] const SocketAddress& peer() const { return peer_; }
+  [[nodiscard]] const std::shared_ptr<Domain>& domain() const { return domain_; }
+  [[nodiscard]] std::uint32_t send_depth() const { return send_depth_; }
+  // As `Report::link`.
+  [[nodiscard]] std::string link() const;
+
+  Result<> post(ibv_send_wr& requests);
+  Result<> post(ibv_recv_wr& requests);
+  // Fills the front of `space` with completions, failed ones too.
+  Result<std::span<ibv_wc>> poll(Queue queue, std::span<ibv_wc> space);
+  [[nodiscard]] Result<> check(const ibv_wc& completion) const;
+
+  // Makes the queue's next completion turn `completion_fd` readable. Poll once more afterwards.
+  void arm(Queue queue);
+  [[nodiscard]] int completion_fd() const { return notifications_->fd; }
+  void clear_notifications();
+
+ private:
+  enum class State { kNew, kAddressResolved, kRouteResolved, kEstablished, kClosed };
+
+  Result<> await(State wanted, const Waiter& waiter, Time deadline);
+  [[nodiscard]] Error unreachable(int error) const;
+  [[nodiscard]] rdma_conn_param parameters(std::span<const std::byte> private_data) const;
+  [[nodiscard]] ibv_cq* completions(Queue queue) const;
+
+  Manager& manager_;
+  const Library& library_;
+  const SocketAddress peer_;
+  State state_ = State::kNew;
+  Error why_closed_;
+  std::vector<std::byte> answer_;
+  std::uint8_t peer_reads_served_ = UINT8_MAX;
+  std::uint32_t send_depth_ = 0;
+
+  // Members die bottom-up, so each goes before what it uses.
+  Owned<rdma_cm_id> id_;
+  std::shared_ptr<Domain> domain_;
+  Owned<ibv_comp_channel> notifications_;
+  Owned<ibv_cq> sent_;
+  Owned<ibv_cq> received_;
+  Owned<rdma_cm_id, void> queue_pair_;
+};
+
+}  // namespace verbena::rdma

@@ -1,0 +1,80 @@
+#include "rdma/domain.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "base/try.hpp"
+
+namespace verbena::rdma {
+namespace {
+
+// The connection manager carries read depths in one byte, in which 255 means "the most".
+std::uint8_t read_depth(int reported) {
+  return static_cast<std::uint8_t>(std::clamp(reported, 1, 128));
+}
+
+const char* transport_of(const ibv_device& device, const ibv_port_attr& port) {
+  if (device.transport_type == IBV_TRANSPORT_IWARP) return "iwarp";
+  return port.link_layer == IBV_LINK_LAYER_ETHERNET ? "roce" : "infiniband";
+}
+
+Result<DeviceInfo> describe(const Library& library, const rdma_cm_id& id) {
+  ibv_device_attr device{};
+  ibv_port_attr port{};
+  if (const int error = library.query_device(id.verbs, &device)) {
+    return cannot("query the RDMA device", error);
+  }
+  if (const int error = library.query_port(id.verbs, id.port_num, &port)) {
+    return cannot("query the RDMA port", error);
+  }
+  return DeviceInfo{
+      .name = library.get_device_name(id.verbs->device),
+      .transport = transport_of(*id.verbs->device, port),
+      .max_message = port.max_msg_sz,
+      .max_queue_depth = static_cast<std::uint32_t>(std::min(device.max_qp_wr, device.max_cqe)),
+      .max_reads_issued = read_depth(device.max_qp_init_rd_atom),
+      .max_reads_served = read_depth(device.max_qp_rd_atom),
+      .pins = !library.is_soft};
+}
+
+}  // namespace
+
+Result<std::shared_ptr<Domain>> Domain::open(const Library& library, const rdma_cm_id& id) {
+  DeviceInfo device = VERBENA_TRY(describe(library, id));
+  auto domain = VERBENA_TRY(
+      own(library.alloc_pd(id.verbs), library.dealloc_pd, "allocate a protection domain"));
+  return std::make_shared<Domain>(library, std::move(domain), std::move(device));
+}
+
+Result<Owned<ibv_mr>> Domain::register_memory(std::span<std::byte> memory, Access access) const {
+  int flags = IBV_ACCESS_REMOTE_READ;
+  if (access == Access::kLocal) {
+    // On iWARP the answer to a READ arrives as a remote write.
+    flags = IBV_ACCESS_LOCAL_WRITE | (device_.transport == "iwarp" ? IBV_ACCESS_REMOTE_WRITE : 0);
+  }
+  if (ibv_mr* registration = (library_.reg_mr)(get(), memory.data(), memory.size(), flags)) {
+    return Owned<ibv_mr>(registration, {library_.dereg_mr});
+  }
+  const int error = errno;
+  return fail(error == EFAULT ? ErrorCode::kUnsupported : ErrorCode::kSystem,
+              fmt::format("cannot register {} bytes with {}: {}{}", memory.size(), device_.name,
+                          error_text(error),
+                          error == ENOMEM ? "; raise the locked-memory limit (ulimit -l)" : ""));
+}
+
+Result<Buffer> Buffer::create(const Domain& domain, std::size_t size, Access access) {
+  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) return cannot("allocate a buffer");
+  Buffer buffer(static_cast<std::byte*>(memory), size);
+  // After a fork, copy-on-write would part this process from the pages that an adapter holds.
+  madvise(memory, size, MADV_DONTFORK);
+  buffer.registration_ = VERBENA_TRY(domain.register_memory(buffer.bytes(), access));
+  return buffer;
+}
+
+void Buffer::Unmap::operator()(std::byte* memory) const noexcept { munmap(memory, size); }
+
+}  // namespace verbena::rdma

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "rdma/handle.hpp"
+#include "rdma/library.hpp"
+
+namespace verbena::rdma {
+
+// What a device says of itself.
+struct DeviceInfo {
+  std::string name;
+  std::string transport;  // "roce", "infiniband" or "iwarp".
+  std::uint32_t max_message = 0;
+  std::uint32_t max_queue_depth = 0;
+  std::uint8_t max_reads_issued = 0;
+  std::uint8_t max_reads_served = 0;
+  // Registration allocates the pages and holds on to them, whatever is mapped there later.
+  bool pins = true;
+};
+
+enum class Access {
+  kLocal,       // Receives and READs land in it.
+  kRemoteRead,  // The peer may read it; nothing writes to it through the device.
+};
+
+// A protection domain: its keys are good only on its own connections. It outlives them and its
+// registrations. Any thread may register.
+class Domain {
+ public:
+  // On the device that `id` is bound to.
+  static Result<std::shared_ptr<Domain>> open(const Library& library, const rdma_cm_id& id);
+  Domain(const Library& library, Owned<ibv_pd> domain, DeviceInfo device)
+      : library_(library), domain_(std::move(domain)), device_(std::move(device)) {}
+
+  [[nodiscard]] ibv_pd* get() const { return domain_.get(); }
+  [[nodiscard]] const DeviceInfo& device() const { return device_; }
+
+  // ErrorCode::kUnsupported means that the device cannot take these pages as they are mapped.
+  [[nodiscard]] Result<Owned<ibv_mr>> register_memory(std::span<std::byte> memory,
+                                                      Access access) const;
+
+ private:
+  const Library& library_;
+  Owned<ibv_pd> domain_;
+  DeviceInfo device_;
+};
+
+// Registered memory of the engine's own.
+class Buffer {
+ public:
+  static Result<Buffer> create(const Domain& domain, std::size_t size, Access access);
+
+  [[nodiscard]] std::span<std::byte> bytes() const {
+    return {memory_.get(), memory_.get_deleter().size};
+  }
+  [[nodiscard]] std::uint32_t local_key() const { return registration_->lkey; }
+  [[nodiscard]] std::uint32_t remote_key() const { return registration_->rkey; }
+
+ private:
+  struct Unmap {
+    std::size_t size;
+    void operator()(std::byte* memory) const noexcept;
+  };
+  Buffer(std::byte* memory, std::size_t size) : memory_(memory, Unmap{size}) {}
+
+  std::unique_ptr<std::byte, Unmap> memory_;
+  Owned<ibv_mr> registration_;
+};
+
+}  // namespace verbena::rdma

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/socket_address.hpp"
+#include "rdma/handle.hpp"
+#include "rdma/library.hpp"
+
+namespace verbena::rdma {
+
+// A peer that asks to connect. Pass it to `Connection::adopt` or `Manager::reject`.
+struct Request {
+  Owned<rdma_cm_id> id;
+  SocketAddress peer;
+  std::vector<std::byte> private_data;
+  std::uint8_t reads_served = 0;  // The most READs that the peer answers at once.
+};
+
+// An event channel of the connection manager, and perhaps a listener on it. It outlives its
+// connections, and one thread at a time uses it.
+class Manager {
+ public:
+  static Result<std::unique_ptr<Manager>> open(const Library& library);
+  Manager(const Library& library, Owned<rdma_event_channel, void> channel)
+      : library_(library), channel_(std::move(channel)) {}
+
+  [[nodiscard]] const Library& library() const { return library_; }
+  // Readable when `poll` has something to do.
+  [[nodiscard]] int fd() const { return channel_->fd; }
+  // Hands each waiting event to its connection, and queues requests. Never blocks.
+  void poll();
+
+  Result<Owned<rdma_cm_id>> create_id();
+  bool has_device_at(const SocketAddress& local);
+
+  // Returns the address with the port that was taken.
+  Result<SocketAddress> listen(const SocketAddress& address);
+  std::optional<Request> take_request();
+  void reject(Request request, std::span<const std::byte> private_data) const;
+
+ private:
+  const Library& library_;
+  Owned<rdma_event_channel, void> channel_;
+  Owned<rdma_cm_id> listener_;
+  std::deque<Request> requests_;
+};
+
+std::vector<std::byte> private_data_of(const rdma_cm_event& event);
+
+}  // namespace verbena::rdma

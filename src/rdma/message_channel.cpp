@@ -1,0 +1,158 @@
+#include "rdma/message_channel.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/try.hpp"
+
+namespace verbena::rdma {
+namespace {
+
+// The last credit is spent only on returning credits, so the two ends never both run dry.
+constexpr std::uint16_t kCreditsForMessage = 2;
+constexpr std::uint16_t kCreditsForUpdate = 1;
+// Past this many unread messages, arrivals stay in their frames and the peer runs out of credit.
+constexpr std::size_t kInboxLimit = 256;
+
+}  // namespace
+
+Result<std::unique_ptr<MessageChannel>> MessageChannel::create(
+    std::unique_ptr<Connection> connection, std::shared_ptr<Domain> domain) {
+  VERBENA_TRY(connection->create_queues(std::move(domain), kWindow, kWindow));
+  Buffer frames =
+      VERBENA_TRY(Buffer::create(*connection->domain(), 2 * kWindow * kFrameSize, Access::kLocal));
+  auto channel = std::make_unique<MessageChannel>(std::move(connection), std::move(frames));
+  for (std::uint64_t slot = 0; slot < kWindow; ++slot) VERBENA_TRY(channel->post_receive(slot));
+  return channel;
+}
+
+MessageChannel::MessageChannel(std::unique_ptr<Connection> connection, Buffer frames)
+    : domain_(connection->domain()),
+      frames_(std::move(frames)),
+      connection_(std::move(connection)) {}
+
+void MessageChannel::send(Bytes message) {
+  if (!health_ || is_closing_) return;
+  outbox_.push_back(std::move(message));
+  health_ = flush();
+}
+
+void MessageChannel::send_heartbeat(Time since) {
+  if (health_ && !is_closing_ && last_sent_ <= since && can_post(kCreditsForMessage)) {
+    health_ = post_frame({});
+  }
+}
+
+void MessageChannel::send_last(Bytes message) {
+  if (is_closing_) return;
+  outbox_.clear();
+  send(std::move(message));
+  is_closing_ = true;
+}
+
+std::optional<MessageChannel::Bytes> MessageChannel::receive() {
+  if (inbox_.empty()) return std::nullopt;
+  Bytes message = std::move(inbox_.front());
+  inbox_.pop_front();
+  return message;
+}
+
+void MessageChannel::poll() {
+  // Even after a failed send, the peer's last words may be waiting.
+  const Result<> arrivals = take_arrivals();
+  if (health_) health_ = arrivals;
+  if (health_) health_ = flush();
+}
+
+void MessageChannel::poll_and_arm() {
+  connection_->clear_notifications();
+  connection_->arm(Queue::kReceive);
+  poll();
+  // A send's completion is worth waking for only when something waits for it.
+  if (posted_ - completed_ == kWindow || (is_closing_ && !is_flushed())) {
+    connection_->arm(Queue::kSend);
+    if (health_) health_ = flush();
+  }
+}
+
+std::span<std::byte> MessageChannel::frame(Queue queue, std::uint64_t number) const {
+  const std::size_t slot = number % kWindow + (queue == Queue::kSend ? 0 : kWindow);
+  return frames_.bytes().subspan(slot * kFrameSize, kFrameSize);
+}
+
+bool MessageChannel::can_post(std::uint16_t credits_needed) const {
+  return credits_ >= credits_needed && posted_ - completed_ < kWindow;
+}
+
+Result<> MessageChannel::post_receive(std::uint64_t slot) {
+  ibv_sge space{.addr = reinterpret_cast<std::uintptr_t>(frame(Queue::kReceive, slot).data()),
+                .length = kFrameSize,
+                .lkey = frames_.local_key()};
+  ibv_recv_wr request{.wr_id = slot, .sg_list = &space, .num_sge = 1};
+  return connection_->post(request);
+}
+
+Result<> MessageChannel::post_frame(std::span<const std::byte> message) {
+  const std::span<std::byte> space = frame(Queue::kSend, posted_);
+  const Be16 returned = std::exchange(owed_, 0);
+  std::memcpy(space.data(), &returned, sizeof returned);
+  std::ranges::copy(message, space.begin() + sizeof returned);
+  ibv_sge bytes{.addr = reinterpret_cast<std::uintptr_t>(space.data()),
+                .length = static_cast<std::uint32_t>(sizeof returned + message.size()),
+                .lkey = frames_.local_key()};
+  ibv_send_wr request{
+      .sg_list = &bytes, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
+  VERBENA_TRY(connection_->post(request));
+  --credits_;
+  ++posted_;
+  bytes_carried_ += bytes.length;
+  last_sent_ = Clock::now();
+  return {};
+}
+
+Result<> MessageChannel::take_frame(const ibv_wc& completion) {
+  VERBENA_TRY(connection_->check(completion));
+  const auto bytes = frame(Queue::kReceive, completion.wr_id).first(completion.byte_len);
+  Be16 returned;
+  if (completion.opcode != IBV_WC_RECV || bytes.size() < sizeof returned) {
+    return fail(ErrorCode::kPeerFailed, "a malformed frame arrived");
+  }
+  std::memcpy(&returned, bytes.data(), sizeof returned);
+  if (returned.value() > kWindow - credits_) {
+    return fail(ErrorCode::kPeerFailed, "a frame returned credits that were never spent");
+  }
+  credits_ += returned.value();
+  if (bytes.size() > sizeof returned) {
+    inbox_.emplace_back(bytes.begin() + sizeof returned, bytes.end());
+  }
+  bytes_carried_ += bytes.size();
+  last_heard_ = Clock::now();
+  ++owed_;
+  return post_receive(completion.wr_id);
+}
+
+Result<> MessageChannel::take_arrivals() {
+  if (inbox_.size() >= kInboxLimit) return {};
+  std::array<ibv_wc, kWindow> space;
+  const std::span<ibv_wc> arrivals = VERBENA_TRY(connection_->poll(Queue::kReceive, space));
+  for (const ibv_wc& arrival : arrivals) VERBENA_TRY(take_frame(arrival));
+  return {};
+}
+
+Result<> MessageChannel::flush() {
+  if (completed_ < posted_) {
+    std::array<ibv_wc, kWindow> space;
+    const std::span<ibv_wc> sent = VERBENA_TRY(connection_->poll(Queue::kSend, space));
+    for (const ibv_wc& completion : sent) VERBENA_TRY(connection_->check(completion));
+    completed_ += sent.size();
+  }
+  for (; !outbox_.empty() && can_post(kCreditsForMessage); outbox_.pop_front()) {
+    VERBENA_TRY(post_frame(outbox_.front()));
+  }
+  const bool has_said_all = is_closing_ && outbox_.empty();
+  if (!has_said_all && owed_ >= kWindow / 2 && can_post(kCreditsForUpdate)) return post_frame({});
+  return {};
+}
+
+}  // namespace verbena::rdma

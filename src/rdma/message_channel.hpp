@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/big_endian.hpp"
+#include "rdma/connection.hpp"
+
+namespace verbena::rdma {
+
+// Ordered messages in both directions over SEND, with credits, so that a SEND always finds a
+// receive waiting. A frame is a count of returned credits, then at most one message. No call
+// blocks, and one thread at a time uses it.
+class MessageChannel {
+ public:
+  using Bytes = std::vector<std::byte>;
+  static constexpr std::size_t kFrameSize = 16 << 10;
+  static constexpr std::size_t kMaxMessage = kFrameSize - sizeof(Be16);
+  static constexpr std::uint16_t kWindow = 16;
+
+  // Creates the connection's queues and posts its receives. The caller then connects or accepts.
+  static Result<std::unique_ptr<MessageChannel>> create(std::unique_ptr<Connection> connection,
+                                                        std::shared_ptr<Domain> domain);
+  MessageChannel(std::unique_ptr<Connection> connection, Buffer frames);
+
+  [[nodiscard]] Connection& connection() const { return *connection_; }
+
+  // Sends a message of 1 to `kMaxMessage` bytes, or queues it until there is credit.
+  void send(Bytes message);
+  // Sends an empty frame if nothing has been sent since `since`.
+  void send_heartbeat(Time since);
+  // Drops what is queued, sends `message`, and after it nothing: no heartbeat and no credit.
+  void send_last(Bytes message);
+  std::optional<Bytes> receive();
+
+  // Takes in what has arrived, and sends what there is credit for.
+  void poll();
+  // Polls so that whatever happens next turns the connection's `completion_fd` readable.
+  void poll_and_arm();
+
+  // The first failure. Messages that arrived before it can still be received.
+  [[nodiscard]] const Result<>& health() const { return health_; }
+  [[nodiscard]] std::size_t backlog() const { return outbox_.size(); }
+  // Whether the peer's device has everything that was sent.
+  [[nodiscard]] bool is_flushed() const { return outbox_.empty() && completed_ == posted_; }
+  [[nodiscard]] Time last_heard() const { return last_heard_; }
+  // In both directions, headers included.
+  [[nodiscard]] std::uint64_t bytes_carried() const { return bytes_carried_; }
+
+ private:
+  [[nodiscard]] std::span<std::byte> frame(Queue queue, std::uint64_t number) const;
+  [[nodiscard]] bool can_post(std::uint16_t credits_needed) const;
+  Result<> post_receive(std::uint64_t slot);
+  Result<> post_frame(std::span<const std::byte> message);
+  Result<> take_frame(const ibv_wc& completion);
+  Result<> take_arrivals();
+  Result<> flush();
+
+  std::shared_ptr<Domain> domain_;  // Outlives the registration of `frames_`.
+  Buffer frames_;                   // `kWindow` frames for sending, then as many for receiving.
+  std::unique_ptr<Connection> connection_;
+  Result<> health_;
+  std::deque<Bytes> inbox_;
+  std::deque<Bytes> outbox_;
+  std::uint16_t credits_ = kWindow;  // Receives that the peer is known to have waiting.
+  std::uint16_t owed_ = 0;           // Receives posted here that the peer has not heard of.
+  std::uint64_t posted_ = 0;
+  std::uint64_t completed_ = 0;
+  bool is_closing_ = false;
+  Time last_heard_ = Clock::now();
+  Time last_sent_ = last_heard_;
+  std::uint64_t bytes_carried_ = 0;
+};
+
+}  // namespace verbena::rdma

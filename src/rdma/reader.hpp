@@ -1,0 +1,47 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "rdma/connection.hpp"
+
+namespace verbena::rdma {
+
+struct RemoteAddress {
+  std::uint64_t address = 0;
+  std::uint32_t key = 0;
+};
+
+// Issues READs on a connection in lists, as many at once as its send queue holds. It belongs to one
+// thread, and is of no use after a failure.
+class Reader {
+ public:
+  static constexpr std::uint32_t kDepth = 256;
+
+  // A wait fails when `waiter` is cancelled, or nothing has landed for `timeout`.
+  Reader(Connection& connection, const Waiter& waiter, std::chrono::milliseconds timeout);
+
+  // The bytes are in `target` only after `finish`.
+  Result<> read(std::span<std::byte> target, std::uint32_t local_key, RemoteAddress source);
+  Result<> finish();
+
+ private:
+  Result<> post_list();
+  Result<> collect_completions();
+  Result<> await_completed(std::uint64_t count);
+
+  Connection& connection_;
+  const Waiter& waiter_;
+  const std::chrono::milliseconds timeout_;
+  const std::size_t largest_read_;
+  const std::size_t longest_list_;
+  std::vector<ibv_send_wr> list_;  // Not yet posted; `targets_` runs parallel to it.
+  std::vector<ibv_sge> targets_;
+  std::uint64_t posted_ = 0;
+  std::uint64_t completed_ = 0;
+};
+
+}  // namespace verbena::rdma

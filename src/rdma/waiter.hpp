@@ -1,0 +1,37 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <span>
+#include <stop_token>
+
+#include "base/unique_fd.hpp"
+#include "verbena/error.hpp"
+
+namespace verbena::rdma {
+
+using Clock = std::chrono::steady_clock;
+using Time = Clock::time_point;
+
+// Where one thread sleeps. Any thread may wake it, and so does a request to stop.
+class Waiter {
+ public:
+  static Result<std::unique_ptr<Waiter>> create(const std::stop_token& cancel);
+  Waiter(UniqueFd event, const std::stop_token& cancel);
+
+  void wake() const;
+  // Returns when a descriptor is readable, `until` has passed, or it is woken; or for no reason.
+  void wait(std::span<const int> descriptors, Time until) const;
+  // Fails once a stop has been requested.
+  [[nodiscard]] Result<> check_cancelled() const;
+
+ private:
+  UniqueFd event_;
+  std::stop_token cancel_;
+  std::stop_callback<std::function<void()>> on_cancel_;
+};
+
+Result<> make_nonblocking(int descriptor);
+
+}  // namespace verbena::rdma
