@@ -11,7 +11,6 @@ namespace verbena::memory::kernel {
 
 constexpr int kUserModeOnly = 1;                         // A flag of userfaultfd(); Linux 5.11.
 constexpr unsigned long kNewUserfaultfd = _IO(0xAA, 0);  // On /dev/userfaultfd; Linux 6.1.
-constexpr int kPopulateRead = 22;                        // Advice for madvise(); Linux 5.14.
 
 // Features of userfaultfd.
 constexpr std::uint64_t kProtectShared = 1 << 12;        // Linux 5.19.

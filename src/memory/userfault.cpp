@@ -62,16 +62,20 @@ void Userfault::unwatch(std::span<std::byte> pages) const {
   ioctl(fd(), UFFDIO_UNREGISTER, &range);
 }
 
-Result<> Userfault::protect(std::span<std::byte> pages) const {
+int Userfault::protect(std::span<std::byte> pages) const {
   return set_protection(pages, UFFDIO_WRITEPROTECT_MODE_WP);
 }
 
-Result<> Userfault::unprotect(std::span<std::byte> pages) const { return set_protection(pages, 0); }
+int Userfault::unprotect(std::span<std::byte> pages) const { return set_protection(pages, 0); }
 
-Result<> Userfault::set_protection(std::span<std::byte> pages, std::uint64_t mode) const {
+void Userfault::wake(std::span<std::byte> pages) const {
+  uffdio_range range = range_of(pages);
+  ioctl(fd(), UFFDIO_WAKE, &range);
+}
+
+int Userfault::set_protection(std::span<std::byte> pages, std::uint64_t mode) const {
   uffdio_writeprotect request{.range = range_of(pages), .mode = mode};
-  if (ioctl(fd(), UFFDIO_WRITEPROTECT, &request) == 0) return {};
-  return fail(ErrorCode::kSystem, "cannot change write protection: " + error_text());
+  return ioctl(fd(), UFFDIO_WRITEPROTECT, &request) == 0 ? 0 : errno;
 }
 
 }  // namespace verbena::memory

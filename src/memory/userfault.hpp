@@ -24,13 +24,15 @@ class Userfault {
   // `modes` are UFFDIO_REGISTER_MODE_*.
   Result<> watch(std::span<std::byte> pages, std::uint64_t modes) const;
   void unwatch(std::span<std::byte> pages) const;
-  Result<> protect(std::span<std::byte> pages) const;
-  // Also wakes the threads that wait to write there.
-  Result<> unprotect(std::span<std::byte> pages) const;
+  // These return zero or an errno value, which is EAGAIN while an event waits to be read.
+  [[nodiscard]] int protect(std::span<std::byte> pages) const;
+  [[nodiscard]] int unprotect(std::span<std::byte> pages) const;  // Also wakes.
+  // Lets the threads that faulted there try again.
+  void wake(std::span<std::byte> pages) const;
 
  private:
   Userfault() = default;
-  Result<> set_protection(std::span<std::byte> pages, std::uint64_t mode) const;
+  [[nodiscard]] int set_protection(std::span<std::byte> pages, std::uint64_t mode) const;
 
   UniqueFd fd_;
   bool sees_kernel_faults_ = true;

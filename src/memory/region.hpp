@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "memory/mapping.hpp"
+#include "memory/pages.hpp"
+#include "verbena/source.hpp"
+
+namespace verbena::memory {
+
+// A stretch of the application's memory, or of a file at rest, at either end of a migration.
+struct Region {
+  std::string label;            // For messages: `region "name"`, made printable.
+  std::span<std::byte> memory;  // Empty for a file at rest.
+  FileRange file;               // That file, or the one behind `memory` if it is known.
+  PageGrid grid;
+  Mapping mapping;
+
+  [[nodiscard]] bool is_file() const { return memory.empty(); }
+  [[nodiscard]] std::span<std::byte> bytes_of(PageRun pages) const {
+    const ByteRange bytes = grid.bytes_of(pages);
+    return memory.subspan(bytes.offset, bytes.size);
+  }
+
+  // Copy out of it and into it, whichever kind it is.
+  [[nodiscard]] Result<> read(std::uint64_t offset, std::span<std::byte> bytes) const;
+  [[nodiscard]] Result<> write(std::uint64_t offset, std::span<const std::byte> bytes) const;
+  [[nodiscard]] Result<> clear(PageRun pages) const;
+
+  // Puts the label before a message.
+  template <class T>
+  [[nodiscard]] Result<T> named(Result<T> result) const {
+    if (!result) result.error().message.insert(0, label + " ");
+    return result;
+  }
+};
+
+}  // namespace verbena::memory
