@@ -1,0 +1,131 @@
+#include "migration/arguments.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include <fmt/format.h>
+
+#include "base/try.hpp"
+#include "memory/file.hpp"
+#include "migration/text.hpp"
+
+namespace verbena::migration {
+namespace {
+
+using memory::Region;
+
+std::string label_for(std::string_view name) {
+  return fmt::format("region \"{}\"", printable(name));
+}
+
+tl::unexpected<Error> invalid(std::string message) {
+  return fail(ErrorCode::kInvalidArgument, std::move(message));
+}
+
+// Fills in the mapping, and makes sure that the engine's own accesses cannot fault.
+Result<> inspect(Region& region, memory::AddressSpace& space, bool will_write) {
+  if (region.grid.size == 0) return {};
+  if (region.file.offset > std::numeric_limits<std::int64_t>::max() - region.grid.size) {
+    return invalid(region.label + " lies beyond the largest file offset");
+  }
+  if (region.is_file()) {
+    if (region.file.fd < 0) return invalid(region.label + " has neither memory nor a file");
+    return {};
+  }
+  region.mapping = VERBENA_TRY(region.named(space.describe(region.memory)));
+  if (!region.mapping.readable) return invalid(region.label + " is not readable");
+  if (will_write && !region.mapping.writable) return invalid(region.label + " is not writable");
+  return {};
+}
+
+Result<> check_apart(std::span<const Region> regions) {
+  std::vector<const Region*> sorted;
+  for (const Region& region : regions) {
+    if (!region.is_file()) sorted.push_back(&region);
+  }
+  std::ranges::sort(sorted, {}, [](const Region* region) { return region->memory.data(); });
+  const auto clash = std::ranges::adjacent_find(sorted, [](const Region* low, const Region* high) {
+    return low->memory.data() + low->memory.size() > high->memory.data();
+  });
+  if (clash == sorted.end()) return {};
+  return invalid(fmt::format("{} overlaps {}", clash[0]->label, clash[1]->label));
+}
+
+std::uint64_t size_of(const auto& region) {
+  return region.memory.empty() ? region.file.size : region.memory.size();
+}
+
+}  // namespace
+
+Result<> check_options(const Options& options) {
+  if (options.timeout.count() <= 0) return invalid("the time-out must be longer than zero");
+  return {};
+}
+
+Result<std::vector<Region>> source_regions(std::span<const SourceRegion> given) {
+  if (given.size() > kMaxRegions) {
+    return invalid(
+        fmt::format("{} regions are more than the {} allowed", given.size(), kMaxRegions));
+  }
+  memory::AddressSpace space;
+  std::set<std::string_view> names;
+  std::vector<Region> regions;
+  std::uint64_t room = kMaxTotalSize;
+  for (const SourceRegion& source : given) {
+    if (source.name.size() > kMaxNameSize) {
+      return invalid(fmt::format("a region's name is longer than {} bytes", kMaxNameSize));
+    }
+    const std::uint64_t start = source.memory.empty()
+                                    ? source.file.offset
+                                    : reinterpret_cast<std::uintptr_t>(source.memory.data());
+    Region region{.label = label_for(source.name),
+                  .memory = source.memory,
+                  .file = source.file,
+                  .grid = {memory::page_size(), start % memory::page_size(), size_of(source)}};
+    if (!names.insert(source.name).second) return invalid(region.label + " is named twice");
+    if (region.grid.size > room) {
+      return fail(ErrorCode::kUnsupported,
+                  fmt::format("a migration moves at most {}", size_text(kMaxTotalSize)));
+    }
+    room -= region.grid.size;
+    VERBENA_TRY(inspect(region, space, false));
+    regions.push_back(std::move(region));
+  }
+  VERBENA_TRY(check_apart(regions));
+  return regions;
+}
+
+Result<std::vector<Region>> destination_regions(std::span<const DestinationRegion> given,
+                                                std::span<const RegionEntry> wanted,
+                                                std::uint32_t page_size) {
+  if (given.size() != wanted.size()) {
+    return fail(ErrorCode::kRefused,
+                fmt::format("the regions do not match: the sender has {}, and the receiver {}",
+                            wanted.size(), given.size()));
+  }
+  memory::AddressSpace space;
+  std::vector<Region> regions;
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    Region region{.label = label_for(wanted[i].name),
+                  .memory = given[i].memory,
+                  .file = given[i].memory.empty() ? given[i].file : FileRange{},
+                  .grid = {page_size, wanted[i].skew, wanted[i].size}};
+    if (size_of(given[i]) != wanted[i].size) {
+      return fail(ErrorCode::kRefused,
+                  fmt::format("{} does not match: it has {} bytes at the sender, and {} at the "
+                              "receiver",
+                              region.label, wanted[i].size, size_of(given[i])));
+    }
+    VERBENA_TRY(inspect(region, space, true));
+    regions.push_back(std::move(region));
+  }
+  VERBENA_TRY(check_apart(regions));
+  for (const Region& region : regions) {
+    if (!region.is_file() || region.grid.size == 0) continue;
+    VERBENA_TRY(region.named(memory::file::extend(region.file)));
+  }
+  return regions;
+}
+
+}  // namespace verbena::migration

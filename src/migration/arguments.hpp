@@ -1,0 +1,32 @@
+#pragma once
+
+// Checks what the application hands in, and puts it in the engine's terms.
+
+#include <algorithm>
+#include <concepts>
+#include <span>
+#include <vector>
+
+#include "memory/region.hpp"
+#include "migration/messages.hpp"
+#include "verbena/destination.hpp"
+
+namespace verbena::migration {
+
+// Keeps the time-out short enough to be added to any time.
+template <std::derived_from<Options> Kind>
+Kind with_bounded_timeout(Kind options) {
+  options.timeout = std::min<std::chrono::milliseconds>(options.timeout, std::chrono::years(10));
+  return options;
+}
+
+Result<> check_options(const Options& options);
+
+Result<std::vector<memory::Region>> source_regions(std::span<const SourceRegion> given);
+
+// Also lengthens a file that ends before its range does.
+Result<std::vector<memory::Region>> destination_regions(std::span<const DestinationRegion> given,
+                                                        std::span<const RegionEntry> wanted,
+                                                        std::uint32_t page_size);
+
+}  // namespace verbena::migration

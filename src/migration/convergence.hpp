@@ -1,0 +1,69 @@
+#pragma once
+
+// How fast to send, and when to stop. Neither class does any I/O or reads a clock.
+
+#include <chrono>
+#include <cstdint>
+
+#include "verbena/options.hpp"
+
+namespace verbena::migration {
+
+using Seconds = std::chrono::duration<double>;
+
+// Decides, after each round, whether to pause the workload.
+class Convergence {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+  enum class Verdict { kAnotherRound, kPause, kGiveUp };
+  struct Measures {
+    std::uint64_t moved = 0;      // Bytes, in the round that has ended.
+    std::uint64_t remaining = 0;  // Bytes dirtied meanwhile.
+    Seconds moving{};
+    Seconds scanning{};
+  };
+
+  explicit Convergence(const SendOptions& options);
+
+  [[nodiscard]] Verdict handle_round(const Measures& round, Time now);
+  // When to give up in the middle of the next round. Never, while rounds are gaining.
+  [[nodiscard]] Time deadline() const { return deadline_; }
+
+  // Both in bytes a second, over the last round.
+  [[nodiscard]] double bandwidth() const { return bandwidth_; }
+  [[nodiscard]] double dirty_rate() const { return dirty_rate_; }
+  [[nodiscard]] Seconds expected_pause() const { return expected_pause_; }
+
+ private:
+  Seconds max_downtime_;
+  std::chrono::milliseconds timeout_;
+  double max_bandwidth_;
+
+  bool is_first_round_ = true;
+  double least_remaining_ = 0;
+  Time last_gain_;
+  Time deadline_ = Time::max();
+  double bandwidth_ = 0;
+  double dirty_rate_ = 0;
+  Seconds expected_pause_{};
+};
+
+// Holds traffic to a rate.
+class Pacer {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+  // Makes up for late wake-ups, but not for idleness.
+  static constexpr std::chrono::milliseconds kCatchUp{10};
+
+  // Zero is no limit.
+  explicit Pacer(std::uint64_t bytes_per_second) : rate_(bytes_per_second) {}
+
+  // When these bytes may leave.
+  [[nodiscard]] Time schedule(std::uint64_t bytes, Time now);
+
+ private:
+  std::uint64_t rate_;
+  Time paid_until_;
+};
+
+}  // namespace verbena::migration

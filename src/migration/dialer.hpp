@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "migration/session.hpp"
+#include "verbena/options.hpp"
+
+namespace verbena::migration {
+
+// Makes the source's connections to one receiver, for one migration. It outlives them.
+class Dialer {
+ public:
+  Dialer(const rdma::Waiter& waiter, std::chrono::milliseconds timeout);
+
+  // Tries each address of the name in turn, and keeps to the one that answers.
+  Result<std::unique_ptr<Session>> open(std::string_view address, Device device);
+  // When the connection that succeeded was begun.
+  [[nodiscard]] Time opened() const { return opened_; }
+  // Adds the return path and the lanes.
+  Result<> widen(Session& session, std::size_t lanes);
+  // Asks, on a new connection, whether an attempt was committed. Nothing, if no answer came.
+  std::optional<Answer> ask(std::uint32_t attempt, const rdma::Waiter& waiter, Time deadline);
+
+ private:
+  Result<std::unique_ptr<rdma::MessageChannel>> open_channel(Greeting::Purpose purpose,
+                                                             std::shared_ptr<rdma::Domain> domain);
+  Result<std::unique_ptr<rdma::MessageChannel>> open_control(Device device);
+  Result<> connect(rdma::Connection& connection, Greeting::Purpose purpose, Time deadline);
+
+  const rdma::Waiter& waiter_;
+  const std::chrono::milliseconds timeout_;
+  MigrationId migration_{};
+  SocketAddress peer_;
+  std::unique_ptr<rdma::Manager> manager_;
+  Time opened_;
+};
+
+}  // namespace verbena::migration

@@ -1,0 +1,181 @@
+#include "migration/door.hpp"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "base/try.hpp"
+#include "rdma/address.hpp"
+
+namespace verbena::migration {
+namespace {
+
+using Purpose = Greeting::Purpose;
+
+// When more are calling, the one that has had the longest to introduce itself is dropped.
+constexpr std::size_t kMaxCallers = 8;
+constexpr std::size_t kMaxRecords = 256;
+
+Result<> take_introduction(Caller& caller, const Message& message) {
+  if (const auto* hello = std::get_if<Hello>(&message); hello != nullptr && !caller.hello) {
+    caller.hello = *hello;
+    return {};
+  }
+  const auto* list = std::get_if<Regions>(&message);
+  if (std::holds_alternative<Abort>(message)) return fail(ErrorCode::kPeerFailed, "it gave up");
+  if (list == nullptr || !caller.hello) return violation("a message out of turn");
+  for (const RegionEntry& entry : list->entries) {
+    caller.total_size += entry.size;
+    if (caller.regions.size() == caller.hello->region_count ||
+        entry.skew >= caller.hello->page_size || caller.total_size > kMaxTotalSize) {
+      return violation("an impossible list of regions");
+    }
+    caller.regions.push_back(entry);
+  }
+  return {};
+}
+
+// True once the introduction is complete.
+Result<bool> hear(Caller& caller, std::chrono::milliseconds timeout) {
+  caller.control->poll_and_arm();
+  while (const auto bytes = caller.control->receive()) {
+    const Message message = VERBENA_TRY(decode(*bytes));
+    VERBENA_TRY(take_introduction(caller, message));
+    if (caller.hello && caller.regions.size() == caller.hello->region_count) return true;
+  }
+  VERBENA_TRY(caller.control->health());
+  if (caller.control->connection().is_closed()) return fail(ErrorCode::kPeerFailed, "it hung up");
+  if (Clock::now() >= caller.since + timeout) {
+    return fail(ErrorCode::kTimedOut, "it did not introduce itself in time");
+  }
+  return false;
+}
+
+}  // namespace
+
+Result<> Door::open(std::string_view address) {
+  const auto listen_on = [&](const SocketAddress& local) -> Result<> {
+    const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_.device, local));
+    manager_ = VERBENA_TRY(rdma::Manager::open(*library));
+    address_ = VERBENA_TRY(manager_->listen(local));
+    return {};
+  };
+  // Only a name's first address: were that taken, senders would reach whatever holds it.
+  return listen_on(VERBENA_TRY(rdma::resolve(address)).front());
+}
+
+Result<Caller> Door::await_sender(const rdma::Waiter& waiter) {
+  std::deque<Caller> callers;
+  while (true) {
+    VERBENA_TRY(waiter.check_cancelled());
+    manager_->poll();
+    // One visitor to a turn, so that a crowd cannot push a sender out before it is heard.
+    std::optional<Visitor> visitor = next_visitor();
+    const bool had_visitor = visitor.has_value();
+    if (had_visitor) {
+      if (callers.size() == kMaxCallers) callers.pop_front();
+      const SocketAddress peer = visitor->request.peer;
+      if (Result<Caller> caller = admit(std::move(*visitor))) {
+        callers.push_back(std::move(*caller));
+      } else {
+        notice(peer, caller.error().message);
+      }
+    }
+    if (std::optional<Caller> sender = listen_to(callers)) return std::move(*sender);
+    if (had_visitor) continue;
+
+    std::vector<int> descriptors{manager_->fd()};
+    for (const Caller& it : callers)
+      descriptors.push_back(it.control->connection().completion_fd());
+    waiter.wait(descriptors,
+                callers.empty() ? Time::max() : callers.front().since + options_.timeout);
+  }
+}
+
+std::optional<Caller> Door::listen_to(std::deque<Caller>& callers) {
+  for (auto caller = callers.begin(); caller != callers.end();) {
+    const Result<bool> is_complete = hear(*caller, options_.timeout);
+    if (!is_complete) {
+      notice(caller->control->connection().peer(), is_complete.error().message);
+      caller = callers.erase(caller);
+    } else if (!*is_complete) {
+      ++caller;
+    } else {
+      Caller sender = std::move(*caller);
+      callers.erase(caller);
+      for (const Caller& other : callers) {
+        other.control->send_last(
+            encode(Abort{Abort::Reason::kRefused, "it is busy with another migration"}));
+      }
+      return sender;
+    }
+  }
+  return std::nullopt;
+}
+
+Result<Caller> Door::admit(Visitor visitor) {
+  const Time now = Clock::now();
+  // A record must never be begun again: it may have refused a commit.
+  if (visitor.greeting.purpose != Purpose::kControl ||
+      find_record(visitor.greeting.migration) != nullptr) {
+    manager_->reject(std::move(visitor.request), encode(Answer::kUnknownMigration));
+    return fail(ErrorCode::kRefused, "it belongs to no migration that is under way");
+  }
+  auto control = VERBENA_TRY(rdma::MessageChannel::create(
+      rdma::Connection::adopt(*manager_, std::move(visitor.request)), nullptr));
+  VERBENA_TRY(control->connection().accept(encode(Answer::kAccepted)));
+  return Caller{
+      .migration = visitor.greeting.migration, .since = now, .control = std::move(control)};
+}
+
+std::optional<Door::Addition> Door::serve(const MigrationId& current) {
+  while (std::optional<Visitor> visitor = next_visitor()) {
+    if (visitor->greeting.migration == current && visitor->greeting.purpose != Purpose::kControl) {
+      return Addition{visitor->greeting.purpose,
+                      rdma::Connection::adopt(*manager_, std::move(visitor->request))};
+    }
+    turn_away(std::move(visitor->request), Answer::kBusy, "a migration is under way");
+  }
+  return std::nullopt;
+}
+
+// Strangers and questions are dealt with on the way.
+std::optional<Door::Visitor> Door::next_visitor() {
+  while (std::optional<rdma::Request> request = manager_->take_request()) {
+    const Result<Greeting> greeting = decode_greeting(request->private_data);
+    if (!greeting) {
+      turn_away(std::move(*request), Answer::kOtherVersion, greeting.error().message);
+    } else if (greeting->purpose == Purpose::kQuestion) {
+      Record* record = find_record(greeting->migration);
+      const Answer answer = record != nullptr ? record->handover.handle_question(greeting->attempt)
+                                              : Answer::kUnknownMigration;
+      manager_->reject(std::move(*request), encode(answer));
+    } else {
+      return Visitor{*greeting, std::move(*request)};
+    }
+  }
+  return std::nullopt;
+}
+
+DestinationHandover& Door::open_record(const MigrationId& migration) {
+  if (records_.size() == kMaxRecords) records_.pop_front();
+  records_.push_back({migration, {}});
+  return records_.back().handover;
+}
+
+Door::Record* Door::find_record(const MigrationId& migration) {
+  const auto record = std::ranges::find(records_, migration, &Record::migration);
+  return record != records_.end() ? &*record : nullptr;
+}
+
+void Door::turn_away(rdma::Request request, Answer answer, std::string_view why) {
+  const SocketAddress peer = request.peer;
+  manager_->reject(std::move(request), encode(answer));
+  notice(peer, why);
+}
+
+void Door::notice(const SocketAddress& peer, std::string_view why) const {
+  if (options_.on_notice) options_.on_notice(fmt::format("turned away {}: {}", peer.text(), why));
+}
+
+}  // namespace verbena::migration

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "migration/handover.hpp"
+#include "migration/session.hpp"
+#include "verbena/options.hpp"
+
+namespace verbena::migration {
+
+// A connection that is saying who it is. It becomes the sender once it has listed its regions.
+struct Caller {
+  MigrationId migration{};
+  Time since;
+  std::unique_ptr<rdma::MessageChannel> control;
+  std::optional<Hello> hello;
+  std::vector<RegionEntry> regions;
+  std::uint64_t total_size = 0;
+};
+
+// The listening address. It lets one sender in at a time, turns everyone else away, and answers
+// questions about recent handovers. Nothing that a stranger does makes it fail or wait.
+class Door {
+ public:
+  // A further connection of the migration in hand.
+  struct Addition {
+    Greeting::Purpose purpose;
+    std::unique_ptr<rdma::Connection> connection;
+  };
+
+  explicit Door(Options options) : options_(std::move(options)) {}
+  Result<> open(std::string_view address);
+
+  [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] const SocketAddress& address() const { return address_; }
+  [[nodiscard]] rdma::Manager& manager() const { return *manager_; }
+
+  // Fails only when cancelled.
+  Result<Caller> await_sender(const rdma::Waiter& waiter);
+  // The record from which questions about this migration are answered. The reference holds until
+  // the next call.
+  DestinationHandover& open_record(const MigrationId& migration);
+  // While `current` is in hand: deals with the requests that the manager has queued, and returns
+  // the next that wants to join it.
+  std::optional<Addition> serve(const MigrationId& current);
+
+ private:
+  struct Record {
+    MigrationId migration;
+    DestinationHandover handover;
+  };
+  struct Visitor {
+    Greeting greeting;
+    rdma::Request request;
+  };
+
+  std::optional<Visitor> next_visitor();
+  Record* find_record(const MigrationId& migration);
+  Result<Caller> admit(Visitor visitor);
+  std::optional<Caller> listen_to(std::deque<Caller>& callers);
+  void turn_away(rdma::Request request, Answer answer, std::string_view why);
+  void notice(const SocketAddress& peer, std::string_view why) const;
+
+  const Options options_;
+  std::unique_ptr<rdma::Manager> manager_;
+  SocketAddress address_;
+  std::deque<Record> records_;
+};
+
+}  // namespace verbena::migration

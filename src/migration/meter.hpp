@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "memory/region.hpp"
+#include "migration/session.hpp"
+#include "verbena/options.hpp"
+
+namespace verbena::migration {
+
+// What one offer carries.
+struct Tally {
+  PageCounts pages;
+  std::uint64_t payload = 0;
+  std::uint64_t covered = 0;  // The bytes of its zero pages too.
+
+  static Tally of(const Offer& offer, std::span<const memory::Region> regions);
+};
+
+// Keeps one end's accounts: its Report, and the Progress that it shows on the way.
+class Meter {
+ public:
+  explicit Meter(const Options& options) : options_(options) {}
+
+  [[nodiscard]] Report& report() { return report_; }
+
+  void connected(const rdma::Connection& connection, Time when);
+  void begin_round(const Round& round);
+  void landed(const Tally& offer);
+  // Calls the progress hook if that is due, and returns when it next will be.
+  Time show_progress();
+
+  void paused();
+  [[nodiscard]] Clock::duration time_paused() const { return Clock::now() - paused_.value(); }
+  // Ends the last phase; only the first call counts.
+  void stop();
+
+  [[nodiscard]] Report conclude(Status status, const Result<>& outcome);
+
+ private:
+  const Options& options_;
+  Report report_;
+  std::optional<Time> connected_;
+  std::optional<Time> first_round_;
+  std::optional<Time> paused_;
+  std::optional<Time> stopped_;
+
+  Progress progress_;
+  bool is_round_counted_ = false;
+  std::uint64_t covered_ = 0;
+  struct Sample {
+    Time when;
+    std::uint64_t payload = 0;
+    std::uint64_t covered = 0;
+  } shown_;
+};
+
+}  // namespace verbena::migration

@@ -1,0 +1,112 @@
+#include "migration/outflow.hpp"
+
+#include <algorithm>
+
+#include "base/try.hpp"
+
+namespace verbena::migration {
+namespace {
+
+using memory::PageRun;
+
+// Whole huge pages, so that two lanes seldom fault on the same one.
+constexpr std::uint64_t kLargestOffer = 4 << 20;
+// Under a bandwidth limit, offers are small enough to leave this often.
+constexpr std::uint64_t kOffersPerSecond = 100;
+
+std::uint64_t largest_offer(std::uint64_t max_bandwidth) {
+  return max_bandwidth == 0 ? kLargestOffer
+                            : std::min(kLargestOffer, max_bandwidth / kOffersPerSecond);
+}
+
+}  // namespace
+
+Outflow::Outflow(Session& session, const rdma::Waiter& waiter, Meter& meter,
+                 memory::Tracker& tracker, std::span<const memory::Region> regions,
+                 std::uint64_t max_bandwidth)
+    : session_(session),
+      waiter_(waiter),
+      meter_(meter),
+      tracker_(tracker),
+      offers_(*session.domain(), regions, largest_offer(max_bandwidth)),
+      pacer_(max_bandwidth) {}
+
+void Outflow::begin_round(const Round& round) {
+  meter_.begin_round(round);
+  session_.send(round);
+}
+
+Result<> Outflow::offer(std::uint32_t region, PageRun part) {
+  memory::PageSet& dirty = tracker_.dirty(region);
+  for (PageRun run = dirty.first_run(part); !run.empty(); run = dirty.first_run(part)) {
+    part = PageRun::between(run.end(), part.end());
+    dirty.remove(run);
+    while (!run.empty()) {
+      if (offers_.is_empty()) VERBENA_TRY(wait_for([&] { return offers_.has_room(); }));
+      VERBENA_TRY(offers_.add(region, run, tracker_.data(region)));
+      if (offers_.is_full()) VERBENA_TRY(flush());
+    }
+  }
+  return {};
+}
+
+Result<> Outflow::flush() {
+  if (offers_.is_empty()) return {};
+  VERBENA_TRY(sleep_until(pacer_.schedule(offers_.payload(), Clock::now())));
+  session_.send(offers_.take());
+  // Offers that wait for credit go nowhere until the channel is polled.
+  return wait_for([&] { return session_.backlog() == 0; });
+}
+
+Result<> Outflow::end_round() {
+  VERBENA_TRY(flush());
+  offers_.end_first_round();
+  return wait_for([&] { return offers_.is_idle(); });
+}
+
+Result<> Outflow::send_state(std::span<const std::byte> state) {
+  while (!state.empty()) {
+    const std::span<const std::byte> part = state.first(std::min(state.size(), kMaxStatePart));
+    VERBENA_TRY(wait_for([&] { return session_.backlog() < rdma::MessageChannel::kWindow; }));
+    VERBENA_TRY(sleep_until(pacer_.schedule(part.size(), Clock::now())));
+    session_.send(StatePart{{part.begin(), part.end()}});
+    state = state.subspan(part.size());
+  }
+  return {};
+}
+
+Result<Message> Outflow::receive() {
+  while (true) {
+    std::optional<Message> message = VERBENA_TRY(step(Time::max()));
+    if (message) return std::move(*message);
+  }
+}
+
+Result<> Outflow::sleep_until(Time time) {
+  return wait_for([&] { return Clock::now() >= time; }, time);
+}
+
+Result<> Outflow::wait_for(const std::function<bool()>& is_done, Time check_at) {
+  VERBENA_TRY(waiter_.check_cancelled());
+  while (!is_done()) {
+    const std::optional<Message> message = VERBENA_TRY(step(check_at));
+    if (message) return tl::unexpected(session_.error_for(*message));
+  }
+  return {};
+}
+
+Result<std::optional<Message>> Outflow::step(Time until) {
+  const Time next_progress = meter_.show_progress();
+  VERBENA_TRY(waiter_.check_cancelled());
+  if (Clock::now() >= deadline_) return fail(ErrorCode::kNotConverging, "not converging");
+  std::optional<Message> message =
+      VERBENA_TRY(session_.receive(std::min({until, next_progress, deadline_})));
+  const Ack* ack = message ? std::get_if<Ack>(&*message) : nullptr;
+  if (ack == nullptr) return message;
+  for (const std::uint64_t number : ack->offers) {
+    meter_.landed(VERBENA_TRY(offers_.acknowledge(number)));
+  }
+  return std::nullopt;
+}
+
+}  // namespace verbena::migration

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+
+#include "memory/tracker.hpp"
+#include "migration/convergence.hpp"
+#include "migration/meter.hpp"
+#include "migration/offer_maker.hpp"
+#include "migration/session.hpp"
+
+namespace verbena::migration {
+
+// The source's side of the data path: offers and state go out within the window and the bandwidth
+// limit, and acknowledgements come back. Every wait ends at a cancel, or at the deadline.
+class Outflow {
+ public:
+  Outflow(Session& session, const rdma::Waiter& waiter, Meter& meter, memory::Tracker& tracker,
+          std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
+
+  Result<> prepare(bool pin_all) { return offers_.prepare(pin_all); }
+  // Past it, calls fail with ErrorCode::kNotConverging.
+  void set_deadline(Time deadline) { deadline_ = deadline; }
+
+  void begin_round(const Round& round);
+  // Moves the dirty pages of `part` into offers, and sends those that fill up.
+  Result<> offer(std::uint32_t region, memory::PageRun part);
+  // Sends the offer that is being made, full or not.
+  Result<> flush();
+  // Returns once every page that was offered has landed.
+  Result<> end_round();
+  Result<> send_state(std::span<const std::byte> state);
+
+  // The next message that is not an acknowledgement.
+  Result<Message> receive();
+  Result<> sleep_until(Time time);
+  [[nodiscard]] bool is_idle() const { return offers_.is_idle(); }
+
+ private:
+  Result<std::optional<Message>> step(Time until);
+  Result<> wait_for(const std::function<bool()>& is_done, Time check_at = Time::max());
+
+  Session& session_;
+  const rdma::Waiter& waiter_;
+  Meter& meter_;
+  memory::Tracker& tracker_;
+  OfferMaker offers_;
+  Pacer pacer_;
+  Time deadline_ = Time::max();
+};
+
+}  // namespace verbena::migration

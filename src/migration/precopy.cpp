@@ -1,0 +1,126 @@
+#include "migration/precopy.hpp"
+
+#include <fmt/format.h>
+
+#include "base/try.hpp"
+#include "migration/text.hpp"
+
+namespace verbena::migration {
+namespace {
+
+using memory::PageRun;
+using Verdict = Convergence::Verdict;
+
+// The last scan goes in parts of this size, so that one travels while the next is scanned.
+constexpr std::uint64_t kScanPart = 256 << 20;
+constexpr std::chrono::milliseconds kDirtyRateSample(20);
+
+}  // namespace
+
+Precopy::Precopy(Outflow& outflow, memory::Tracker& tracker,
+                 std::span<const memory::Region> regions, Meter& meter, const SendOptions& options)
+    : outflow_(outflow),
+      tracker_(tracker),
+      regions_(regions),
+      meter_(meter),
+      options_(options),
+      convergence_(options) {}
+
+Result<> Precopy::converge() {
+  Result<Verdict> verdict = Verdict::kAnotherRound;
+  while (verdict == Verdict::kAnotherRound) {
+    outflow_.set_deadline(convergence_.deadline());
+    verdict = run_round();
+  }
+  outflow_.set_deadline(Time::max());
+  if (verdict == Verdict::kPause) return {};
+  if (!verdict && verdict.error().code != ErrorCode::kNotConverging) {
+    return tl::unexpected(verdict.error());
+  }
+  return tl::unexpected(VERBENA_TRY(explain_divergence()));
+}
+
+Result<Verdict> Precopy::run_round() {
+  const Time start = Clock::now();
+  const std::uint64_t payload_before = meter_.report().bytes.payload;
+  outflow_.begin_round(next_round(false));
+  for (std::uint32_t region = 0; region < regions_.size(); ++region) {
+    VERBENA_TRY(outflow_.offer(region, regions_[region].grid.all()));
+  }
+  VERBENA_TRY(outflow_.end_round());
+  if (!tracker_.expects_writes()) return Verdict::kPause;
+
+  const Time landed = Clock::now();
+  VERBENA_TRY(tracker_.collect());
+  // A dirty page may turn out to be zeros. It counts in what is left, so it counts when it is done.
+  const std::uint64_t moved =
+      std::max(meter_.report().bytes.payload - payload_before, left_by_last_round_);
+  left_by_last_round_ = dirty_data_bytes();
+  const Time now = Clock::now();
+  return convergence_.handle_round({moved, left_by_last_round_, landed - start, now - landed}, now);
+}
+
+Result<> Precopy::offer_rest() {
+  outflow_.begin_round(next_round(true));
+  VERBENA_TRY(tracker_.begin_last());
+  if (!tracker_.expects_writes()) return {};
+  for (std::uint32_t region = 0; region < regions_.size(); ++region) {
+    const memory::PageGrid& grid = regions_[region].grid;
+    for (PageRun part{0, kScanPart / grid.page_size}; part.first < grid.all().end();
+         part.first = part.end()) {
+      if (part.first != 0) VERBENA_TRY(outflow_.flush());
+      VERBENA_TRY(tracker_.collect_last(region, part.within(grid.all())));
+      VERBENA_TRY(outflow_.offer(region, part.within(grid.all())));
+    }
+  }
+  return outflow_.flush();
+}
+
+// A long round hides the dirty rate, since a page counts once however often it is written. So a
+// short sample is taken.
+Result<Error> Precopy::explain_divergence() {
+  VERBENA_TRY(tracker_.collect());
+  const Time start = Clock::now();
+  for (std::size_t region = 0; region < regions_.size(); ++region) {
+    tracker_.dirty(region).remove(regions_[region].grid.all());
+  }
+  VERBENA_TRY(outflow_.sleep_until(start + kDirtyRateSample));
+  VERBENA_TRY(tracker_.collect());
+  const double sampled =
+      static_cast<double>(dirty_data_bytes()) / Seconds(Clock::now() - start).count();
+  return Error{
+      ErrorCode::kNotConverging,
+      fmt::format("not converging after {}: the dirty rate is at least {}/s and the bandwidth "
+                  "{}/s, so the pause would take {}, not {}; slow the workload, or allow more "
+                  "downtime or bandwidth",
+                  duration_text(options_.timeout),
+                  size_text(std::max(sampled, convergence_.dirty_rate())),
+                  size_text(convergence_.bandwidth()), duration_text(convergence_.expected_pause()),
+                  duration_text(options_.max_downtime))};
+}
+
+std::uint64_t Precopy::dirty_bytes() const {
+  std::uint64_t bytes = 0;
+  for (std::size_t region = 0; region < regions_.size(); ++region) {
+    const memory::PageGrid& grid = regions_[region].grid;
+    tracker_.dirty(region).for_each_run(grid.all(),
+                                        [&](PageRun run) { bytes += grid.bytes_of(run).size; });
+  }
+  return bytes;
+}
+
+std::uint64_t Precopy::dirty_data_bytes() const {
+  std::uint64_t pages = 0;
+  for (std::size_t region = 0; region < regions_.size(); ++region) {
+    pages += tracker_.dirty(region).count_shared(tracker_.data(region));
+  }
+  return pages * memory::page_size();
+}
+
+Round Precopy::next_round(bool is_paused) const {
+  if (is_paused) return {.is_paused = true};
+  return {.size = dirty_bytes(),
+          .dirty_rate = static_cast<std::uint64_t>(std::min(convergence_.dirty_rate(), 1e18))};
+}
+
+}  // namespace verbena::migration

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <future>
+
+#include <gmock/gmock.h>
+
+#include "memory/workload.hpp"
+#include "rdma/test_device.hpp"
+#include "verbena/verbena.hpp"
+
+namespace verbena::test {
+
+using namespace std::chrono_literals;
+
+inline std::string message_of(const Report& report) {
+  return report.error ? report.error->message : "no error";
+}
+
+inline testing::AssertionResult completed(const Report& report) {
+  if (report.status == Status::kCompleted) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << message_of(report);
+}
+
+inline testing::AssertionResult ended(const Report& report, Status status, ErrorCode code,
+                                      std::string_view words) {
+  if (report.status == status && report.error->code == code &&
+      report.error->message.find(words) != std::string::npos) {
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure()
+         << "status " << static_cast<int>(report.status) << ": " << message_of(report);
+}
+
+// One migration between two threads. By default it moves 4 MiB at rest and counts the hooks' calls.
+struct Trip {
+  Trip() {
+    fill(from.bytes());
+    source.regions = {{"ram", from.bytes()}};
+    source.tracking = Tracking::kNone;
+    source.pause = [this] { return ++pauses, Result<>(); };
+    source.resume = [this] { ++resumes_at_source; };
+    places = {{.memory = to.bytes()}};
+    destination.place = [this](std::span<const RegionInfo>) { return places; };
+    destination.resume = [this] { ++resumes_at_destination; };
+    send_options.device = receive_options.device = kDevice;
+    receive_options.cancel = cancel_receiver.get_token();
+    send_options.cancel = cancel_sender.get_token();
+  }
+  Trip(const Trip&) = delete;
+  Trip& operator=(const Trip&) = delete;
+  ~Trip() { cancel_receiver.request_stop(); }
+
+  std::string listen() {
+    if (!receiver) receiver.emplace(Receiver::listen(kAnyPort, receive_options).value());
+    return receiver->address();
+  }
+
+  std::string start_receiving() {
+    std::string address = listen();
+    if (!receiving.valid()) {
+      receiving = std::async(std::launch::async, [this] { return receiver->receive(destination); });
+    }
+    return address;
+  }
+
+  void run() {
+    sent = send(source, start_receiving(), send_options);
+    if (sent.device.empty()) cancel_receiver.request_stop();  // No one is coming.
+    received = receiving.get();
+  }
+
+  [[nodiscard]] testing::AssertionResult succeeds() {
+    run();
+    if (!completed(sent)) return completed(sent) << " (at the source)";
+    return completed(received);
+  }
+
+  // What must hold after any failure that is not in doubt.
+  [[nodiscard]] bool source_carries_on() const {
+    return resumes_at_source == pauses && resumes_at_destination == 0;
+  }
+
+  Memory from{4 * kMiB};
+  Memory to{4 * kMiB};
+  Source source;
+  Destination destination;
+  std::vector<DestinationRegion> places;
+  SendOptions send_options;
+  Options receive_options;
+  std::stop_source cancel_sender;
+  std::stop_source cancel_receiver;
+  std::atomic<int> pauses = 0;
+  std::atomic<int> resumes_at_source = 0;
+  std::atomic<int> resumes_at_destination = 0;
+  Report sent;
+  Report received;
+  std::optional<Receiver> receiver;
+  std::future<Report> receiving;
+};
+
+}  // namespace verbena::test
