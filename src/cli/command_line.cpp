@@ -1,6 +1,7 @@
 // The only file that sees CLI11, which is slow to compile.
 
 #include <algorithm>
+#include <iostream>
 
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
@@ -8,6 +9,7 @@
 #include "base/socket_address.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
+#include "cli/demo/destination_process.hpp"
 #include "cli/process.hpp"
 #include "cli/units.hpp"
 
@@ -19,9 +21,9 @@ using Choices = std::vector<std::pair<std::string, T>>;
 
 // An option whose text `parse` turns into a Result that `target` can hold.
 template <class T, class Parser>
-CLI::Option* add_value(CLI::App& app, const std::string& name, T& target, Parser parse,
+CLI::Option* add_value(CLI::App& app, const std::string& name, T& target, const Parser& parse,
                        const std::string& type, const std::string& help) {
-  const auto store = [name, parse, &target](const std::string& text) {
+  const auto store = [name, parse = std::decay_t<Parser>(parse), &target](const std::string& text) {
     const auto value = parse(text);
     if (!value) throw CLI::ValidationError(name, value.error().message);
     target = *value;
@@ -50,9 +52,101 @@ Result<std::string> parse_ip(const std::string& text) {
   return fail(ErrorCode::kInvalidArgument, fmt::format("'{}' is no IPv4 or IPv6 address", text));
 }
 
+Result<std::chrono::milliseconds> parse_timeout(const std::string& text) {
+  const Result<std::chrono::microseconds> time = parse_time(text);
+  if (!time) return tl::unexpected(time.error());
+  if (time->count() == 0) return fail(ErrorCode::kInvalidArgument, "must be more than 0");
+  return std::chrono::ceil<std::chrono::milliseconds>(*time);
+}
+
 void add_link(CLI::App& app, std::string& link) {
   add_choice(app, "--link", link, {{"auto", "auto"}, {"tcp", "tcp"}},
              "tcp forbids the device's same-host path");
+}
+
+void add_json(CLI::App& app, bool& json) {
+  app.add_flag("--json", json, "Print the result as one JSON object");
+}
+
+void add_migration_options(CLI::App& app, MigrationSettings& settings) {
+  SendOptions& options = settings.options;
+  add_choice(app, "--device", options.device,
+             {{"auto", Device::kAuto}, {"system", Device::kSystem}, {"soft", Device::kSoft}},
+             "The system's RDMA stack or Verbena's; auto goes by the address");
+  add_link(app, settings.link);
+  add_choice(app, "--mode", settings.mode, {{"auto", Mode::kAuto}, {"precopy", Mode::kPrecopy}},
+             "How memory moves; auto is precopy");
+  app.add_flag("--pin-all", options.pin_all, "Register all memory at the start");
+  add_value(app, "--timeout", options.timeout, parse_timeout, "TIME",
+            "Give up after this long without progress or convergence (30s)");
+  add_json(app, settings.json);
+}
+
+void add_sending_options(CLI::App& app, MigrationSettings& settings) {
+  add_value(app, "--max-downtime", settings.options.max_downtime, parse_time, "TIME",
+            "Pause once the rest can move in this time (30ms)");
+  add_value(app, "--max-bandwidth", settings.options.max_bandwidth, parse_rate, "RATE",
+            "Bytes a second, or bits as in 10Gbit (no limit)");
+  add_migration_options(app, settings);
+}
+
+void add_address(CLI::App& app, std::string& address, const std::string& help) {
+  app.add_option("ADDRESS", address, help)->type_name("")->required();
+}
+
+void describe(CLI::App& app, DemoCommand& command) {
+  app.description("Move a running, self-checking workload to another process");
+  app.footer("Example: verbena demo --size 2G --dirty-rate 500M --max-downtime 10ms");
+  add_value(app, "--size", command.size, parse_size, "SIZE", "The workload's memory (1G)");
+  const CLI::Option* dirty_set = add_value(app, "--dirty-set", command.dirty_set, parse_size,
+                                           "SIZE", "The part that it rewrites; 0 is idle (64M)");
+  add_value(app, "--dirty-rate", command.dirty_rate, parse_rate, "RATE",
+            "How fast it rewrites (100M)");
+  add_choice(app, "--tracker", command.tracking,
+             {{"auto", Tracking::kAuto},
+              {"async", Tracking::kAsynchronous},
+              {"sync", Tracking::kSynchronous},
+              {"bitmap", Tracking::kBitmap}},
+             "How written pages are found");
+  add_choice(app, "--spoil", command.spoil,
+             {{"stale", Spoil::kStale}, {"damaged", Spoil::kDamaged}},
+             "Spoil one page on arrival, to see the check fail");
+  app.add_flag("--wait", command.wait, "Start the workload, then wait for Enter");
+  app.add_flag(demo::kDestinationOption, command.is_destination)->group("");
+  add_sending_options(app, command);
+
+  app.parse_complete_callback([&command, dirty_set] {
+    if (command.size == 0) throw CLI::ValidationError("--size", "must be more than 0");
+    if (dirty_set->count() > 0 && command.dirty_set > command.size) {
+      throw CLI::ValidationError("--dirty-set", "cannot be larger than --size");
+    }
+    if (command.spoil == Spoil::kStale && (command.dirty_set == 0 || command.dirty_rate == 0)) {
+      throw CLI::ValidationError("--spoil", "an idle workload has no page that could be stale");
+    }
+  });
+}
+
+void describe(CLI::App& app, SendCommand& command) {
+  app.description("Send a file at rest, such as a guest's memory image");
+  app.footer("Example: verbena send guest.mem rdma:host-b:4444");
+  app.add_option("FILE", command.file, "The file to send")->type_name("")->required();
+  add_address(app, command.address, "rdma:HOST:PORT, where `verbena receive` listens");
+  add_sending_options(app, command);
+}
+
+void describe(CLI::App& app, ReceiveCommand& command) {
+  app.description("Wait for one `verbena send`, and store its file");
+  app.footer("Example: verbena receive rdma:0.0.0.0:4444 --output guest.mem");
+  add_address(app, command.address, "rdma:HOST:PORT to listen on; port 0 takes a free one");
+  app.add_option("-o,--output", command.output, "Appears whole and synced, or not at all")
+      ->type_name("FILE")
+      ->required();
+  add_migration_options(app, command);
+}
+
+void describe(CLI::App& app, DoctorCommand& command) {
+  app.description("Show what this machine allows, and how to mend the rest");
+  add_json(app, command.json);
 }
 
 void describe(CLI::App& app, RunCommand& command) {
@@ -95,10 +189,18 @@ Command parse_command_line(int argc, char** argv) {
   app.get_formatter()->column_width(34);
 
   Command chosen = kExitUsage;
-  RunCommand run;
-  add_command(app, "run", run, chosen);
-
   std::vector<std::string> words(argv, argv + argc);
+  DemoCommand demo{.words = words};
+  SendCommand send;
+  ReceiveCommand receive;
+  RunCommand run;
+  DoctorCommand doctor;
+  add_command(app, "demo", demo, chosen);
+  add_command(app, "send", send, chosen);
+  add_command(app, "receive", receive, chosen);
+  add_command(app, "run", run, chosen);
+  add_command(app, "doctor", doctor, chosen);
+
   if (words.size() > 1 && words[1] == "run") {
     const std::size_t start = start_of_program(*app.get_subcommand("run"), words);
     run.words.assign(words.begin() + static_cast<std::ptrdiff_t>(start), words.end());
@@ -108,7 +210,7 @@ Command parse_command_line(int argc, char** argv) {
 
   try {
     app.parse(static_cast<int>(words.size()), argument_vector(words).data());
-    if (app.get_subcommands().empty()) console::write_all(STDERR_FILENO, app.help());
+    if (app.get_subcommands().empty()) std::cerr << app.help();
   } catch (const CLI::Success& request) {
     app.exit(request);
     return kExitDone;

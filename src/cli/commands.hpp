@@ -19,9 +19,12 @@ enum ExitStatus : int {
   kExitNotFound = 127,
 };
 
+enum class Mode { kAuto, kPrecopy };
+
 // What the commands that migrate have in common.
 struct MigrationSettings {
   SendOptions options;
+  Mode mode = Mode::kAuto;
   std::string link;  // "auto" or "tcp"; empty leaves it to the environment.
   bool json = false;
 };
@@ -36,7 +39,7 @@ struct DemoCommand : MigrationSettings {
   Tracking tracking = Tracking::kAuto;
   Spoil spoil = Spoil::kNothing;
   bool wait = false;
-  bool is_destination = false;  // The demo starts itself again with this set.
+  bool is_destination = false;     // The demo starts itself again with this set.
   std::vector<std::string> words;  // The command line to start it with.
 };
 
@@ -61,7 +64,8 @@ struct DoctorCommand {
 };
 
 // An ExitStatus stands for a command line that has been answered already: help, or a mistake.
-using Command = std::variant<ExitStatus, RunCommand>;
+using Command =
+    std::variant<ExitStatus, DemoCommand, SendCommand, ReceiveCommand, RunCommand, DoctorCommand>;
 
 Command parse_command_line(int argc, char** argv);
 

@@ -10,6 +10,7 @@
 
 #include <fmt/format.h>
 
+#include "base/system_error.hpp"
 #include "cli/printable.hpp"
 #include "cli/units.hpp"
 
@@ -32,6 +33,15 @@ std::size_t terminal_width() {
   return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }
 
+bool write_all(int stream, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = write(stream, text.data(), text.size());
+    if (written < 0 && errno != EINTR) return false;
+    if (written > 0) text.remove_prefix(written);
+  }
+  return true;
+}
+
 // One write, so that lines of several processes do not mix.
 void print_line(std::string_view line) {
   const bool erase = std::exchange(bar_is_shown, false);
@@ -39,10 +49,10 @@ void print_line(std::string_view line) {
 }
 
 std::string progress_line(const Progress& progress, std::size_t width) {
-  const double share = progress.round_done >= progress.round_size
-                           ? 1.0
-                           : static_cast<double>(progress.round_done) /
-                                 static_cast<double>(progress.round_size);
+  const double share =
+      progress.round_done >= progress.round_size
+          ? 1.0
+          : static_cast<double>(progress.round_done) / static_cast<double>(progress.round_size);
   std::string figures = fmt::format("{:3.0f}%  {}/s", 100 * share, size_text(progress.rate));
   if (progress.dirty_rate > 0) figures += "  dirty " + size_text(progress.dirty_rate) + "/s";
   if (progress.time_left) figures += "  " + time_text(*progress.time_left) + " left";
@@ -78,13 +88,10 @@ void progress(const Progress& progress) {
   write_all(STDERR_FILENO, std::string(kEraseLine) + progress_line(progress, terminal_width()));
 }
 
-bool write_all(int stream, std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t written = write(stream, text.data(), text.size());
-    if (written < 0 && errno != EINTR) return false;
-    if (written > 0) text.remove_prefix(written);
-  }
-  return true;
+bool result(std::string_view text) {
+  if (write_all(STDOUT_FILENO, fmt::format("{}\n", text))) return true;
+  error("cannot write to standard output: " + error_text());
+  return false;
 }
 
 }  // namespace verbena::cli::console

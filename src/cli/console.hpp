@@ -5,7 +5,8 @@
 
 #include "verbena/report.hpp"
 
-// What the user sees on standard error. Call it from the main thread only.
+// What the user sees: results on standard output, all else on standard error.
+// Call it from the main thread only.
 namespace verbena::cli::console {
 
 enum class Colour { kRed = 31, kGreen = 32, kYellow = 33 };
@@ -21,7 +22,7 @@ void error(std::string_view text);
 // Redraws the progress bar, if there is a terminal. The next line printed replaces it.
 void progress(const Progress& progress);
 
-// Writes all of `text`, and says whether it could.
-bool write_all(int stream, std::string_view text);
+// Prints `text` and a newline on standard output, or else an error. Says whether it could.
+bool result(std::string_view text);
 
 }  // namespace verbena::cli::console

@@ -18,6 +18,7 @@ LEAST_PASSED = 115
 
 def unpack_suite(folder, interface):
     """The connection-manager tests run only if sysfs names the device's network interface."""
+    assert (PACKAGED_SUITE / "run_tests.py").exists(), "dpkg must not exclude /usr/share/doc"
     (folder / "net" / interface).mkdir(parents=True)
     (folder / "tests").mkdir()
     for packed in PACKAGED_SUITE.glob("*.py*"):

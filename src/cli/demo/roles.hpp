@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cli/commands.hpp"
+
+namespace verbena::cli::demo {
+
+// The two processes of the demo. `command.size` is whole pages, and covers the dirty set.
+ExitStatus be_source(const DemoCommand& command);
+ExitStatus be_destination(const DemoCommand& command);
+
+}  // namespace verbena::cli::demo

@@ -1,0 +1,141 @@
+// The demo's first process: starts the workload, sends it away, and tells the story.
+
+#include <unistd.h>
+
+#include <sstream>
+
+#include <fmt/format.h>
+
+#include "cli/console.hpp"
+#include "cli/demo/destination_process.hpp"
+#include "cli/demo/memory.hpp"
+#include "cli/demo/roles.hpp"
+#include "cli/demo/workload.hpp"
+#include "cli/interrupt.hpp"
+#include "cli/outcome.hpp"
+#include "cli/units.hpp"
+
+namespace verbena::cli::demo {
+namespace {
+
+Outcome failure(Error error) { return {failure_report(std::move(error)), /*verified=*/false}; }
+
+Result<Memory> allocate_one_of_two(std::uint64_t size) {
+  if (const std::uint64_t available = available_memory(); size > available / 2) {
+    return fail(ErrorCode::kSystem,
+                fmt::format("the demo needs {} twice, and {} of memory is available; give a "
+                            "smaller --size",
+                            size_text(size), size_text(available)));
+  }
+  return Memory::allocate(size);
+}
+
+void introduce(const DemoCommand& command) {
+  const bool idle = command.dirty_set == 0 || command.dirty_rate == 0;
+  const std::string activity =
+      idle ? "and leaves it idle"
+           : fmt::format("and keeps rewriting {} of it at {}/s", size_text(command.dirty_set),
+                         size_text(command.dirty_rate));
+  console::note(fmt::format("Process {} fills {} {}", getpid(), size_text(command.size), activity));
+}
+
+Source source_of(Workload& workload, const Memory& memory, Tracking tracking) {
+  Source source{
+      .regions = {{kRegionName, memory.bytes()}},
+      .pause =
+          [&] {
+            workload.pause();
+            return Result<>();
+          },
+      .save_state = [&] { return workload.save(); },
+      .resume = [&] { workload.resume(); },
+      .tracking = tracking,
+      .writes_only_in_user_mode = true,
+  };
+  if (tracking == Tracking::kBitmap) {
+    source.collect_dirty = [&](std::size_t, std::span<std::uint64_t> bitmap) {
+      workload.collect_dirty(bitmap);
+      return Result<>();
+    };
+  }
+  return source;
+}
+
+Outcome after_arrival(Report report, DestinationProcess& destination, const DemoCommand& command,
+                      const std::stop_token& cancel) {
+  const pid_t id = destination.id();
+  summarize(report);
+  const Result<std::string> verdict = destination.await(News::kVerified, cancel);
+  if (!verdict) {
+    report.status = failure_report(verdict.error()).status;
+    report.error = verdict.error();
+    return {std::move(report), /*verified=*/false};
+  }
+  std::int64_t downtime = 0;
+  std::uint64_t rewritten = 0;
+  std::istringstream(*verdict) >> downtime >> rewritten;
+  report.downtime = std::chrono::nanoseconds(downtime);
+  console::note(fmt::format("  paused  {}, by the workload's own clock; dirty tracking: {}",
+                            time_text(report.downtime), report.tracker));
+  console::success(
+      fmt::format("Verified: process {} carried on{}, and every byte of its {} is right", id,
+                  rewritten > 0 ? fmt::format(" for {} more page writes", rewritten) : "",
+                  size_text(command.size)));
+  return {std::move(report), /*verified=*/true};
+}
+
+Outcome after_failure(Report report, DestinationProcess& destination, Workload& workload) {
+  // The engine saw only a broken link.
+  const ErrorCode code = report.error->code;
+  if (code == ErrorCode::kPeerFailed || code == ErrorCode::kUnreachable) {
+    if (auto death = destination.death(std::chrono::milliseconds(500))) report.error = *death;
+  }
+  const bool ran = workload.is_running();
+  workload.pause();
+  const Result<> intact = workload.check();
+  if (intact) {
+    console::note(fmt::format("The workload is still {} in process {}, and every byte is right",
+                              ran ? "running" : "paused", getpid()));
+  } else {
+    report.error->message += "; and at the source, " + intact.error().message;
+  }
+  return {std::move(report), /*verified=*/false, /*source_intact=*/intact.has_value()};
+}
+
+Outcome migrate(const DemoCommand& command, const std::stop_token& cancel) {
+  const Result<Memory> memory = allocate_one_of_two(command.size);
+  if (!memory) return failure(memory.error());
+
+  DestinationProcess destination;
+  const Result<std::string> address = destination.start(command.words).and_then([&] {
+    return destination.await(News::kListening, cancel);
+  });
+  if (!address) return failure(address.error());
+
+  introduce(command);
+  Workload workload(memory->bytes(), command);
+  workload.fill(cancel);
+  if (cancel.stop_requested()) return failure({ErrorCode::kCancelled, "cancelled"});
+  workload.resume();
+
+  console::note(fmt::format("It moves to process {}, at rdma:{}{}", destination.id(), *address,
+                            command.wait ? ", when you press Enter" : ""));
+  if (command.wait && wait_for_input(STDIN_FILENO, cancel)) {
+    char typed = 0;
+    std::ignore = read(STDIN_FILENO, &typed, 1);
+  }
+  Report report = send(source_of(workload, *memory, command.tracking), *address,
+                       console_options(command, cancel));
+  return report.status == Status::kCompleted
+             ? after_arrival(std::move(report), destination, command, cancel)
+             : after_failure(std::move(report), destination, workload);
+}
+
+}  // namespace
+
+ExitStatus be_source(const DemoCommand& command) {
+  const Interrupt interrupt;
+  return conclude(migrate(command, interrupt.token()), command);
+}
+
+}  // namespace verbena::cli::demo

@@ -1,0 +1,85 @@
+// The only file that sees nlohmann/json, which is slow to compile.
+
+#include "cli/json.hpp"
+
+#include <nlohmann/json.hpp>
+
+namespace verbena::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// Raised when a field goes or changes its meaning, not when one is added.
+constexpr int kFormatVersion = 1;
+
+const char* name_of(Status status) {
+  switch (status) {
+    case Status::kCompleted:
+      return "completed";
+    case Status::kCancelled:
+      return "cancelled";
+    case Status::kInDoubt:
+      return "in-doubt";
+    case Status::kFailed:
+      break;
+  }
+  return "failed";
+}
+
+double milliseconds(std::chrono::nanoseconds time) {
+  return static_cast<double>(std::chrono::round<std::chrono::microseconds>(time).count()) / 1000;
+}
+
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+// Pure ASCII, so that no peer's text can steer a terminal.
+std::string dump(const Json& json) {
+  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+}
+
+}  // namespace
+
+std::string json_text(const Outcome& outcome) {
+  const Report& report = outcome.report;
+  Json json{
+      {"version", kFormatVersion},
+      {"status", name_of(report.status)},
+      {"error", report.error ? Json(report.error->message) : Json()},
+      {"mode", "precopy"},
+      {"device", text_or_null(report.device)},
+      {"link", text_or_null(report.link)},
+      {"tracker", text_or_null(report.tracker)},
+      {"total_ms", milliseconds(report.total)},
+      {"downtime_ms", milliseconds(report.downtime)},
+      {"phases_ms",
+       {{"setup", milliseconds(report.phases.setup)},
+        {"precopy", milliseconds(report.phases.precopy)},
+        {"handover", milliseconds(report.phases.handover)}}},
+      {"rounds", report.rounds},
+      {"page_size", report.page_size},
+      {"pages",
+       {{"normal", report.pages.normal},
+        {"zero", report.pages.zero},
+        {"requested", report.pages.requested}}},
+      {"bytes",
+       {{"payload", report.bytes.payload},
+        {"control", report.bytes.control},
+        {"total", report.bytes.total()}}},
+  };
+  if (outcome.verified) json["verified"] = *outcome.verified;
+  if (outcome.source_intact) json["source_intact"] = *outcome.source_intact;
+  return dump(json);
+}
+
+std::string json_text(std::span<const Finding> findings, bool usable) {
+  Json checks = Json::array();
+  for (const Finding& finding : findings) {
+    checks.push_back({{"name", finding.name},
+                      {"ok", finding.ok},
+                      {"detail", finding.detail},
+                      {"remedy", text_or_null(finding.remedy)}});
+  }
+  return dump({{"version", kFormatVersion}, {"usable", usable}, {"checks", checks}});
+}
+
+}  // namespace verbena::cli

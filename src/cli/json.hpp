@@ -1,0 +1,15 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "cli/findings.hpp"
+#include "cli/outcome.hpp"
+
+namespace verbena::cli {
+
+// Each is one object on one line. docs/command.md lists the fields.
+std::string json_text(const Outcome& outcome);
+std::string json_text(std::span<const Finding> findings, bool usable);
+
+}  // namespace verbena::cli

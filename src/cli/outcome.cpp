@@ -1,0 +1,45 @@
+#include "cli/outcome.hpp"
+
+#include <fmt/format.h>
+
+#include "cli/console.hpp"
+#include "cli/json.hpp"
+#include "cli/units.hpp"
+
+namespace verbena::cli {
+
+Report failure_report(Error error) {
+  const bool cancelled = error.code == ErrorCode::kCancelled;
+  return {.status = cancelled ? Status::kCancelled : Status::kFailed, .error = std::move(error)};
+}
+
+SendOptions console_options(const MigrationSettings& settings, std::stop_token cancel) {
+  SendOptions options = settings.options;
+  options.cancel = std::move(cancel);
+  options.on_progress = console::progress;
+  options.on_notice = console::note;
+  return options;
+}
+
+void summarize(const Report& report) {
+  const double seconds = std::chrono::duration<double>(report.total).count();
+  const double rate = seconds > 0 ? static_cast<double>(report.bytes.total()) / seconds : 0;
+  console::note(fmt::format("  moved   {} in {} ({}/s) on {}, {} link",
+                            size_text(report.bytes.total()), time_text(report.total),
+                            size_text(rate), report.device, report.link));
+  console::note(fmt::format("  pages   {} with data and {} zero, in {} round{}",
+                            report.pages.normal, report.pages.zero, report.rounds,
+                            report.rounds == 1 ? "" : "s"));
+}
+
+ExitStatus conclude(const Outcome& outcome, const MigrationSettings& settings) {
+  const Report& report = outcome.report;
+  if (report.error) console::error(report.error->message);
+  const bool printed = !settings.json || console::result(json_text(outcome));
+
+  if (report.status == Status::kInDoubt) return kExitInDoubt;
+  if (!report.error) return printed ? kExitDone : kExitFailed;
+  return report.error->code == ErrorCode::kInvalidArgument ? kExitUsage : kExitFailed;
+}
+
+}  // namespace verbena::cli

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "base/unique_fd.hpp"
+#include "verbena/error.hpp"
+
+namespace verbena::cli {
+
+// A file that appears at its path whole and synced, or not at all. Until `publish`, whatever is at
+// the path stays untouched. Call open, resize, seal and publish in that order.
+class OutputFile {
+ public:
+  explicit OutputFile(std::string path) : path_(std::move(path)) {}
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile();
+
+  // Fails if the path could not be written later.
+  Result<> open();
+  // The file is then one hole of this size.
+  Result<> resize(std::uint64_t size);
+  // Lets the disk start on what has been written, so that `seal` has less to wait for.
+  void start_writeback() const;
+  // Makes the contents durable. A file being replaced keeps its permissions; a new one gets
+  // `permissions`, less the umask.
+  Result<> seal(mode_t permissions);
+  Result<> publish();
+
+  [[nodiscard]] int fd() const { return file_.get(); }
+  [[nodiscard]] std::uint64_t size() const { return size_; }
+
+ private:
+  Result<> check_target() const;
+  Result<> give_draft_name();
+  [[nodiscard]] std::string unnamed_path() const;
+  [[nodiscard]] tl::unexpected<Error> cannot_write(std::string_view why) const;
+
+  std::string path_;              // As the user gave it.
+  std::filesystem::path target_;  // With symbolic links followed.
+  std::filesystem::path draft_;   // Its name beside the target, while it has one.
+  UniqueFd file_;
+  std::uint64_t size_ = 0;
+  mode_t umask_ = 0;
+};
+
+}  // namespace verbena::cli

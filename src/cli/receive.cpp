@@ -1,0 +1,70 @@
+// `verbena receive`: waits for a `verbena send`, and stores its file.
+
+#include <fmt/format.h>
+
+#include "cli/console.hpp"
+#include "cli/file_state.hpp"
+#include "cli/interrupt.hpp"
+#include "cli/outcome.hpp"
+#include "cli/output_file.hpp"
+#include "cli/process.hpp"
+#include "cli/units.hpp"
+#include "verbena/destination.hpp"
+
+namespace verbena::cli {
+namespace {
+
+Result<std::vector<DestinationRegion>> place_in(OutputFile& output,
+                                                std::span<const RegionInfo> regions) {
+  if (regions.size() != 1 || regions.front().name != kFileRegion) {
+    return fail(ErrorCode::kRefused,
+                "the regions do not match: `verbena receive` takes one file from `verbena send`, "
+                "not a workload's memory");
+  }
+  const FileRange range{output.fd(), 0, regions.front().size};
+  return output.resize(range.size).map([&] {
+    return std::vector<DestinationRegion>{{.file = range, .zeroed = true}};
+  });
+}
+
+Report receive_file(const ReceiveCommand& command, const std::stop_token& cancel) {
+  OutputFile output(command.output);
+  if (const Result<> opened = output.open(); !opened) return failure_report(opened.error());
+
+  Options options = console_options(command, cancel);
+  options.on_progress = [&](const Progress& progress) {
+    console::progress(progress);
+    output.start_writeback();
+  };
+  Result<Receiver> receiver = Receiver::listen(command.address, options);
+  if (!receiver) return failure_report(receiver.error());
+  console::note("Listening on rdma:" + receiver->address());
+
+  // All that can fail for lack of room comes before the handover, so that the sender hears of it.
+  Result<> published;
+  Report report = receiver->receive({
+      .place = [&](std::span<const RegionInfo> regions) { return place_in(output, regions); },
+      .load_state =
+          [&](std::span<const std::byte> state) {
+            return decode_file_state(state).and_then(
+                [&](mode_t mode) { return output.seal(mode); });
+          },
+      .resume = [&] { published = output.publish(); },
+  });
+  if (!published) return failure_report(published.error());
+  if (report.status == Status::kCompleted) {
+    console::success(fmt::format("Received {} ({})", command.output, size_text(output.size())));
+    summarize(report);
+  }
+  return report;
+}
+
+}  // namespace
+
+ExitStatus execute(const ReceiveCommand& command) {
+  choose_link(command.link);
+  const Interrupt interrupt;
+  return conclude({receive_file(command, interrupt.token())}, command);
+}
+
+}  // namespace verbena::cli

@@ -1,0 +1,171 @@
+"""`verbena demo`."""
+
+import contextlib
+import os
+import pty
+import re
+import select
+import signal
+
+import pytest
+
+from harness import CONTAINED, MIB, UNPRIVILEGED
+from harness.files import write_noise
+from harness.process import PATIENCE_S, wait_until
+
+SMALL = ["--size=32M", "--dirty-set=4M", "--dirty-rate=20M"]
+ENDLESS = ["--size=32M", "--max-bandwidth=100K"]
+
+
+@pytest.fixture
+def demo(start, verbena):
+    return lambda *options, prefix=(): start(*prefix, verbena, "demo", "--json", *options)
+
+
+def verified(process):
+    result = process.exits().json
+    assert (result["status"], result["verified"], result["error"]) == ("completed", True, None)
+    return result
+
+
+def destination_of(process):
+    """Its process id and address."""
+    found = process.says(r"moves to process (\d+), at (rdma:[\d.:]+)")
+    return int(found[1]), found[2]
+
+
+def is_receiving(pid):
+    with open(f"/proc/{pid}/smaps") as maps:  # Only the workload's memory asks for huge pages.
+        return re.search(r"Rss: +[1-9].*\n(?:\w+: .*\n)*?VmFlags:.* hg", maps.read())
+
+
+def has_ended(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().split()[2] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def test_reports_figures_that_add_up(demo):
+    result = verified(demo(*SMALL, "--mode=precopy"))
+    assert (result["mode"], result["device"], result["link"]) == ("precopy", "verbena0", "local")
+    pages, size = result["pages"], result["bytes"]
+    assert (pages["zero"], pages["requested"]) == (0, 0)
+    assert size["payload"] == pages["normal"] * result["page_size"] >= 32 * MIB
+    assert size["total"] == size["payload"] + size["control"] and size["control"] > 0
+    assert sum(result["phases_ms"].values()) == pytest.approx(result["total_ms"], abs=0.01)
+    assert result["downtime_ms"] > 0 and result["rounds"] >= 1
+
+
+def test_an_idle_workload_moves_each_page_once(demo):
+    assert verified(demo("--size=8M", "--dirty-set=0"))["bytes"]["payload"] == 8 * MIB
+
+
+@pytest.mark.parametrize("size", ["1", "12K", "2049K"])
+def test_any_size_works_with_the_default_dirty_set(demo, size):
+    verified(demo("--size", size))
+
+
+@pytest.mark.parametrize("tracker", ["auto", "async", "sync", "bitmap"])
+def test_pages_written_on_the_way_are_sent_again(demo, tracker):
+    process = demo(*SMALL, "--max-bandwidth=200M", "--tracker", tracker)
+    process.popen.wait(PATIENCE_S)
+    if tracker in ("async", "sync") and not process.json["tracker"]:
+        pytest.skip(process.fails("userfaultfd|protection").json["error"])
+    assert verified(process)["bytes"]["payload"] > 32 * MIB
+
+
+def test_with_everything_pinned(demo):
+    verified(demo(*SMALL, "--pin-all"))
+
+
+def test_on_the_tcp_link(demo):
+    assert verified(demo(*SMALL, "--link=tcp"))["link"] == "tcp"
+
+
+def test_as_an_unprivileged_user(demo):
+    verified(demo(*SMALL, prefix=UNPRIVILEGED))
+
+
+def test_where_userfaultfd_and_the_direct_copy_are_denied(demo):
+    result = verified(demo(*SMALL, prefix=[*CONTAINED, *UNPRIVILEGED]))
+    assert (result["tracker"], result["link"]) == ("bitmap", "local")
+
+
+def test_a_tracker_that_is_denied_is_an_error(demo):
+    demo(*SMALL, "--tracker=async", prefix=CONTAINED).fails("userfaultfd")
+
+
+@pytest.mark.parametrize("harm", ["stale", "damaged"])
+def test_one_spoiled_page_fails_the_check(demo, harm):
+    result = demo(*SMALL, "--spoil", harm).fails(r"page \d+ of 8192 does not hold").json
+    assert (result["status"], result["verified"]) == ("failed", False)
+
+
+def test_a_workload_that_never_converges_stays_at_the_source(demo):
+    process = demo("--size=4M", "--dirty-rate=1G", "--max-bandwidth=16M", "--max-downtime=1ms",
+                   "--timeout=1s", "--mode=precopy").fails("dirt.*/s.*/s")
+    assert (process.json["status"], process.json["source_intact"]) == ("failed", True)
+    assert "still running" in process.stderr
+
+
+def test_more_than_the_machine_holds_is_refused_at_once(demo):
+    assert demo("--size=1P").fails("smaller --size").json["verified"] is False
+
+
+def test_a_host_with_no_system_device_says_so(demo, new_host):
+    demo(*SMALL, "--device=system", prefix=new_host().prefix).fails("system RDMA device")
+
+
+def test_ctrl_c_leaves_the_workload_whole_and_no_process_behind(demo):
+    process = demo(*ENDLESS)
+    destination, _ = destination_of(process)
+    process.wait_until(lambda: is_receiving(destination), "the first page")
+    os.killpg(process.pid, signal.SIGINT)
+    result = process.fails("cancel").json
+    assert (result["status"], result["source_intact"]) == ("cancelled", True)
+    assert has_ended(destination)
+
+
+@pytest.mark.parametrize("under_way", [False, True])
+@pytest.mark.parametrize("victim", ["source", "destination"])
+def test_when_one_process_dies_the_other_ends_with_a_line(demo, victim, under_way):
+    process = demo(*ENDLESS, "--wait")
+    destination, _ = destination_of(process)
+    if under_way:
+        process.press_enter()
+        process.wait_until(lambda: is_receiving(destination), "the first page")
+    os.kill(process.pid if victim == "source" else destination, signal.SIGKILL)
+    wait_until(lambda: has_ended(destination), "the destination's end")
+    if victim == "source":
+        process.fails("source process died", status=-signal.SIGKILL)
+    else:
+        process.popen.stdin.close()
+        assert process.fails("destination process died: Killed").json["source_intact"]
+
+
+def test_the_destination_refuses_a_file(demo, start, verbena, folder):
+    _, address = destination_of(demo(*SMALL, "--wait"))
+    start(verbena, "send", write_noise(folder / "in", 1), address).fails("regions do not match")
+
+
+def test_a_pipe_gets_plain_lines(start, verbena):
+    process = start(verbena, "demo", *SMALL, "--max-bandwidth=100M").exits()
+    assert process.stdout == "" and "Verified" in process.stderr
+    assert not re.search("[\r\x1b]", process.stderr)
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_gets_a_progress_bar(start, verbena, no_color):
+    screen, terminal = pty.openpty()
+    process = start("env", "TERM=xterm", f"NO_COLOR={no_color}", verbena, "demo", *SMALL,
+                    "--max-bandwidth=64M", stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as reader:  # Ends in EIO.
+        while select.select([reader], [], [], PATIENCE_S)[0]:
+            shown += reader.read(4096)
+    process.exits()
+    assert re.search(rb"round 1 \[=+ *\] +\d+%  [\d.]+ \w+/s", shown), shown
+    assert (b"\x1b[32mVerified" in shown) == (not no_color)
