@@ -46,7 +46,8 @@ enum class Tracking {
 struct Source {
   std::vector<SourceRegion> regions;
 
-  // Returns once nothing writes to the regions any more.
+  // Returns once nothing writes to the regions any more. If it fails, it leaves the workload
+  // running.
   std::function<Result<>()> pause;
   // Called while paused. Its bytes reach `Destination::load_state` unread.
   std::function<Result<std::vector<std::byte>>()> save_state;

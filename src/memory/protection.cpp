@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 
 #include <array>
+#include <csignal>
 
 #include "base/system_error.hpp"
 #include "base/try.hpp"
@@ -52,6 +53,9 @@ Result<std::unique_ptr<Protection>> Protection::create(Kind kind, std::span<cons
     VERBENA_TRY(
         protection->userfault_.watch(region.bytes_of(covered(region)), UFFDIO_REGISTER_MODE_WP));
     protection->watched_.push_back(&region);
+    // Before Linux 6.0, an earlier watch leaves its marks behind on pages that are writable again.
+    if (!is_asynchronous)
+      std::ignore = protection->userfault_.unprotect(region.bytes_of(covered(region)));
   }
   if (!is_asynchronous || needs_events) VERBENA_TRY(protection->start_thread());
   return protection;
@@ -137,6 +141,11 @@ Result<> Protection::start_thread() {
 }
 
 void Protection::serve() {
+  // A handler that wrote to a region on this thread would wait for itself.
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+
   std::array<pollfd, 2> watched{
       {{.fd = userfault_.fd(), .events = POLLIN}, {.fd = stop_.get(), .events = POLLIN}}};
   std::array<uffd_msg, 32> messages{};

@@ -46,30 +46,31 @@ Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_control(Device device
 }
 
 Result<> Dialer::widen(Session& session, std::size_t lanes) {
-  session.add_return_path(VERBENA_TRY(open_channel(Purpose::kReturnPath, session.domain())));
+  session.add_return_path(VERBENA_TRY(open_channel(Purpose::kReturnPath, &session.control())));
   while (session.lanes().size() < lanes) {
     const Time deadline = Clock::now() + timeout_;
     auto lane = VERBENA_TRY(Connection::towards(*manager_, peer_, waiter_, deadline));
     VERBENA_TRY(lane->create_queues(session.domain(), 1, 1));
-    VERBENA_TRY(connect(*lane, Purpose::kLane, deadline));
+    VERBENA_TRY(connect(*lane, Purpose::kLane, &session.control(), deadline));
     session.add_lane(std::move(lane));
   }
   return {};
 }
 
-Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_channel(
-    Purpose purpose, std::shared_ptr<rdma::Domain> domain) {
+Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_channel(Purpose purpose,
+                                                                   const Connection* control) {
   const Time deadline = Clock::now() + timeout_;
   auto connection = VERBENA_TRY(Connection::towards(*manager_, peer_, waiter_, deadline));
-  auto channel =
-      VERBENA_TRY(rdma::MessageChannel::create(std::move(connection), std::move(domain)));
-  VERBENA_TRY(connect(channel->connection(), purpose, deadline));
+  auto channel = VERBENA_TRY(rdma::MessageChannel::create(
+      std::move(connection), control != nullptr ? control->domain() : nullptr));
+  VERBENA_TRY(connect(channel->connection(), purpose, control, deadline));
   return channel;
 }
 
-Result<> Dialer::connect(Connection& connection, Purpose purpose, Time deadline) {
+Result<> Dialer::connect(Connection& connection, Purpose purpose, const Connection* control,
+                         Time deadline) {
   const Result<> connected =
-      connection.connect(encode(Greeting{purpose, migration_}), waiter_, deadline);
+      connection.connect(encode(Greeting{purpose, migration_}), waiter_, deadline, control);
   if (!connected && connected.error().code != ErrorCode::kRefused) return connected;
 
   const Result<Answer> answer = decode_answer(connection.answer());

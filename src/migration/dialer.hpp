@@ -25,10 +25,12 @@ class Dialer {
   std::optional<Answer> ask(std::uint32_t attempt, const rdma::Waiter& waiter, Time deadline);
 
  private:
+  // `control` is null for the control connection itself.
   Result<std::unique_ptr<rdma::MessageChannel>> open_channel(Greeting::Purpose purpose,
-                                                             std::shared_ptr<rdma::Domain> domain);
+                                                             const rdma::Connection* control);
   Result<std::unique_ptr<rdma::MessageChannel>> open_control(Device device);
-  Result<> connect(rdma::Connection& connection, Greeting::Purpose purpose, Time deadline);
+  Result<> connect(rdma::Connection& connection, Greeting::Purpose purpose,
+                   const rdma::Connection* control, Time deadline);
 
   const rdma::Waiter& waiter_;
   const std::chrono::milliseconds timeout_;

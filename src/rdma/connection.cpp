@@ -43,10 +43,10 @@ Result<std::unique_ptr<Connection>> Connection::towards(Manager& manager, const 
 }
 
 Result<> Connection::connect(std::span<const std::byte> private_data, const Waiter& waiter,
-                             Time deadline) {
+                             Time deadline, const Connection* partner) {
   rdma_conn_param wanted = parameters(private_data);
   if (library_.connect(id_.get(), &wanted) != 0) return tl::unexpected(unreachable(errno));
-  return await(State::kEstablished, waiter, deadline);
+  return await(State::kEstablished, waiter, deadline, partner);
 }
 
 std::unique_ptr<Connection> Connection::adopt(Manager& manager, Request request) {
@@ -148,11 +148,13 @@ Error Connection::unreachable(int error) const {
                       peer_.text(), error_text(error))};
 }
 
-Result<> Connection::await(State wanted, const Waiter& waiter, Time deadline) {
+Result<> Connection::await(State wanted, const Waiter& waiter, Time deadline,
+                           const Connection* partner) {
   while (true) {
     manager_.poll();
     if (state_ == wanted) return {};
     if (is_closed()) return tl::unexpected(why_closed_);
+    if (partner != nullptr && partner->is_closed()) return tl::unexpected(partner->why_closed_);
     VERBENA_TRY(waiter.check_cancelled());
     if (Clock::now() >= deadline) {
       return fail(ErrorCode::kTimedOut, unreachable(ETIMEDOUT).message);

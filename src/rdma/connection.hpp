@@ -24,7 +24,9 @@ class Connection {
   // The active end: `towards`, `create_queues`, `connect`.
   static Result<std::unique_ptr<Connection>> towards(Manager& manager, const SocketAddress& peer,
                                                      const Waiter& waiter, Time deadline);
-  Result<> connect(std::span<const std::byte> private_data, const Waiter& waiter, Time deadline);
+  // It also fails when `partner` is closed: the listener may still be there, but no longer answer.
+  Result<> connect(std::span<const std::byte> private_data, const Waiter& waiter, Time deadline,
+                   const Connection* partner = nullptr);
   // The private data with which a listener accepted, or refused with ErrorCode::kRefused.
   [[nodiscard]] std::span<const std::byte> answer() const { return answer_; }
 
@@ -65,7 +67,8 @@ class Connection {
  private:
   enum class State { kNew, kAddressResolved, kRouteResolved, kEstablished, kClosed };
 
-  Result<> await(State wanted, const Waiter& waiter, Time deadline);
+  Result<> await(State wanted, const Waiter& waiter, Time deadline,
+                 const Connection* partner = nullptr);
   [[nodiscard]] Error unreachable(int error) const;
   [[nodiscard]] rdma_conn_param parameters(std::span<const std::byte> private_data) const;
   [[nodiscard]] ibv_cq* completions(Queue queue) const;

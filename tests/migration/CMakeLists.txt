@@ -1,1 +1,14 @@
-verbena_test_program(migration_tests SOURCES live_test.cpp USES verbena::verbena)
+verbena_test_program(protocol_tests SOURCES decisions_test.cpp messages_test.cpp
+  USES verbena::verbena)
+verbena_test(protocol COMMAND protocol_tests)
+
+add_executable(doomed_peer doomed_peer.cpp)
+set_target_properties(doomed_peer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+target_include_directories(doomed_peer PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(doomed_peer PRIVATE verbena::verbena)
+
+verbena_test_program(migration_tests
+  SOURCES accounting_test.cpp failure_test.cpp live_test.cpp regions_test.cpp scripted_test.cpp
+  USES verbena::verbena)
+target_compile_definitions(migration_tests PRIVATE VERBENA_DOOMED_PEER="$<TARGET_FILE:doomed_peer>")
+add_dependencies(migration_tests doomed_peer)

@@ -1,0 +1,1 @@
+verbena_test_program(rdma_tests SOURCES address_test.cpp message_channel_test.cpp USES verbena_rdma)

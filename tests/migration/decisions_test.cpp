@@ -1,0 +1,179 @@
+#include <cmath>
+#include <deque>
+#include <set>
+
+#include <gtest/gtest.h>
+#include <rapidcheck.h>
+
+#include "migration/convergence.hpp"
+#include "migration/handover.hpp"
+
+namespace verbena::migration {
+namespace {
+
+using namespace std::chrono_literals;
+using State = SourceHandover::State;
+using Verdict = Convergence::Verdict;
+
+// The two machines, joined by a network that loses, repeats and reorders.
+struct World {
+  enum class Kind { kFinish, kReady, kCommit, kQuestion, kAnswer };
+  struct Packet {
+    Kind kind;
+    std::uint32_t attempt;
+    Answer answer = Answer::kAccepted;
+  };
+
+  void deliver(const Packet& packet) {
+    const std::uint32_t attempt = packet.attempt;
+    if (packet.kind == Kind::kReady) {
+      if (source.handle_ready(attempt)) network.push_back({Kind::kCommit, attempt});
+    } else if (packet.kind == Kind::kAnswer) {
+      source.handle_answer(attempt, packet.answer);
+    } else if (has_restarted) {
+      if (packet.kind != Kind::kQuestion) return;
+      network.push_back({Kind::kAnswer, attempt, Answer::kUnknownMigration});
+    } else if (packet.kind == Kind::kQuestion) {
+      network.push_back({Kind::kAnswer, attempt, destination.handle_question(attempt)});
+    } else if (packet.kind == Kind::kFinish && destination.handle_loaded(attempt)) {
+      loaded = attempt;
+      network.push_back({Kind::kReady, attempt});
+    } else if (packet.kind == Kind::kCommit && destination.handle_commit(attempt)) {
+      ++starts;
+      RC_ASSERT(loaded == source.attempt());  // What runs is the latest state.
+      network.push_back({Kind::kAnswer, attempt, Answer::kCommitted});
+    }
+  }
+
+  void step(unsigned choice, unsigned which) {
+    if (choice < 10 && !network.empty()) {
+      const auto place = network.begin() + static_cast<long>(which % network.size());
+      const Packet packet = *place;
+      if (choice != 0) network.erase(place);
+      if (choice != 1) deliver(packet);
+    } else if (choice < 13 && source.state() == State::kOwner) {
+      source.handle_paused();
+      network.push_back({Kind::kFinish, source.attempt()});
+    } else if (choice < 13 && source.state() == State::kAsking) {
+      network.push_back({Kind::kQuestion, source.attempt()});
+    } else if (choice == 13) {
+      which % 4 == 0 ? source.handle_cancel(now) : source.handle_break(now);
+    } else if (choice == 14) {
+      source.handle_tick(now += std::chrono::seconds(which % 4));
+    } else if (choice == 15 && which % 8 == 0) {
+      has_restarted = true;
+    } else if (choice == 15 && !destination.is_committed()) {
+      destination.give_up();
+      network.push_back({Kind::kAnswer, loaded, Answer::kNotCommitted});
+    }
+  }
+
+  SourceHandover source{10s};
+  DestinationHandover destination;
+  std::deque<Packet> network;
+  SourceHandover::Time now;
+  std::uint32_t loaded = 0;
+  int starts = 0;
+  bool has_restarted = false;
+};
+
+TEST(Handover, NeverTwoOwnersAndNeverADroppedOnlyCopy) {
+  std::set<State> seen;
+  EXPECT_TRUE(rc::check([&] {
+    const auto scripts = *rc::gen::container<std::vector<std::vector<std::uint8_t>>>(
+        10, rc::gen::resize(100, rc::gen::arbitrary<std::vector<std::uint8_t>>()));
+    for (const std::vector<std::uint8_t>& script : scripts) {
+      World world;
+      for (const unsigned step : script) {
+        world.step(step % 16, step / 16);
+        const State state = world.source.state();
+        seen.insert(state);
+        RC_ASSERT(world.starts <= (state == State::kOwner || state == State::kOffering ? 0 : 1));
+        RC_ASSERT(state != State::kReleased || world.starts == 1);
+      }
+      // However it stands, a broken link leads to an outcome.
+      world.source.handle_break(world.now);
+      world.source.handle_tick(world.now + 10s);
+      RC_ASSERT(!world.source.is_waiting());
+    }
+  }));
+  EXPECT_EQ(seen.size(), 6);
+}
+
+// A link of fixed bandwidth, and a workload that dirties a set of pages at a fixed rate.
+struct Simulation {
+  Verdict run() {
+    SendOptions options;
+    options.timeout = 10s;
+    Convergence convergence(options);
+    for (double moved = size;; moved = remaining, ++rounds) {
+      const Seconds took(moved / bandwidth);
+      const auto end = now + std::chrono::ceil<std::chrono::nanoseconds>(took);
+      now = std::min(end, convergence.deadline());
+      if (now < end) return Verdict::kGiveUp;
+      remaining = std::floor(std::min(dirty_set, dirty_rate * took.count()));
+      const Verdict verdict = convergence.handle_round(
+          {static_cast<std::uint64_t>(moved), static_cast<std::uint64_t>(remaining), took}, now);
+      if (verdict != Verdict::kAnotherRound) return verdict;
+    }
+  }
+
+  double size, bandwidth, dirty_set, dirty_rate;
+  double remaining = 0;
+  int rounds = 1;
+  Convergence::Time now;
+};
+
+double between(std::uint64_t low, std::uint64_t high) {
+  return static_cast<double>(*rc::gen::inRange(low, high));
+}
+
+TEST(Convergence, ASlowerWorkloadOfAnySizeIsPausedWithinTheLimit) {
+  EXPECT_TRUE(rc::check([] {
+    const double size = between(1, 1ULL << 40);
+    const double bandwidth = between(1 << 20, 1ULL << 34);
+    Simulation simulation{size, bandwidth, size, bandwidth * between(0, 89) / 100};
+    RC_ASSERT(simulation.run() == Verdict::kPause);
+    RC_ASSERT(simulation.remaining / bandwidth <= 0.0301);
+  }));
+}
+
+TEST(Convergence, AFasterOneIsGivenUpATimeOutAfterItsLastGain) {
+  EXPECT_TRUE(rc::check([] {
+    const double bandwidth = between(1 << 20, 1ULL << 34);
+    const double dirty_set = std::floor(bandwidth * between(4, 2000) / 100);
+    const double size = dirty_set * between(1, 10);
+    Simulation simulation{size, bandwidth, dirty_set, bandwidth * between(2, 100)};
+    RC_ASSERT(simulation.run() == Verdict::kGiveUp);
+    const Seconds after_first = simulation.now.time_since_epoch() - Seconds(size / bandwidth);
+    RC_ASSERT(std::abs(after_first.count() - 10) < 0.001 ||
+              std::abs(after_first.count() - dirty_set / bandwidth) < 0.001);
+  }));
+}
+
+TEST(Convergence, RoundsGoOnWhileEachHalvesThePause) {
+  Simulation simulation{.size = 2e9, .bandwidth = 1e10, .dirty_set = 2e9, .dirty_rate = 1e9};
+  EXPECT_EQ(simulation.run(), Verdict::kPause);
+  EXPECT_EQ(simulation.rounds, 3);  // After the first, the pause would be 20 ms; now it is 0.2.
+}
+
+TEST(Pacer, NoStretchOfTimeCarriesMoreThanItsShare) {
+  EXPECT_TRUE(rc::check([](const std::vector<std::pair<std::uint16_t, std::uint8_t>>& sends) {
+    constexpr double kRate = 1e6;
+    Pacer pacer(static_cast<std::uint64_t>(kRate));
+    Pacer::Time now(1h);
+    std::vector<std::pair<Pacer::Time, double>> starts;  // When, and the bytes sent since.
+    for (const auto& [bytes, idle] : sends) {
+      now += std::chrono::milliseconds(idle);
+      starts.emplace_back(now, 0);
+      now = std::max(now, pacer.schedule(bytes, now));
+      for (auto& [start, total] : starts) {
+        total += bytes;
+        RC_ASSERT(total <= kRate * Seconds(now - start + Pacer::kCatchUp).count() + 0.01);
+      }
+    }
+  }));
+}
+
+}  // namespace
+}  // namespace verbena::migration

@@ -1,0 +1,203 @@
+// One real end against a peer that follows a script: strangers, broken rules, broken handovers.
+
+#include "migration/dialer.hpp"
+#include "migration/door.hpp"
+#include "migration/trip.hpp"
+#include "rdma/address.hpp"
+
+namespace verbena::test {
+namespace {
+
+using namespace migration;
+
+class Script {
+ public:
+  template <class Wanted>
+  Wanted await() {
+    while (true) {
+      const std::optional<Message> message = session->receive().value();
+      if (message && std::holds_alternative<Wanted>(*message)) return std::get<Wanted>(*message);
+    }
+  }
+
+  const std::unique_ptr<rdma::Waiter> waiter = rdma::Waiter::create({}).value();
+  Dialer dialer{*waiter, 10s};
+  Door door{{.device = kDevice}};
+  std::unique_ptr<Session> session;
+};
+
+// Sends one region of 4 MiB, all zeros.
+class ScriptedSender : public Script {
+ public:
+  explicit ScriptedSender(const std::string& address) {
+    session = dialer.open(address, kDevice).value();
+  }
+
+  void introduce() {
+    session->send(Hello{.page_size = 4096, .region_count = 1});
+    session->send(Regions{{{.name = "ram", .size = 4 * kMiB}}});
+    EXPECT_TRUE(dialer.widen(*session, await<Welcome>().lanes));
+  }
+
+  void reach_ready() {
+    introduce();
+    session->send(Round{.is_paused = true});
+    session->send(Offer{.extents = {{.pages = {0, 1024}}}});
+    session->send(Finish{.attempt = 1});
+    await<Ready>();
+  }
+
+  std::optional<Answer> ask() { return dialer.ask(1, *waiter, Clock::now() + 10s); }
+};
+
+TEST(Strangers, NeitherEndNorBlockAWaitingReceiver) {
+  Trip trip;
+  std::atomic<int> notices = 0;
+  trip.receive_options.on_notice = [&](const std::string&) { ++notices; };
+  const std::string address = trip.start_receiving();
+
+  const SocketAddress peer = rdma::resolve(address).value().front();
+  const auto manager = rdma::Manager::open(*rdma::choose_library(kDevice, peer).value()).value();
+  const auto waiter = rdma::Waiter::create({}).value();
+  std::vector<std::byte> other_version = encode(Greeting{});
+  other_version[5] = std::byte{99};
+  for (const auto& greeting : {{}, other_version, encode(Greeting{Greeting::Purpose::kLane})}) {
+    const Time deadline = Clock::now() + 10s;
+    const auto stranger = rdma::Connection::towards(*manager, peer, *waiter, deadline).value();
+    ASSERT_TRUE(stranger->create_queues(nullptr, 1, 1));
+    const Result<> connected = stranger->connect(greeting, *waiter, deadline);
+    ASSERT_FALSE(connected);
+    EXPECT_EQ(connected.error().code, ErrorCode::kRefused);
+  }
+
+  std::deque<ScriptedSender> idlers;
+  for (int i = 0; i < 10; ++i) idlers.emplace_back(address);
+  idlers[8].session->send(Commit{});
+  idlers[9].session->send(Hello{.page_size = 4096, .region_count = 1});
+
+  ASSERT_TRUE(trip.succeeds());
+  EXPECT_TRUE(same(trip.to.bytes(), trip.from.bytes()));
+  EXPECT_GE(notices, 4);
+}
+
+TEST(Strangers, ASecondSenderIsToldThatTheReceiverIsBusy) {
+  Trip trip;
+  Report second;
+  trip.source.pause = [&] {
+    second = send({}, trip.receiver->address(), trip.send_options);
+    return Result<>();
+  };
+  EXPECT_TRUE(trip.succeeds());
+  EXPECT_TRUE(ended(second, Status::kFailed, ErrorCode::kRefused, "busy"));
+}
+
+TEST(BadSender, IsCaughtBeforeAnythingIsWrittenOrRun) {
+  const Round last{.is_paused = true};
+  const std::vector<std::vector<Message>> scripts{
+      {Offer{.extents = {{.pages = {0, 1}}}}},
+      {last, Offer{.extents = {{.pages = {1024, 1}}}}},
+      {last, Offer{.extents = {{.region = 1, .pages = {0, 1}}}}},
+      {last, Offer{.number = 5, .extents = {{.pages = {0, 1}}}}},
+      {last, Offer{.extents = {{.pages = {1, 1023}}}}, Finish{.attempt = 1}},
+      {last, Offer{.extents = {{.pages = {0, 1024}}}}, Finish{.attempt = 1, .state_size = 1}},
+      {Round{}, Finish{.attempt = 1}},
+      {Commit{.attempt = 1}}};
+  for (const std::vector<Message>& script : scripts) {
+    Trip trip;
+    ScriptedSender sender(trip.start_receiving());
+    sender.introduce();
+    for (const Message& message : script) sender.session->send(message);
+    EXPECT_THAT(sender.await<Abort>().text, testing::HasSubstr("broke the protocol"));
+    EXPECT_EQ(trip.receiving.get().status, Status::kFailed);
+    EXPECT_EQ(trip.resumes_at_destination, 0);
+  }
+}
+
+TEST(Question, BeforeTheCommitArrivesTheAnswerIsNoForGood) {
+  for (const bool link_survives : {false, true}) {
+    Trip trip;
+    ScriptedSender sender(trip.start_receiving());
+    sender.reach_ready();
+    if (!link_survives) sender.session.reset();
+    EXPECT_EQ(sender.ask(), Answer::kNotCommitted);
+    if (link_survives) sender.session->send(Commit{.attempt = 1});
+    EXPECT_EQ(trip.receiving.get().status, Status::kFailed);
+    EXPECT_EQ(trip.resumes_at_destination, 0);
+  }
+}
+
+TEST(Question, AfterTheCommitTheAnswerIsYesAlsoInALaterWait) {
+  Trip trip;
+  ScriptedSender sender(trip.start_receiving());
+  sender.reach_ready();
+  sender.session->send(Commit{.attempt = 1});
+  sender.await<Confirm>();
+  sender.session.reset();
+  EXPECT_EQ(sender.ask(), Answer::kCommitted);
+  EXPECT_TRUE(completed(trip.receiving.get()));
+  trip.start_receiving();
+  EXPECT_EQ(sender.ask(), Answer::kCommitted);
+}
+
+// Takes a migration of no memory as far as the commit, and hangs up.
+class ScriptedReceiver : public Script {
+ public:
+  DestinationHandover& hang_up_at_commit() {
+    Caller sender = door.await_sender(*waiter).value();
+    DestinationHandover& record = door.open_record(sender.migration);
+    session = std::make_unique<Session>(door.manager(), *waiter, std::move(sender.control),
+                                        "sender", 10s);
+    session->send(Welcome{.lanes = 1});
+    while (session->lanes().empty()) {
+      if (!session->await_event(Time::max())) throw std::runtime_error("the sender left");
+      while (auto addition = door.serve(sender.migration)) accept(std::move(*addition));
+    }
+    const std::uint32_t attempt = await<Finish>().attempt;
+    EXPECT_TRUE(record.handle_loaded(attempt));
+    session->send(Ready{attempt});
+    await<Commit>();
+    session.reset();
+    return record;
+  }
+
+ private:
+  void accept(Door::Addition addition) {
+    rdma::Connection& connection = *addition.connection;
+    if (addition.purpose == Greeting::Purpose::kLane) {
+      EXPECT_TRUE(connection.create_queues(session->domain(), 1, 1));
+      session->add_lane(std::move(addition.connection));
+    } else {
+      session->add_return_path(
+          rdma::MessageChannel::create(std::move(addition.connection), session->domain()).value());
+    }
+    EXPECT_TRUE(connection.accept(encode(Answer::kAccepted)));
+  }
+};
+
+TEST(Question, TheSourceActsOnTheAnswer) {
+  for (const Status expected : {Status::kCompleted, Status::kFailed, Status::kInDoubt}) {
+    ScriptedReceiver receiver;
+    ASSERT_TRUE(receiver.door.open(kAnyPort));
+    Trip trip;
+    trip.source.regions.clear();
+    const auto until_sent = rdma::Waiter::create(trip.cancel_receiver.get_token()).value();
+    auto sending = std::async(std::launch::async, [&] {
+      const Report report = send(trip.source, receiver.door.address().text(), trip.send_options);
+      trip.cancel_receiver.request_stop();
+      return report;
+    });
+    DestinationHandover& record = receiver.hang_up_at_commit();
+    if (expected == Status::kCompleted) {
+      EXPECT_TRUE(record.handle_commit(1));
+    } else if (expected == Status::kInDoubt) {
+      // It forgets, as a restart would make it.
+      for (std::uint64_t other = 0; other < 1000; ++other) receiver.door.open_record({other, 0});
+    }
+    EXPECT_FALSE(receiver.door.await_sender(*until_sent));
+    EXPECT_EQ(sending.get().status, expected);
+    EXPECT_EQ(trip.resumes_at_source, expected == Status::kFailed ? 1 : 0);
+  }
+}
+
+}  // namespace
+}  // namespace verbena::test
