@@ -153,6 +153,7 @@ void Protection::serve() {
     poll(watched.data(), watched.size(), -1);
     // The read lets a discarding thread go on, so the record must be there before anyone looks.
     const std::scoped_lock lock(mutex_);
+    // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): the descriptor never blocks.
     const ssize_t size = std::max<ssize_t>(0, read(userfault_.fd(), &messages, sizeof messages));
     for (const uffd_msg& message : std::span(messages).first(size / sizeof(uffd_msg))) {
       if (message.event == UFFD_EVENT_PAGEFAULT) {

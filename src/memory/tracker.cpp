@@ -8,6 +8,8 @@
 namespace verbena::memory {
 namespace {
 
+using State = PageTables::State;
+
 // Runs this close are looked at together: a system call costs more than the pages between them.
 constexpr std::uint64_t kNearbyPages = 64;
 
@@ -139,7 +141,6 @@ void Tracker::take_discards() {
 }
 
 Result<> Tracker::examine(std::size_t index, PageRun part, Protection::Rearm rearm) {
-  using State = PageTables::State;
   const Region& region = regions_[index];
   Pages& pages = pages_[index];
 

@@ -69,7 +69,7 @@ Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_channel(Purpose purpo
 
 Result<> Dialer::connect(Connection& connection, Purpose purpose, const Connection* control,
                          Time deadline) {
-  const Result<> connected =
+  Result<> connected =
       connection.connect(encode(Greeting{purpose, migration_}), waiter_, deadline, control);
   if (!connected && connected.error().code != ErrorCode::kRefused) return connected;
 

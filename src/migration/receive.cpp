@@ -23,11 +23,11 @@ class Arrival {
     Result<> outcome = guarded([&] { return migrate(); });
     const bool is_committed = handover_ != nullptr && handover_->is_committed();
     meter_.stop();
-    if (!is_committed && session_) {
-      handover_->give_up();
-      outcome = tl::unexpected(session_->fail_with(outcome.error(), abort_reason_));
-    }
-    if (session_) {
+    if (session_ && handover_ != nullptr) {
+      if (!is_committed) {
+        handover_->give_up();
+        outcome = tl::unexpected(session_->fail_with(outcome.error(), abort_reason_));
+      }
       std::ignore = guarded([&] { return linger(); });
       meter_.report().bytes.control = session_->bytes_carried();
     }

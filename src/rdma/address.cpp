@@ -72,9 +72,10 @@ Result<std::vector<SocketAddress>> resolve(std::string_view text) {
   const Owned<addrinfo, void> list(first, {freeaddrinfo});
 
   std::vector<SocketAddress> addresses;
-  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
-    if (const auto address = SocketAddress::from(entry->ai_addr)) {
-      addresses.push_back(address->with_port(name.port));
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+      if (entry->ai_family != family) continue;
+      addresses.push_back(SocketAddress::from(entry->ai_addr)->with_port(name.port));
     }
   }
   if (addresses.empty()) {
@@ -82,7 +83,6 @@ Result<std::vector<SocketAddress>> resolve(std::string_view text) {
                 fmt::format("cannot resolve {}: {}; check the name, or give an IP address",
                             name.host, gai_strerror(error)));
   }
-  std::ranges::stable_sort(addresses, {}, &SocketAddress::family);
   return addresses;
 }
 
