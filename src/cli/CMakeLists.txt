@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # What is tested apart from the program.
-verbena_layer(cli SOURCES printable.cpp units.cpp USES verbena_base verbena_headers)
+verbena_layer(cli SOURCES units.cpp USES verbena_migration)
 
 add_executable(verbena
   command_line.cpp console.cpp doctor.cpp findings.cpp interrupt.cpp json.cpp main.cpp outcome.cpp

@@ -11,8 +11,8 @@
 #include <fmt/format.h>
 
 #include "base/system_error.hpp"
-#include "cli/printable.hpp"
 #include "cli/units.hpp"
+#include "migration/text.hpp"
 
 namespace verbena::cli::console {
 namespace {
@@ -55,7 +55,7 @@ std::string progress_line(const Progress& progress, std::size_t width) {
           : static_cast<double>(progress.round_done) / static_cast<double>(progress.round_size);
   std::string figures = fmt::format("{:3.0f}%  {}/s", 100 * share, size_text(progress.rate));
   if (progress.dirty_rate > 0) figures += "  dirty " + size_text(progress.dirty_rate) + "/s";
-  if (progress.time_left) figures += "  " + time_text(*progress.time_left) + " left";
+  if (progress.time_left) figures += "  " + duration_text(*progress.time_left) + " left";
 
   constexpr std::size_t kTextWidth = 64;  // Fixed, so that the bar keeps its length.
   const std::size_t cells = std::clamp<std::size_t>(width, kTextWidth + 5, 104) - kTextWidth;
@@ -72,14 +72,14 @@ std::string painted(std::string_view text, Colour colour, int stream) {
   return fmt::format("\x1b[{}m{}\x1b[0m", static_cast<int>(colour), text);
 }
 
-void note(std::string_view text) { print_line(printable(text)); }
+void note(std::string_view text) { print_line(migration::printable(text)); }
 
 void success(std::string_view text) {
-  print_line(painted(printable(text), Colour::kGreen, STDERR_FILENO));
+  print_line(painted(migration::printable(text), Colour::kGreen, STDERR_FILENO));
 }
 
 void error(std::string_view text) {
-  print_line(painted("verbena:", Colour::kRed, STDERR_FILENO) + " " + printable(text));
+  print_line(painted("verbena:", Colour::kRed, STDERR_FILENO) + " " + migration::printable(text));
 }
 
 void progress(const Progress& progress) {

@@ -25,7 +25,7 @@ void summarize(const Report& report) {
   const double seconds = std::chrono::duration<double>(report.total).count();
   const double rate = seconds > 0 ? static_cast<double>(report.bytes.total()) / seconds : 0;
   console::note(fmt::format("  moved   {} in {} ({}/s) on {}, {} link",
-                            size_text(report.bytes.total()), time_text(report.total),
+                            size_text(report.bytes.total()), duration_text(report.total),
                             size_text(rate), report.device, report.link));
   console::note(fmt::format("  pages   {} with data and {} zero, in {} round{}",
                             report.pages.normal, report.pages.zero, report.rounds,

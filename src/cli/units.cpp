@@ -1,9 +1,7 @@
 #include "cli/units.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cctype>
-#include <cmath>
 #include <limits>
 #include <optional>
 
@@ -96,11 +94,6 @@ Result<std::uint64_t> parse(std::string_view text, const Quantity& quantity) {
   return static_cast<std::uint64_t>(value);
 }
 
-std::string three_digits(double value, std::string_view unit) {
-  const int decimals = value >= 99.95 || value == std::floor(value) ? 0 : value >= 9.995 ? 1 : 2;
-  return fmt::format("{:.{}f} {}", value, decimals, unit);
-}
-
 constexpr std::uint64_t kMostBytes = std::numeric_limits<std::int64_t>::max();
 
 }  // namespace
@@ -120,21 +113,6 @@ Result<std::chrono::microseconds> parse_time(std::string_view text) {
   return parse(text, {time_scale, kYear.count(), "a time with a unit, such as 500us, 30ms or 2s",
                       "a time is at most 8760h"})
       .map([](std::uint64_t count) { return std::chrono::microseconds(count); });
-}
-
-std::string size_text(double bytes) {
-  constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  std::size_t unit = 0;
-  for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
-  return three_digits(bytes, kUnits[unit]);
-}
-
-std::string time_text(std::chrono::nanoseconds time) {
-  const double milliseconds = std::chrono::duration<double, std::milli>(time).count();
-  if (milliseconds < 1000) return three_digits(milliseconds, "ms");
-  const auto seconds = std::chrono::round<std::chrono::seconds>(time).count();
-  if (seconds < 120) return three_digits(milliseconds / 1000, "s");
-  return fmt::format("{} min {} s", seconds / 60, seconds % 60);
 }
 
 }  // namespace verbena::cli

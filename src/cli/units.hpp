@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "migration/text.hpp"
 #include "verbena/error.hpp"
 
 namespace verbena::cli {
@@ -16,9 +17,9 @@ Result<std::uint64_t> parse_rate(std::string_view text);
 // A number and one of us, ms, s, m, h. At most a year, so that a deadline cannot overflow.
 Result<std::chrono::microseconds> parse_time(std::string_view text);
 
-// For people: about three digits and a unit.
-std::string size_text(double bytes);
+// The command writes figures as the engine's messages do.
+using migration::duration_text;
+using migration::size_text;
 inline std::string size_text(std::uint64_t bytes) { return size_text(static_cast<double>(bytes)); }
-std::string time_text(std::chrono::nanoseconds time);
 
 }  // namespace verbena::cli

@@ -1,4 +1,4 @@
-verbena_test_program(cli_tests SOURCES printable_test.cpp units_test.cpp USES verbena_cli)
+verbena_test_program(cli_tests SOURCES units_test.cpp USES verbena_cli)
 verbena_test(cli COMMAND cli_tests)
 
 add_executable(foreign_sender foreign_sender.cpp)

@@ -76,7 +76,7 @@ Outcome after_arrival(Report report, DestinationProcess& destination, const Demo
   std::istringstream(*verdict) >> downtime >> rewritten;
   report.downtime = std::chrono::nanoseconds(downtime);
   console::note(fmt::format("  paused  {}, by the workload's own clock; dirty tracking: {}",
-                            time_text(report.downtime), report.tracker));
+                            duration_text(report.downtime), report.tracker));
   console::success(
       fmt::format("Verified: process {} carried on{}, and every byte of its {} is right", id,
                   rewritten > 0 ? fmt::format(" for {} more page writes", rewritten) : "",
