@@ -1,0 +1,47 @@
+# Each folder depends only on those before it in this list.
+set(sources
+  os/fork.cpp os/mapping.cpp os/reactor.cpp os/settings.cpp os/sockets.cpp
+  memory/key_table.cpp
+  link/direct_access.cpp link/input.cpp link/link.cpp link/listener.cpp link/local_stream.cpp
+  link/output.cpp link/tcp_stream.cpp
+  verbs/address_handle.cpp verbs/answers.cpp verbs/completion_queue.cpp
+  verbs/connected_transport.cpp verbs/datagram_transport.cpp verbs/directory.cpp
+  verbs/extended_operations.cpp verbs/memory_region.cpp verbs/memory_window.cpp
+  verbs/multicast.cpp verbs/objects.cpp verbs/operations.cpp verbs/port.cpp
+  verbs/qp_attributes.cpp verbs/queue_pair.cpp verbs/queue_pair_handle.cpp
+  verbs/remote_queue_pair.cpp verbs/requester.cpp verbs/requester_answers.cpp verbs/responder.cpp
+  verbs/send_queue.cpp verbs/shared_receive_queue.cpp verbs/transport.cpp verbs/xrc_domain.cpp
+  verbs/xrc_relay.cpp
+  cm/address_info.cpp cm/connection.cpp cm/connection_attributes.cpp cm/identifier.cpp
+  cm/identifier_addresses.cpp cm/port.cpp cm/resources.cpp
+  abi/endpoints.cpp abi/kernel_structures.cpp abi/manager.cpp abi/names.cpp abi/unsupported.cpp
+  abi/verbs_device.cpp abi/verbs_objects.cpp
+)
+
+add_library(verbena_device MODULE ${sources})
+target_link_libraries(verbena_device PRIVATE verbena_base Threads::Threads)
+target_compile_definitions(verbena_device PRIVATE VERBENA_VERSION="${PROJECT_VERSION}")
+# The verbs structures overlay one another, and their enumerations hold whatever a program put there.
+target_compile_options(verbena_device PRIVATE
+  -fno-strict-aliasing -fno-sanitize=enum -fno-semantic-interposition)
+# As one unit it builds several times as fast, and the data path is inlined across files.
+set_target_properties(verbena_device PROPERTIES
+  OUTPUT_NAME verbena-device LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/verbena
+  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/abi/exports.map
+  UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  if(source MATCHES "^(cm|abi)/")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP calls)
+  else()
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP core)
+  endif()
+endforeach()
+
+# It is a guest in other programs: it needs only glibc, shows only its exports, calls its own
+# functions whatever else is loaded, and stays loaded for its threads.
+target_link_options(verbena_device PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/abi/exports.map LINKER:-Bsymbolic
+  LINKER:-z,nodelete LINKER:--gc-sections)
+if(NOT VERBENA_SANITIZE)
+  target_link_options(verbena_device PRIVATE -static-libstdc++ -static-libgcc LINKER:-z,defs)
+endif()

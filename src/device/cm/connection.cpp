@@ -1,0 +1,326 @@
+#include "device/cm/connection.hpp"
+
+#include "device/os/settings.hpp"
+#include "device/verbs/port.hpp"
+#include "device/verbs/qp_attributes.hpp"
+
+namespace verbena::device::cm {
+namespace {
+
+// The room for private data in InfiniBand's messages.
+constexpr std::uint8_t kRequestField = 56;
+constexpr std::uint8_t kAcceptField = 196;
+constexpr std::uint8_t kRejectField = 148;
+constexpr std::uint8_t kDatagramRequestField = 180;
+constexpr std::uint8_t kDatagramAnswerField = 136;
+
+// The statuses of a datagram's UNREACHABLE.
+constexpr int kServiceUnknown = 1;
+constexpr int kServiceRefused = 2;
+
+constexpr auto kDisconnectTime = std::chrono::seconds(1);
+constexpr auto kTimeWait = std::chrono::seconds(1);
+
+Bytes fitting(Bytes data, std::uint8_t field_size) {
+  require(data.size() <= field_size, EINVAL, "the private data is too long");
+  return data.data() == nullptr ? Bytes() : data;
+}
+
+Bytes private_data_of(const rdma_conn_param* wish, std::uint8_t field_size) {
+  if (wish == nullptr || wish->private_data == nullptr) return {};
+  return fitting({static_cast<const std::byte*>(wish->private_data), wish->private_data_len},
+                 field_size);
+}
+
+std::uint8_t depth_of(std::uint8_t wish, std::uint8_t most) {
+  if (wish == RDMA_MAX_INIT_DEPTH) return std::min<std::uint8_t>(most, limits::kReadDepth);
+  require(wish <= limits::kReadDepth, EINVAL, "more READs at once than the device allows");
+  return wish;
+}
+
+}  // namespace
+
+std::optional<ibv_qp_type> counterpart_of(unsigned type) {
+  if (type == IBV_QPT_XRC_SEND) return IBV_QPT_XRC_RECV;
+  return type == IBV_QPT_XRC_RECV ? IBV_QPT_XRC_SEND : queue_pair_type(type);
+}
+
+wire::Terms Connection::terms_for(const rdma_conn_param* wish) const {
+  const rdma_conn_param given = wish != nullptr
+                                    ? *wish
+                                    : rdma_conn_param{.responder_resources = RDMA_MAX_RESP_RES,
+                                                      .initiator_depth = RDMA_MAX_INIT_DEPTH,
+                                                      .retry_count = 7,
+                                                      .rnr_retry_count = 7};
+  const auto handle = id_->queue_pair();
+  wire::Terms terms{.queue_pair = handle ? handle->c()->qp_num : given.qp_num,
+                    .queue_key = RDMA_UDP_QKEY,
+                    .queue_pair_type = static_cast<std::uint8_t>(id_->c()->qp_type),
+                    .responder_resources = depth_of(given.responder_resources,
+                                                    peer_ ? peer_->initiator_depth : UINT8_MAX),
+                    .initiator_depth = depth_of(given.initiator_depth,
+                                                peer_ ? peer_->responder_resources : UINT8_MAX),
+                    .flow_control = given.flow_control != 0,
+                    .retry_count = std::min<std::uint8_t>(given.retry_count, 7),
+                    .rnr_retry_count = std::min<std::uint8_t>(given.rnr_retry_count, 7),
+                    .has_shared_queue = handle ? handle->c()->srq != nullptr : given.srq != 0,
+                    .gid = own_gid_};
+  // A program that drives its queue pair has told the id nothing of its type.
+  if (const auto own = per_process<Directory>().find<QueuePair>(terms.queue_pair.value())) {
+    if ((own->setup().type == IBV_QPT_UD) == is_datagram()) {
+      terms.queue_pair_type = static_cast<std::uint8_t>(own->setup().type);
+    }
+  }
+  return terms;
+}
+
+void Connection::adopt(const std::shared_ptr<Link>& link) {
+  link_ = link;
+  link->set_handler(Link::Role::kControl, shared_as<Connection>());
+}
+
+void Connection::connect(const rdma_conn_param* wish) {
+  require(state_ == State::kIdle, EINVAL, "the id has been connected before");
+  own_gid_ = to_gid(id_->source());
+  own_ = terms_for(wish);
+  const Bytes data = private_data_of(wish, is_datagram() ? kDatagramRequestField : kRequestField);
+  const auto deadline = Clock::now() + settings::connect_timeout();
+  adopt(id_->dial_destination());
+  is_active_ = true;
+  state_ = State::kRequesting;
+  link_->close_at(deadline);
+  const wire::Connect request{.port_space = static_cast<std::uint16_t>(id_->c()->ps),
+                              .source_port = id_->source().port(),
+                              .destination = to_gid(id_->destination()),
+                              .terms = own_};
+  link_->send(wire::Kind::kConnect, wire::bytes_of(request), data);
+  link_->start();
+}
+
+std::unique_ptr<Event> Connection::take_request(const std::shared_ptr<Link>& link,
+                                                const wire::Connect& request, Bytes private_data) {
+  adopt(link);
+  peer_ = request.terms;
+  own_gid_ = request.destination;
+  state_ = State::kRequested;
+  return event_with_terms(RDMA_CM_EVENT_CONNECT_REQUEST, private_data,
+                          is_datagram() ? kDatagramRequestField : kRequestField);
+}
+
+// What the peer can answer, we can ask, and the other way round.
+std::unique_ptr<Event> Connection::event_with_terms(rdma_cm_event_type type, Bytes data,
+                                                    std::uint8_t field_size) const {
+  auto event = std::make_unique<Event>(type);
+  if (!is_datagram()) {
+    event->param.conn = {.responder_resources = peer_->initiator_depth,
+                         .initiator_depth = peer_->responder_resources,
+                         .flow_control = peer_->flow_control,
+                         .retry_count = is_active_ ? std::uint8_t{0} : peer_->retry_count,
+                         .rnr_retry_count = peer_->rnr_retry_count,
+                         .srq = peer_->has_shared_queue,
+                         .qp_num = peer_->queue_pair.value()};
+  } else if (is_active_) {
+    event->param.ud = {.ah_attr = id_->path_to(id_->destination()),
+                       .qp_num = peer_->queue_pair.value(),
+                       .qkey = peer_->queue_key.value()};
+  }
+  event->set_private_data(data, field_size);
+  return event;
+}
+
+void Connection::accept(const rdma_conn_param* wish) {
+  require(state_ == State::kRequested, EINVAL, "there is no request, or its sender has given up");
+  const wire::Terms terms = terms_for(wish);
+  require(counterpart_of(terms.queue_pair_type) == peer_->queue_pair_type, EINVAL,
+          "the type of queue pair does not suit the peer's");
+  const Bytes data = private_data_of(wish, is_datagram() ? kDatagramAnswerField : kAcceptField);
+  own_ = terms;
+  if (const auto handle = id_->queue_pair(); handle && !is_datagram()) drive(*handle, IBV_QPS_RTS);
+  // Requests come only after kReady, but a datagram may follow the answer at once.
+  if (is_datagram()) attach_queue_pair();
+  link_->queue(wire::Kind::kAccept, wire::bytes_of(own_),
+               std::array{iovec{const_cast<std::byte*>(data.data()), data.size()}});
+  if (is_datagram()) return hand_link_to_queue_pair();
+  attach_queue_pair();
+  state_ = State::kAccepting;
+  link_->close_at(Clock::now() + settings::connect_timeout());
+  link_->flush();
+}
+
+void Connection::attach_queue_pair() {
+  if (peer_->queue_pair.value() == 0) return;
+  attached_ = per_process<Directory>().find<QueuePair>(own_.queue_pair.value());
+  if (attached_ && (attached_->setup().type == IBV_QPT_UD) != is_datagram()) attached_.reset();
+  if (!attached_) return;
+  const wire::Gid peer_gid = is_active_ ? to_gid(id_->destination()) : peer_->gid;
+  if (!attached_->attach(link_, {peer_->queue_pair.value(), peer_gid, own_gid_})) attached_.reset();
+}
+
+// The link reaches where the listener was bound, which the queue pair's own number may not.
+void Connection::hand_link_to_queue_pair() {
+  state_ = State::kEnded;
+  link_->close_at(kNever);
+  link_->set_handler(Link::Role::kControl, nullptr);
+  link_->flush();
+  if (!std::exchange(attached_, nullptr)) link_->drop();
+  link_.reset();
+}
+
+void Connection::on_accepted(Bytes private_data) {
+  if (is_datagram()) {
+    attach_queue_pair();
+    hand_link_to_queue_pair();
+    return id_->post(
+        event_with_terms(RDMA_CM_EVENT_ESTABLISHED, private_data, kDatagramAnswerField));
+  }
+  const auto handle = id_->queue_pair();
+  try {
+    if (handle) drive(*handle, IBV_QPS_RTS);
+  } catch (const Refusal& refusal) {
+    link_->send(wire::Kind::kReject, wire::bytes_of(wire::Reject{wire::kRejectByProgram}));
+    return fail(std::make_unique<Event>(RDMA_CM_EVENT_CONNECT_ERROR, -refusal.error));
+  }
+  attach_queue_pair();
+  link_->close_at(kNever);
+  state_ = State::kAnswered;
+  id_->post(event_with_terms(handle ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_CONNECT_RESPONSE,
+                             private_data, kAcceptField));
+  if (handle) establish();
+}
+
+void Connection::establish() {
+  require(state_ == State::kAnswered, EINVAL, "no answer waits to be confirmed");
+  link_->send(wire::Kind::kReady);
+  come_up();
+}
+
+void Connection::come_up() {
+  state_ = State::kUp;
+  link_->close_at(kNever);
+  const auto patience = retry_time(id_->options().ack_timeout, retry_count());
+  if (patience) link_->keep_alive(*patience);
+}
+
+std::uint8_t Connection::retry_count() const {
+  return std::min<std::uint8_t>(is_active_ ? own_.retry_count : peer_->retry_count, 7);
+}
+
+void Connection::reject(std::uint16_t reason, Bytes private_data) {
+  require(state_ == State::kRequested || state_ == State::kAnswered, EINVAL,
+          "there is nothing to reject");
+  link_->send(wire::Kind::kReject, wire::bytes_of(wire::Reject{reason}),
+              fitting(private_data, is_datagram() ? kDatagramAnswerField : kRejectField));
+  state_ = State::kEnded;
+  close_link(true);
+}
+
+void Connection::on_rejected(std::uint16_t reason, Bytes private_data) {
+  auto event = std::make_unique<Event>(RDMA_CM_EVENT_REJECTED, reason);
+  if (is_datagram()) {
+    event->event = RDMA_CM_EVENT_UNREACHABLE;
+    event->status = reason == wire::kRejectByProgram ? kServiceRefused : kServiceUnknown;
+  }
+  event->set_private_data(private_data, is_datagram() ? kDatagramAnswerField : kRejectField);
+  fail(std::move(event));
+}
+
+void Connection::fail(std::unique_ptr<Event> event) {
+  state_ = State::kEnded;
+  close_link(true);
+  if (!is_datagram()) stop_queue_pair();
+  // A datagram's passive end hears nothing after the request.
+  if (is_active_ || !is_datagram()) id_->post(std::move(event));
+}
+
+void Connection::stop_queue_pair() const try {
+  if (const auto handle = id_->queue_pair())
+    handle->modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+} catch (const Refusal&) {
+  return;  // The program has destroyed it.
+}
+
+bool Connection::disconnect() {
+  require(!is_datagram(), EINVAL, "datagrams have no connection");
+  stop_queue_pair();
+  require(state_ > State::kRequesting && state_ != State::kRequested, EINVAL,
+          "the id is not connected");
+  if (state_ >= State::kDisconnecting) return false;
+  state_ = State::kDisconnecting;
+  link_->send(wire::Kind::kDisconnect);
+  link_->close_at(Clock::now() + kDisconnectTime);
+  return true;
+}
+
+void Connection::end() {
+  if (state_ == State::kUp || state_ == State::kAccepting) {
+    link_->send(wire::Kind::kDisconnect);
+  } else if (state_ == State::kRequested || state_ == State::kAnswered) {
+    reject(wire::kRejectByProgram, {});
+  }
+  state_ = State::kEnded;
+  close_link(true);
+  id_ = nullptr;
+}
+
+void Connection::close_link(bool was_announced) {
+  if (!link_) return;
+  link_->flush();
+  if (attached_) std::exchange(attached_, nullptr)->detach(*link_, was_announced);
+  std::exchange(link_, nullptr)->drop();
+}
+
+bool Connection::on_frame(Link& link, wire::Kind kind, Bytes body) {
+  const auto lock = lock_manager();
+  if (&link != link_.get()) return true;
+  if (kind == wire::Kind::kAccept && state_ == State::kRequesting) {
+    peer_ = wire::take<wire::Terms>(body);
+    if (peer_) on_accepted(body);
+    return peer_.has_value();
+  }
+  if (kind == wire::Kind::kReject &&
+      (state_ == State::kRequesting || state_ == State::kAccepting)) {
+    const auto rejection = wire::take<wire::Reject>(body);
+    if (!rejection || rejection->reason.value() == 0) return false;
+    on_rejected(rejection->reason.value(), body);
+    return true;
+  }
+  if (kind == wire::Kind::kReady && state_ == State::kAccepting) {
+    come_up();
+    id_->post(std::make_unique<Event>(RDMA_CM_EVENT_ESTABLISHED));
+    return true;
+  }
+  // The event waits for `on_closed`, and so for the completions of all that came before.
+  if (kind == wire::Kind::kDisconnect && state_ != State::kRequesting) {
+    peer_gave_notice_ = true;
+    link.close();
+    return true;
+  }
+  return state_ == State::kDisconnecting;
+}
+
+void Connection::on_closed(Link& link, int error) {
+  const auto lock = lock_manager();
+  if (&link != link_.get()) return;
+  if (state_ >= State::kUp || (peer_gave_notice_ && state_ != State::kRequested)) {
+    close_link(peer_gave_notice_ || state_ == State::kDisconnecting);
+    state_ = State::kTimeWait;
+    time_wait_ends_ = Clock::now() + kTimeWait;
+    wake_at(time_wait_ends_);
+    id_->post(std::make_unique<Event>(RDMA_CM_EVENT_DISCONNECTED));
+  } else if (error == ECONNREFUSED || error == ECONNRESET || error == EPIPE) {
+    on_rejected(state_ == State::kRequesting ? wire::kRejectNoListener : wire::kRejectTimeout, {});
+  } else {
+    fail(std::make_unique<Event>(
+        error == EPROTO ? RDMA_CM_EVENT_CONNECT_ERROR : RDMA_CM_EVENT_UNREACHABLE, -error));
+  }
+}
+
+void Connection::on_wake() {
+  const auto lock = lock_manager();
+  if (state_ != State::kTimeWait) return;
+  if (Clock::now() < time_wait_ends_) return wake_at(time_wait_ends_);
+  state_ = State::kEnded;
+  id_->post(std::make_unique<Event>(RDMA_CM_EVENT_TIMEWAIT_EXIT));
+}
+
+}  // namespace verbena::device::cm

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "device/cm/identifier.hpp"
+
+namespace verbena::device::cm {
+
+// The type of queue pair that can be connected to one of this type.
+std::optional<ibv_qp_type> counterpart_of(unsigned type);
+
+// One id's exchange with its peer, and what that does to its queue pair. The manager's lock guards
+// it.
+//
+//   active    kIdle -> kRequesting -> (kAnswered, if the program drives the queue pair) -> kUp
+//   passive   kIdle -> kRequested -> kAccepting -> kUp
+//   either    kUp -> (kDisconnecting) -> kTimeWait -> kEnded;  any failure before kUp -> kEnded
+//
+// For datagrams the exchange only tells the active end a number, and ends with the answer.
+class Connection final : public Watcher, public LinkHandler {
+ public:
+  explicit Connection(Identifier& id) : id_(&id) {}
+
+  void connect(const rdma_conn_param* wish);
+  void establish();
+  std::unique_ptr<Event> take_request(const std::shared_ptr<Link>& link,
+                                      const wire::Connect& request, Bytes private_data);
+  void accept(const rdma_conn_param* wish);
+  void reject(std::uint16_t reason, Bytes private_data);
+  // Whether a DISCONNECTED event is still to come.
+  bool disconnect();
+  // The id is being destroyed.
+  void end();
+
+  // Fills in what takes a queue pair to `attributes.qp_state`, and returns the mask.
+  int describe(ibv_qp_attr& attributes) const;
+  void drive(QueuePairHandle& queue_pair, ibv_qp_state goal) const;
+  [[nodiscard]] bool is_up() const { return state_ == State::kUp; }
+  [[nodiscard]] bool is_datagram() const { return id_->c()->qp_type == IBV_QPT_UD; }
+
+  bool on_frame(Link& link, wire::Kind kind, Bytes body) override;
+  void on_closed(Link& link, int error) override;
+  void on_wake() override;
+
+ private:
+  enum class State {
+    kIdle,
+    kRequesting,
+    kAnswered,
+    kRequested,
+    kAccepting,
+    kUp,
+    kDisconnecting,
+    kTimeWait,
+    kEnded,
+  };
+
+  [[nodiscard]] wire::Terms terms_for(const rdma_conn_param* wish) const;
+  [[nodiscard]] std::unique_ptr<Event> event_with_terms(rdma_cm_event_type type, Bytes data,
+                                                        std::uint8_t field_size) const;
+  void adopt(const std::shared_ptr<Link>& link);
+  void attach_queue_pair();
+  [[nodiscard]] std::uint8_t retry_count() const;
+  void come_up();
+  void hand_link_to_queue_pair();
+  void on_accepted(Bytes private_data);
+  void on_rejected(std::uint16_t reason, Bytes private_data);
+  void fail(std::unique_ptr<Event> event);
+  void stop_queue_pair() const;
+  void close_link(bool was_announced);
+
+  Identifier* id_;  // Null once it has been destroyed.
+  State state_ = State::kIdle;
+  bool is_active_ = false;
+  bool peer_gave_notice_ = false;
+  std::shared_ptr<Link> link_;
+  std::shared_ptr<QueuePair> attached_;
+  wire::Terms own_{};
+  std::optional<wire::Terms> peer_;
+  wire::Gid own_gid_{};
+  Clock::time_point time_wait_ends_;
+};
+
+}  // namespace verbena::device::cm

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <string>
+
+#include "device/link/link.hpp"
+
+namespace verbena::device {
+
+// Accepts links on one socket, and drops those that do not greet it in time.
+class Listener final : public Watcher {
+ public:
+  // Gets a link's first frame, whose version is ours. It takes the link by setting a handler, and
+  // returning true.
+  using Greeter = std::function<bool(const std::shared_ptr<Link>&, wire::Kind, Bytes)>;
+
+  // Closes its listener, and the links that have not greeted yet.
+  struct Closer {
+    void operator()(Listener* listener) const;
+    std::shared_ptr<Listener> owner;
+  };
+  using Handle = std::unique_ptr<Listener, Closer>;
+
+  // `socket` is bound. The local one is null if it cannot be had; TCP then serves this host too.
+  static Handle on_tcp(PrivateFd socket, Greeter greeter);
+  static Handle on_local(const std::string& name, Greeter greeter);
+
+  Listener(PrivateFd socket, bool is_local, Greeter greeter);
+  void on_wake() override;
+
+ private:
+  class Stranger;
+  static Handle start(PrivateFd socket, bool is_local, Greeter greeter);
+  void admit(PrivateFd socket);
+  void forget(const Link& link);
+
+  const bool is_local_;
+  const Greeter greeter_;
+  std::mutex mutex_;  // Guards the rest.
+  PrivateFd socket_;
+  std::list<std::shared_ptr<Link>> strangers_;  // The oldest first.
+};
+
+// The name under which a TCP listener can also be reached on its own host.
+std::string local_name(const SocketAddress& address);
+
+// A link to whoever listens at `destination`: local if possible, else from `tcp_socket`, if that is
+// given. The caller sets its handlers and starts it; failure shows as its closing.
+std::shared_ptr<Link> dial(const SocketAddress& destination, PrivateFd tcp_socket = {});
+
+}  // namespace verbena::device

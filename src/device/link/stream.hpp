@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "base/socket_address.hpp"
+#include "device/memory/pieces.hpp"
+#include "device/os/reactor.hpp"
+
+namespace verbena::device {
+
+class DirectAccess;
+
+// No bytes and no error: try again when woken.
+struct Transfer {
+  std::size_t bytes = 0;
+  int error = 0;  // EFAULT blames the memory; any other ends the stream.
+};
+
+// Whose memory a transfer touches. The program's may have been unmapped.
+enum class Memory { kOwn, kProgram };
+
+// A non-blocking byte stream. One thread may read while another writes.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  virtual Transfer read(Pieces into, Memory memory) = 0;
+  virtual Transfer write(Pieces from, Memory memory) = 0;
+
+  [[nodiscard]] virtual int fd() const = 0;
+  // The events to watch `fd` for, depending on whether the program's polling finds the input.
+  [[nodiscard]] virtual std::uint32_t events(bool is_polled) const = 0;
+  // The reader calls this after a wake-up.
+  virtual void on_wake() {}
+  // The reader calls this when it has run dry. False if it must read again instead of sleeping.
+  virtual bool ask_for_wake_up() { return true; }
+  // A hint for the reader, cheaper than `read`.
+  [[nodiscard]] virtual bool may_have_input() const { return true; }
+
+  // Has the kernel end the stream if the peer's host stays silent that long.
+  virtual void keep_alive(Clock::duration /*patience*/) {}
+  // Null unless the peer is on this host.
+  [[nodiscard]] virtual std::shared_ptr<DirectAccess> direct_access() const { return nullptr; }
+};
+
+// `socket` is connected, or is to connect to `destination`.
+std::unique_ptr<Stream> make_tcp_stream(PrivateFd socket,
+                                        const std::optional<SocketAddress>& destination = {});
+
+// Both take a connected socket of the abstract namespace.
+std::unique_ptr<Stream> dial_local_stream(PrivateFd socket);
+std::unique_ptr<Stream> accept_local_stream(PrivateFd socket);
+
+}  // namespace verbena::device

@@ -1,0 +1,212 @@
+#pragma once
+
+// The frames that two devices exchange, the same on both links.
+//
+// A link is a reliable byte stream. The end that dials opens with kConnect or kHello, which carry
+// the version; an end that does not know it answers kReject and closes. Any change to a frame takes
+// a new version. A frame that is malformed or out of turn closes the link.
+//
+//   connection manager   kConnect ->   <- kAccept or kReject   kReady ->   <- kDisconnect ->
+//   by number            kHello ->     <- kWelcome
+//   a short request      kRequest ->
+//   a long one           kRequest ->   kRequestData ... ->   kRequestEnd ->
+//   the answers          <- kReadData ... or kAtomicResult, for the oldest request; then kAck
+//
+// Requests are answered in order. After a kNak the responder ignores them until one has kRestart.
+
+#include <netinet/in.h>
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+
+#include "base/big_endian.hpp"
+#include "device/memory/pieces.hpp"
+
+namespace verbena::device::wire {
+
+inline constexpr std::uint32_t kMagic = 0x56524244;  // "VRBD"
+inline constexpr std::uint32_t kVersion = 1;
+
+enum class Kind : std::uint8_t {
+  kConnect = 1,
+  kAccept,
+  kReject,
+  kReady,
+  kDisconnect,
+  kHello,
+  kFirstOfTraffic,  // From here on, frames go to a queue pair.
+  kWelcome = kFirstOfTraffic,
+  kRequest,
+  kRequestData,
+  kRequestEnd,
+  kAck,
+  kNak,
+  kReadData,
+  kAtomicResult,
+  kDatagram,
+  kQueuePairCall,
+};
+
+// The body of these moves straight between the stream and registered memory.
+constexpr bool is_data(Kind kind) { return kind == Kind::kRequestData || kind == Kind::kReadData; }
+
+inline constexpr std::size_t kMaxShortPayload = 8 << 10;
+inline constexpr std::size_t kMaxBody = kMaxShortPayload + 256;
+inline constexpr std::size_t kMaxDataBody = 512 << 10;
+
+struct Header {
+  Be32 kind_and_size;
+
+  static Header of(Kind kind, std::size_t size) {
+    return {static_cast<std::uint32_t>(static_cast<std::size_t>(kind) << 24 | size)};
+  }
+  [[nodiscard]] Kind kind() const { return static_cast<Kind>(kind_and_size.value() >> 24); }
+  [[nodiscard]] std::size_t size() const { return kind_and_size.value() & 0xffffff; }
+};
+
+struct Greeting {
+  Be32 magic = kMagic;
+  Be32 version = kVersion;
+  friend bool operator==(const Greeting&, const Greeting&) = default;
+};
+
+using Gid = std::array<std::uint8_t, 16>;
+
+// One end's wishes for a connection. The private data follows.
+struct Terms {
+  Be32 queue_pair;
+  Be32 queue_key;
+  std::uint8_t queue_pair_type;
+  std::uint8_t responder_resources;
+  std::uint8_t initiator_depth;
+  std::uint8_t flow_control;
+  std::uint8_t retry_count;
+  std::uint8_t rnr_retry_count;
+  std::uint8_t has_shared_queue;
+  Gid gid;  // The sender's.
+};
+
+struct Connect {
+  Greeting greeting;
+  Be16 port_space;
+  Be16 source_port;
+  Gid destination;
+  Terms terms;
+};
+
+// The private data follows.
+struct Reject {
+  Be16 reason;
+};
+// InfiniBand's numbers, which programs read from the event's status.
+inline constexpr std::uint16_t kRejectNoListener = 8;
+inline constexpr std::uint16_t kRejectWrongTransport = 9;
+inline constexpr std::uint16_t kRejectNoResources = 3;
+inline constexpr std::uint16_t kRejectTimeout = 4;
+inline constexpr std::uint16_t kRejectByProgram = 28;
+inline constexpr std::uint16_t kRejectWrongVersion = 31;
+inline constexpr std::uint16_t kRejectVendorOption = 35;
+
+struct DomainId {
+  Be64 device;
+  Be64 inode;
+  friend bool operator==(const DomainId&, const DomainId&) = default;
+};
+
+// Opens a link to a numbered queue pair or shared receive queue.
+struct Hello {
+  Greeting greeting;
+  Be32 target;
+  Be32 source;
+  Gid source_gid;
+  Gid target_gid;
+  std::uint8_t queue_pair_type;
+  DomainId domain;  // Between the processes of an XRC domain; otherwise zero.
+};
+
+enum class Operation : std::uint8_t { kSend = 1, kWrite, kRead, kCompareSwap, kFetchAdd };
+
+// Followed by Operands, by References, by the whole payload, or by nothing if that comes later.
+struct Request {
+  static constexpr std::uint8_t kRestart = 1;
+  static constexpr std::uint8_t kImmediate = 2;
+  static constexpr std::uint8_t kInvalidate = 4;
+  static constexpr std::uint8_t kSolicited = 8;
+  static constexpr std::uint8_t kByReference = 16;
+
+  Operation operation;
+  std::uint8_t flags;
+  Be32 length;
+  Be64 address;
+  Be32 key;
+  Be32 immediate;  // Or the key to invalidate.
+  Be32 shared_queue;
+
+  [[nodiscard]] bool has(std::uint8_t flag) const { return (flags & flag) != 0; }
+};
+
+struct Operands {
+  Be64 compare_or_add;
+  Be64 swap;
+};
+
+// Part of a payload that the responder copies from the requester's memory by itself.
+struct Reference {
+  Be64 address;
+  Be32 length;
+  Be32 key;
+};
+
+// A count of zero says only that the responder is at work.
+struct Ack {
+  Be32 requests;
+};
+
+enum class Objection : std::uint8_t {
+  kNotConnected = 1,  // Not yet, at least.
+  kGone,
+  kNoReceive,
+  kInvalidRequest,
+  kAccess,
+  kOperation,
+};
+
+// Refuses the oldest request.
+struct Nak {
+  Objection objection;
+  std::uint8_t rnr_timer;
+};
+
+// The payload follows.
+struct Datagram {
+  Be32 source;
+  Be32 queue_key;
+  Be32 immediate;
+  Gid source_gid;
+  Gid target_gid;
+  Be32 flow_label;
+  std::uint8_t traffic_class;
+  std::uint8_t hop_limit;
+  std::uint8_t flags;  // Those of a Request.
+};
+
+template <class Message>
+Bytes bytes_of(const Message& message) {
+  static_assert(alignof(Message) == 1);
+  return std::as_bytes(std::span(&message, 1));
+}
+
+// Takes a message off the front of `bytes`, if it is all there.
+template <class Message>
+std::optional<Message> take(Bytes& bytes) {
+  static_assert(alignof(Message) == 1);
+  if (bytes.size() < sizeof(Message)) return std::nullopt;
+  Message message;
+  std::memcpy(static_cast<void*>(&message), bytes.data(), sizeof message);
+  bytes = bytes.subspan(sizeof message);
+  return message;
+}
+
+}  // namespace verbena::device::wire

@@ -1,0 +1,56 @@
+#pragma once
+
+// Scattered memory.
+
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <span>
+
+#include "device/os/mapping.hpp"
+
+namespace verbena::device {
+
+using Bytes = std::span<const std::byte>;
+using Pieces = std::span<const iovec>;
+
+inline std::size_t size_of(Pieces pieces) {
+  std::size_t size = 0;
+  for (const iovec& piece : pieces) size += piece.iov_len;
+  return size;
+}
+
+// Calls `visit(address, size, offset)` for each part of the first `limit` bytes, and counts them.
+std::size_t for_each_piece(Pieces pieces, std::size_t limit, auto visit) {
+  std::size_t done = 0;
+  for (const iovec& piece : pieces) {
+    const std::size_t size = std::min(piece.iov_len, limit - done);
+    if (size != 0) visit(static_cast<std::byte*>(piece.iov_base), size, done);
+    done += size;
+  }
+  return done;
+}
+
+inline std::size_t scatter(Bytes from, Pieces to) {
+  return for_each_piece(to, from.size(), [from](std::byte* at, std::size_t size, std::size_t done) {
+    std::memcpy(at, from.data() + done, size);
+  });
+}
+
+inline std::size_t gather(Pieces from, std::span<std::byte> to) {
+  return for_each_piece(from, to.size(), [to](std::byte* at, std::size_t size, std::size_t done) {
+    std::memcpy(to.data() + done, at, size);
+  });
+}
+
+inline bool fault_in(Pieces pieces, std::size_t limit, bool writable) {
+  bool accessible = true;
+  for_each_piece(pieces, limit, [&](std::byte* at, std::size_t size, std::size_t) {
+    accessible = accessible && fault_in(at, size, writable);
+  });
+  return accessible;
+}
+
+}  // namespace verbena::device

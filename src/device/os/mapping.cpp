@@ -1,0 +1,119 @@
+#include "device/os/mapping.hpp"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cinttypes>
+#include <cstdio>
+#include <memory>
+#include <optional>
+
+#include "device/os/refusal.hpp"
+
+namespace verbena::device {
+namespace {
+
+constexpr int kSizeSeals = F_SEAL_SHRINK | F_SEAL_GROW;
+constexpr int kPopulateRead = 22;  // Both since Linux 5.14.
+constexpr int kPopulateWrite = 23;
+
+// PROCMAP_QUERY, since Linux 6.11.
+struct AreaQuery {
+  std::uint64_t size = sizeof(AreaQuery);
+  std::uint64_t wanted_rights;
+  std::uint64_t address;
+  std::uint64_t area_start;
+  std::uint64_t area_end;
+  std::array<std::uint64_t, 8> unused;
+};
+constexpr unsigned long kQueryArea = _IOWR('f', 17, AreaQuery);
+
+std::uintptr_t page_start(std::uintptr_t address) {
+  static const auto page_size = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
+  return address & ~(page_size - 1);
+}
+
+bool has_no_hole(std::uintptr_t address, std::uintptr_t end) {
+  const std::uintptr_t start = page_start(address);
+  return msync(reinterpret_cast<void*>(start), end - start, MS_ASYNC) == 0 || errno != ENOMEM;
+}
+
+// Nothing, if the kernel cannot be asked.
+std::optional<bool> ask_for_rights(int maps, std::uintptr_t at, std::uintptr_t end, bool writable) {
+  while (at < end) {
+    AreaQuery query{.wanted_rights = writable ? 3U : 1U, .address = at};
+    if (ioctl(maps, kQueryArea, &query) != 0) {
+      return errno == ENOENT ? std::optional(false) : std::nullopt;
+    }
+    at = query.area_end;
+  }
+  return true;
+}
+
+bool read_rights(std::FILE* maps, std::uintptr_t at, std::uintptr_t end, bool writable) {
+  std::uintptr_t first = 0;
+  std::uintptr_t last = 0;
+  char read = 0;
+  char write = 0;
+  while (std::fscanf(maps, "%" SCNxPTR "-%" SCNxPTR " %c%c%*[^\n]", &first, &last, &read, &write) ==
+             4 &&
+         first < end) {
+    if (last > at && (read != 'r' || (writable && write != 'w'))) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+PrivateFd make_sealed_file(std::size_t size) {
+  PrivateFd file([] { return memfd_create("verbena0", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
+  checked(file.get(), "cannot make shared memory");
+  checked(ftruncate(file.get(), static_cast<off_t>(size)), "cannot size shared memory");
+  checked(fcntl(file.get(), F_ADD_SEALS, kSizeSeals | F_SEAL_SEAL), "cannot seal shared memory");
+  return file;
+}
+
+std::size_t sealed_file_size(int fd) {
+  struct stat status{};
+  const int seals = fcntl(fd, F_GET_SEALS);
+  if (seals < 0 || (seals & kSizeSeals) != kSizeSeals || fstat(fd, &status) != 0) return 0;
+  return status.st_size;
+}
+
+SharedMapping::SharedMapping(int fd, std::size_t size, int protection) {
+  void* data = mmap(nullptr, size, protection, MAP_SHARED, fd, 0);
+  if (data == MAP_FAILED) refuse(errno, "cannot map shared memory");
+  madvise(data, size, MADV_DONTFORK);
+  data_ = data;
+  size_ = size;
+}
+
+SharedMapping::~SharedMapping() {
+  if (data_ != nullptr && !origin_.is_inherited()) munmap(data_, size_);
+}
+
+bool is_mapped(std::uintptr_t address, std::size_t length, bool writable) {
+  const std::uintptr_t end = address + length;
+  if (!has_no_hole(address, end)) return false;
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> maps(std::fopen("/proc/self/maps", "re"),
+                                                             std::fclose);
+  if (!maps) return true;
+  if (const auto answer = ask_for_rights(fileno(maps.get()), address, end, writable))
+    return *answer;
+  return read_rights(maps.get(), address, end, writable);
+}
+
+bool fault_in(void* address, std::size_t length, bool writable) {
+  static const bool can_populate = madvise(nullptr, 0, kPopulateRead) == 0;
+  const auto first = reinterpret_cast<std::uintptr_t>(address);
+  if (!can_populate) return has_no_hole(first, first + length);
+  const std::uintptr_t start = page_start(first);
+  return madvise(reinterpret_cast<void*>(start), first + length - start,
+                 writable ? kPopulateWrite : kPopulateRead) == 0;
+}
+
+}  // namespace verbena::device

@@ -1,0 +1,82 @@
+#include "device/os/settings.hpp"
+
+#include <charconv>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <string_view>
+
+#include "device/os/refusal.hpp"
+#include "device/os/sockets.hpp"
+
+namespace verbena::device::settings {
+namespace {
+
+std::string_view value_of(const char* name) {
+  const char* value = secure_getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+// An error number alone would not tell the user which setting to mend.
+[[noreturn]] void complain(const char* complaint) {
+  std::fprintf(stderr, "verbena0: %s\n", complaint);
+  refuse(EINVAL, complaint);
+}
+
+bool is_auto(const char* name, std::string_view otherwise, const char* complaint) {
+  const std::string_view value = value_of(name);
+  if (value == otherwise) return false;
+  if (!value.empty() && value != "auto") complain(complaint);
+  return true;
+}
+
+std::uint16_t number(const char* name, std::uint16_t usual, std::uint16_t least,
+                     const char* complaint) {
+  const std::string_view value = value_of(name);
+  if (value.empty()) return usual;
+  std::uint16_t result = 0;
+  const auto [end, error] = std::from_chars(value.begin(), value.end(), result);
+  if (error != std::errc() || end != value.end() || result < least) complain(complaint);
+  return result;
+}
+
+}  // namespace
+
+bool allows_local_link() {
+  return is_auto("VERBENA_LINK", "tcp", "VERBENA_LINK must be auto or tcp");
+}
+
+bool allows_direct_copy() {
+  return is_auto("VERBENA_DIRECT_COPY", "off", "VERBENA_DIRECT_COPY must be auto or off");
+}
+
+std::optional<SocketAddress> address() {
+  const std::string_view value = value_of("VERBENA_ADDRESS");
+  if (value.empty()) return std::nullopt;
+  const auto parsed = SocketAddress::parse(std::string(value));
+  if (!parsed || parsed->is_any() || parsed->is_multicast()) {
+    complain("VERBENA_ADDRESS must be one IPv4 or IPv6 address, in numbers");
+  }
+  return parsed;
+}
+
+std::uint16_t port_shift() {
+  return number("VERBENA_PORT_SHIFT", 0, 0, "VERBENA_PORT_SHIFT must be a number from 0 to 65535");
+}
+
+std::chrono::seconds connect_timeout() {
+  return std::chrono::seconds(number("VERBENA_CONNECT_TIMEOUT", 20, 1,
+                                     "VERBENA_CONNECT_TIMEOUT must be from 1 to 65535 seconds"));
+}
+
+void check() {
+  allows_local_link();
+  allows_direct_copy();
+  port_shift();
+  connect_timeout();
+  if (const auto own = address(); own && !is_on_this_host(*own)) {
+    complain("VERBENA_ADDRESS must be an address of this host; `ip address` lists them");
+  }
+}
+
+}  // namespace verbena::device::settings

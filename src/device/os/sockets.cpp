@@ -1,0 +1,105 @@
+#include "device/os/sockets.hpp"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cstddef>
+#include <memory>
+
+#include "device/os/refusal.hpp"
+
+namespace verbena::device {
+namespace {
+
+constexpr int kBacklog = 4096;
+
+PrivateFd try_socket(int family, int type) {
+  return PrivateFd([=] { return socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+PrivateFd local_socket(const std::string& name, decltype(connect) bind_or_connect) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const std::size_t length =
+      ("verbena/" + name).copy(address.sun_path + 1, sizeof address.sun_path - 1);
+  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
+  PrivateFd socket = try_socket(AF_UNIX, SOCK_STREAM);
+  if (bind_or_connect(socket.get(), reinterpret_cast<sockaddr*>(&address), size) != 0) return {};
+  return socket;
+}
+
+}  // namespace
+
+PrivateFd open_socket(int family, int type) {
+  PrivateFd socket = try_socket(family, type);
+  checked(socket.get(), "cannot make a socket");
+  return socket;
+}
+
+void set_option(int socket, int level, int name, int value) {
+  setsockopt(socket, level, name, &value, sizeof value);
+}
+
+PrivateFd bind_tcp(const SocketAddress& address, bool ipv6_only) {
+  PrivateFd socket = open_socket(address.family(), SOCK_STREAM);
+  if (address.family() == AF_INET6) set_option(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, ipv6_only);
+  set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, address.port() != 0);
+  checked(bind(socket.get(), address.get(), address.size()), "cannot bind the TCP port");
+  set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, 0);
+  return socket;
+}
+
+void listen_tcp(int socket) {
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  checked(listen(socket, kBacklog), "cannot listen on the TCP port");
+}
+
+std::optional<SocketAddress> source_towards(const SocketAddress& destination) {
+  const PrivateFd probe = try_socket(destination.family(), SOCK_DGRAM);
+  if (!probe && errno == EAFNOSUPPORT) return std::nullopt;
+  checked(probe.get(), "cannot make a socket");
+  const SocketAddress target = destination.with_port(1);
+  if (connect(probe.get(), target.get(), target.size()) != 0) return std::nullopt;
+  const auto source = SocketAddress::local_end_of(probe.get());
+  return source ? std::optional(source->with_port(0)) : std::nullopt;
+}
+
+bool is_on_this_host(const SocketAddress& address) {
+  if (address.is_loopback()) return true;
+  const auto source = source_towards(address);
+  return source && source->has_same_ip(address);
+}
+
+unsigned interface_with(const SocketAddress& address) {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return 0;
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> list(first, freeifaddrs);
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    const auto own = SocketAddress::from(entry->ifa_addr);
+    if (own && own->has_same_ip(address)) return if_nametoindex(entry->ifa_name);
+  }
+  return 0;
+}
+
+PrivateFd listen_locally(const std::string& name) {
+  PrivateFd socket = local_socket(name, bind);
+  if (listen(socket.get(), kBacklog) != 0) return {};
+  return socket;
+}
+
+PrivateFd connect_locally(const std::string& name) {
+  PrivateFd socket = local_socket(name, connect);
+  if (!peer_of_same_user(socket.get())) return {};
+  return socket;
+}
+
+std::optional<pid_t> peer_of_same_user(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
+  return peer.uid == geteuid() ? std::optional(peer.pid) : std::nullopt;
+}
+
+}  // namespace verbena::device

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+
+#include "base/socket_address.hpp"
+#include "device/os/fork.hpp"
+
+namespace verbena::device {
+
+// Non-blocking, and closed on exec.
+PrivateFd open_socket(int family, int type);
+void set_option(int socket, int level, int name, int value);
+
+// Holds the address against everyone else, though not against connections that have ended.
+PrivateFd bind_tcp(const SocketAddress& address, bool ipv6_only = false);
+void listen_tcp(int socket);
+
+// The address that traffic to `destination` would come from, if there is a route. Sends nothing.
+std::optional<SocketAddress> source_towards(const SocketAddress& destination);
+bool is_on_this_host(const SocketAddress& address);
+// The index of the network interface that has the address; zero if none has.
+unsigned interface_with(const SocketAddress& address);
+
+// Sockets in the abstract namespace, which is the network namespace's own and leaves no file.
+// Anyone can take a name there, so both ends insist on a peer of their own user. These are empty
+// on failure.
+PrivateFd listen_locally(const std::string& name);
+PrivateFd connect_locally(const std::string& name);
+
+// The peer's process id, which is 0 if it is in another PID namespace; nothing for another user.
+std::optional<pid_t> peer_of_same_user(int socket);
+
+}  // namespace verbena::device

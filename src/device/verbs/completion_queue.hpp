@@ -1,0 +1,100 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "device/verbs/context.hpp"
+#include "device/verbs/polled_links.hpp"
+
+namespace verbena::device {
+
+class CompletionQueue;
+
+class CompletionChannel final : public Object {
+ public:
+  static constexpr Kind kKind{};
+  static ibv_comp_channel* create(ibv_context* context);
+
+  ibv_comp_channel* c() { return &channel_; }
+  // The caller has read a token from the descriptor. Null if its event was withdrawn.
+  CompletionQueue* take_event();
+
+ private:
+  friend class CompletionQueue;
+  ibv_comp_channel channel_{};
+  EventQueue<CompletionQueue*> events_;
+};
+
+struct Completion {
+  ibv_wc wc;
+  bool is_solicited;
+  // As on an adapter, a send queue gets its places back only when the program polls.
+  std::uint32_t places_freed;
+  std::atomic<std::uint32_t>* free_count;
+  std::uint64_t timestamp;
+};
+
+// ibv_cq is the first part of ibv_cq_ex, so the program may hold either.
+class CompletionQueue final : public Object, public ibv_cq_ex {
+ public:
+  static constexpr Kind kKind{limits::kCompletionQueues};
+  static ibv_cq_ex* create(ibv_context* context, const ibv_cq_init_attr_ex& wish);
+  static CompletionQueue& of(ibv_cq_ex* queue) { return static_cast<CompletionQueue&>(*queue); }
+  static CompletionQueue& of(ibv_cq* queue) { return of(reinterpret_cast<ibv_cq_ex*>(queue)); }
+
+  CompletionQueue(const std::shared_ptr<Context>& owner, const ibv_cq_init_attr_ex& wish);
+  ibv_cq_ex* c() { return this; }
+
+  // For queue pairs. `push` is false if the queue has overrun.
+  [[nodiscard]] bool push(const Completion& completion);
+  void purge(std::uint32_t queue_pair);
+  void note_link(const std::shared_ptr<Link>& link) { links_.note(link); }
+  [[nodiscard]] bool is_armed() const { return armed_for_ != Arming::kNothing; }
+
+  // For the program.
+  int poll(std::span<ibv_wc> into);
+  void arm(bool solicited_only);
+  void resize(int entries);
+  UnacknowledgedEvents& held_events() { return held_events_; }
+  AsyncEvents& async_events() { return async_events_; }
+
+  // For ibv_start_poll and its kin. The cursor is one thread's from a successful start to the end.
+  bool start_cursor();
+  bool advance_cursor();
+  void end_cursor() { cursor_mutex_.unlock(); }
+  [[nodiscard]] const Completion& cursor() const { return cursor_; }
+
+  void retire() override;
+  void wait_for_acknowledgements() override;
+
+ private:
+  enum class Arming { kNothing, kSolicited, kAny };
+
+  bool has_completions();
+  Completion& at(std::uint32_t position) { return ring_[(first_ + position) & capacity_]; }
+  const Completion& pop();
+  void notify(const Completion& completion);
+
+  const bool stamps_time_;
+  const bool ignores_overrun_;
+  AsyncEvents async_events_;
+  UnacknowledgedEvents held_events_;
+  PolledLinks links_;
+  std::atomic<std::uint32_t> idle_polls_ = 0;  // Since it was last armed; a hint.
+
+  std::mutex mutex_;  // Guards this group. The atomics are also read without it.
+  std::shared_ptr<CompletionChannel> channel_;
+  std::unique_ptr<Completion[]> ring_;
+  std::uint32_t capacity_ = 0;  // One less than a power of two, as on adapters.
+  std::uint32_t first_ = 0;
+  std::atomic<std::uint32_t> count_ = 0;
+  std::atomic<Arming> armed_for_ = Arming::kNothing;
+  bool has_overrun_ = false;
+
+  std::mutex cursor_mutex_;
+  Completion cursor_{};
+};
+
+}  // namespace verbena::device

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <memory>
+
+#include <infiniband/verbs.h>
+
+#include "device/os/event_queue.hpp"
+#include "device/verbs/limits.hpp"
+#include "device/verbs/objects.hpp"
+
+namespace verbena::device {
+
+class Context final : public Object {
+ public:
+  static constexpr Kind kKind{};
+
+  explicit Context(const verbs_context& operations) : verbs_(operations) {
+    c()->async_fd = events_.fd();
+  }
+
+  ibv_context* c() { return &verbs_.context; }
+
+  // The caller has read a token from the descriptor.
+  std::optional<ibv_async_event> take_event() {
+    const auto taken = events_.take([](const Event& event) { event.held->add(); });
+    return taken ? std::optional(taken->event) : std::nullopt;
+  }
+
+ private:
+  friend class AsyncEvents;
+  struct Event {
+    ibv_async_event event;
+    UnacknowledgedEvents* held;
+  };
+
+  verbs_context verbs_;
+  EventQueue<Event> events_;
+};
+
+// One object's asynchronous events. Its owner stops raising them before it withdraws them.
+class AsyncEvents {
+ public:
+  using Element = decltype(ibv_async_event::element);
+
+  AsyncEvents(std::shared_ptr<Context> context, Element element)
+      : context_(std::move(context)), element_(element) {}
+
+  void raise(ibv_event_type type) { context_->events_.push({{element_, type}, &held_}); }
+  void withdraw() {
+    context_->events_.withdraw(
+        [this](const Context::Event& event) { return event.held == &held_; });
+  }
+  UnacknowledgedEvents& held() { return held_; }
+
+ private:
+  std::shared_ptr<Context> context_;
+  Element element_;
+  UnacknowledgedEvents held_;
+};
+
+// Its handle is the number by which keys and queue pairs know it.
+class ProtectionDomain final : public Object {
+ public:
+  static constexpr Kind kKind{limits::kDomains};
+
+  static ibv_pd* create(ibv_context* context) {
+    objects::find<Context>(context);
+    auto domain = std::make_shared<ProtectionDomain>();
+    domain->domain_.context = context;
+    return objects::add(domain, {context});
+  }
+
+  ibv_pd* c() { return &domain_; }
+
+ private:
+  ibv_pd domain_{};
+};
+
+}  // namespace verbena::device

@@ -1,0 +1,88 @@
+#pragma once
+
+#include "device/verbs/queue_pair.hpp"
+
+namespace verbena::device {
+
+// A long copy stops this often, to let a deregistration through.
+inline constexpr std::uint64_t kDirectStep = 8 << 20;
+
+// Neighbouring WRITEs, or READs, that one system call carries out.
+class DirectBatch {
+ public:
+  // XRC has neither: only the target knows which process and domain a request is for.
+  static bool suits(const SendRequest& request, const QueuePair& owner, const Channel& channel) {
+    return (request.opcode == IBV_WR_RDMA_WRITE || request.opcode == IBV_WR_RDMA_READ) &&
+           is_open_to(request, owner, channel) && channel.direct->is_usable();
+  }
+  // Whether the responder may fetch the request's payload by itself.
+  static bool may_lend(const SendRequest& request, const QueuePair& owner, const Channel& channel) {
+    return is_open_to(request, owner, channel) && channel.direct->peer_reads_directly();
+  }
+
+  DirectBatch(const QueuePair& owner, Channel& channel) : owner_(owner), channel_(channel) {}
+
+  // False if it does not fit, or is not allowed.
+  bool add(const SendRequest& request) {
+    if (!suits(request, owner_, channel_) || (opcode_ && *opcode_ != request.opcode)) return false;
+    if (size_ + request.length > kDirectStep || local_.room() < request.extent_count + 2) {
+      return false;
+    }
+    return remote_.room() != 0 && add_part(request, 0, request.length);
+  }
+
+  bool copy() {
+    using enum DirectAccess::Direction;
+    return channel_.direct->copy(opcode_ == IBV_WR_RDMA_READ ? kRead : kWrite, local_.pieces(),
+                                 remote_);
+  }
+
+  // For a request that an empty batch would not take.
+  bool copy_in_steps(const SendRequest& request) {
+    if (request.length <= kDirectStep) return false;
+    for (std::uint64_t done = 0; done < request.length; done += kDirectStep) {
+      local_.truncate(0);
+      remote_.truncate(0);
+      if (!add_part(request, done, std::min(kDirectStep, request.length - done)) || !copy()) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  static bool is_open_to(const SendRequest& request, const QueuePair& owner,
+                         const Channel& channel) {
+    return channel.direct && !request.avoids_direct_copy && owner.setup().type != IBV_QPT_XRC_SEND;
+  }
+
+  bool add_part(const SendRequest& request, std::uint64_t offset, std::uint64_t size) {
+    const bool writes = request.opcode == IBV_WR_RDMA_WRITE;
+    const std::uint32_t domain = owner_.setup().domain;
+    const ibv_sge target{request.remote_address, static_cast<std::uint32_t>(request.length),
+                         request.remote_key};
+    // The kernel copies piece after piece, so a WRITE's last byte, on its own, lands last.
+    const std::uint64_t tail = writes && size > 1 ? 1 : 0;
+    const std::size_t before = local_.pieces().size();
+    if (!request.pin(local_, domain, offset, size - tail) ||
+        (tail != 0 && !request.pin(local_, domain, offset + size - tail, tail)) ||
+        !channel_.direct->add(remote_, {&target, 1},
+                              writes ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ, offset,
+                              size)) {
+      local_.truncate(before);
+      return false;
+    }
+    opcode_ = request.opcode;
+    size_ += size;
+    return true;
+  }
+
+  const QueuePair& owner_;
+  Channel& channel_;
+  std::optional<ibv_wr_opcode> opcode_;
+  std::uint64_t size_ = 0;
+  Pinned local_;
+  DirectAccess::Batch remote_;
+};
+
+}  // namespace verbena::device

@@ -1,0 +1,129 @@
+#include "device/verbs/objects.hpp"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "device/os/refusal.hpp"
+
+namespace verbena::device::objects {
+namespace {
+
+constexpr std::uint32_t kLastHandle = (1 << 24) - 1;
+
+struct Record {
+  Entry entry;
+  std::uint32_t handle;
+  std::vector<const void*> uses;
+  std::size_t users = 0;
+};
+
+// Guarded by ForkLock::kObjects. A child keeps its parent's, so that inherited contexts work.
+struct Registry {
+  std::unordered_map<const void*, Record> records;
+  std::unordered_map<const Object::Kind*, std::uint32_t> counts;
+  std::unordered_set<std::uint32_t> handles;
+  std::uint32_t last_handle = 0;
+
+  Record& find(const void* pointer, const Object::Kind& kind) {
+    const auto found = records.find(pointer);
+    require(found != records.end() && found->second.entry.kind == &kind, EINVAL,
+            "not a live object of this device");
+    Record& record = found->second;
+    require(record.entry.handle == nullptr || *record.entry.handle == record.handle, ENOENT,
+            "the object's handle was overwritten");
+    return record;
+  }
+
+  std::shared_ptr<Object> remove(const void* pointer) {
+    Record record = std::move(records.extract(pointer).mapped());
+    for (const void* used : record.uses) {
+      if (const auto found = records.find(used); found != records.end()) --found->second.users;
+    }
+    --counts[record.entry.kind];
+    handles.erase(record.handle);
+    return record.entry.object;
+  }
+};
+
+Registry& registry() {
+  static Registry& instance = *new Registry;
+  return instance;
+}
+
+std::unique_lock<std::mutex> lock_objects() {
+  return std::unique_lock(fork_lock(ForkLock::kObjects));
+}
+
+}  // namespace
+
+void add(Entry entry, std::initializer_list<const void*> uses) {
+  const auto lock = lock_objects();
+  Registry& all = registry();
+  require(all.counts[entry.kind] < entry.kind->limit, ENOMEM, "too many objects of this kind");
+  Record record{std::move(entry), 0, uses};
+  std::erase(record.uses, nullptr);
+  for (const void* used : record.uses) {
+    require(all.records.contains(used), EINVAL, "an object that it uses was destroyed");
+    const Record& other = all.records.at(used);
+    require(other.uses.empty() || other.uses.front() == record.uses.front(), EINVAL,
+            "an object that it uses belongs to another context");
+  }
+
+  do {
+    all.last_handle = all.last_handle % kLastHandle + 1;
+  } while (!all.handles.insert(all.last_handle).second);
+  record.handle = all.last_handle;
+  if (record.entry.handle != nullptr) *record.entry.handle = record.handle;
+  for (const void* used : record.uses) ++all.records.at(used).users;
+  ++all.counts[record.entry.kind];
+  all.records.emplace(record.entry.pointer, std::move(record));
+}
+
+std::shared_ptr<Object> find(const void* pointer, const Object::Kind& kind) {
+  const auto lock = lock_objects();
+  return registry().find(pointer, kind).entry.object;
+}
+
+bool contains(const void* pointer) {
+  const auto lock = lock_objects();
+  return registry().records.contains(pointer);
+}
+
+void destroy(const void* pointer, const Object::Kind& kind) {
+  auto lock = lock_objects();
+  const Record& record = registry().find(pointer, kind);
+  require(record.users == 0 && !record.entry.object->is_busy(), EBUSY, "the object is in use");
+  const auto object = registry().remove(pointer);
+  lock.unlock();
+  object->retire();
+  object->wait_for_acknowledgements();
+}
+
+void destroy_context(const void* context, const Object::Kind& kind) {
+  std::vector<std::shared_ptr<Object>> doomed;  // Users before what they use.
+  auto lock = lock_objects();
+  Registry& all = registry();
+  while (all.find(context, kind).users != 0) {
+    std::vector<const void*> unused;
+    for (const auto& [pointer, record] : all.records) {
+      const bool is_ours = !record.uses.empty() && record.uses.front() == context;
+      if (is_ours && record.users == 0) unused.push_back(pointer);
+    }
+    for (const void* pointer : unused) doomed.push_back(all.remove(pointer));
+  }
+  doomed.push_back(all.remove(context));
+  lock.unlock();
+  for (const auto& object : doomed) object->retire();
+}
+
+void replace_use(const void* user, const void* before, const void* after) {
+  const auto lock = lock_objects();
+  auto& records = registry().records;
+  ++records.at(after).users;
+  --records.at(before).users;
+  std::ranges::replace(records.at(user).uses, before, after);
+}
+
+}  // namespace verbena::device::objects

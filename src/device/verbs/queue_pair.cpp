@@ -1,0 +1,257 @@
+#include "device/verbs/queue_pair.hpp"
+
+#include "device/verbs/port.hpp"
+#include "device/verbs/qp_attributes.hpp"
+#include "device/verbs/remote_queue_pair.hpp"
+
+namespace verbena::device {
+namespace {
+
+// What a queue pair answers in a forked child.
+constexpr int kInherited = EIO;
+
+}  // namespace
+
+QueuePair::QueuePair(Setup setup)
+    : setup_(std::move(setup)),
+      attributes_{.cap = setup_.capacity},
+      sends_(setup_.type, setup_.capacity, setup_.signals_all),
+      receives_(setup_.capacity.max_recv_wr, setup_.capacity.max_recv_sge),
+      transport_(setup_.type == IBV_QPT_UD ? make_datagram_transport(*this)
+                                           : make_connected_transport(*this)) {}
+
+std::shared_ptr<QueuePair> QueuePair::make(Setup setup, QueuePairUser& user) {
+  auto made = std::make_shared<QueuePair>(std::move(setup));
+  const std::scoped_lock lock(made->mutex_);
+  made->users_.push_back(&user);
+  made->number_ = per_process<Directory>().add(made, made->setup_.type == IBV_QPT_XRC_RECV);
+  return made;
+}
+
+// The relay has checked its own queue pair's rights, so the proxy has them all.
+std::shared_ptr<QueuePair> QueuePair::make_proxy(const std::shared_ptr<Link>& link,
+                                                 std::uint32_t number,
+                                                 const wire::DomainId& domain) {
+  auto proxy = std::make_shared<QueuePair>(
+      Setup{.type = IBV_QPT_XRC_RECV, .xrc_domain = domain, .is_proxy = true});
+  const std::scoped_lock lock(proxy->mutex_);
+  proxy->number_ = number;
+  proxy->attributes_ = {.qp_state = IBV_QPS_RTS,
+                        .qp_access_flags = kRemoteRights,
+                        .max_dest_rd_atomic = limits::kReadDepth};
+  proxy->transport_->greet(link, {});
+  return proxy;
+}
+
+int QueuePair::check_send(const ibv_send_wr& request, std::uint32_t ahead) const {
+  if (state() < IBV_QPS_RTS || setup_.type == IBV_QPT_XRC_RECV) return EINVAL;
+  return sends_.check(request, ahead);
+}
+
+int QueuePair::post_send(ibv_send_wr* requests, ibv_send_wr** refused) {
+  if (is_inherited()) return post_each(requests, refused, [](auto&) { return kInherited; });
+  const std::scoped_lock lock(mutex_);
+  const int error = post_each(requests, refused, [this](const ibv_send_wr& request) {
+    const int objection = check_send(request, 0);
+    if (objection == 0) sends_.add(request);
+    return objection;
+  });
+  advance();
+  return error;
+}
+
+int QueuePair::post_all_or_none(std::span<const ibv_send_wr> requests) {
+  if (is_inherited()) return kInherited;
+  const std::scoped_lock lock(mutex_);
+  for (std::uint32_t i = 0; i < requests.size(); ++i) {
+    if (const int error = check_send(requests[i], i); error != 0) return error;
+  }
+  for (const ibv_send_wr& request : requests) sends_.add(request);
+  advance();
+  return 0;
+}
+
+int QueuePair::post_receive(ibv_recv_wr* requests, ibv_recv_wr** refused) {
+  if (is_inherited()) return post_each(requests, refused, [](auto&) { return kInherited; });
+  const std::scoped_lock lock(mutex_);
+  const bool has_queue = setup_.receive_cq && !setup_.shared_queue && state() != IBV_QPS_RESET;
+  const int error = post_each(requests, refused, [&](const ibv_recv_wr& request) {
+    return has_queue ? receives_.post(request) : EINVAL;
+  });
+  if (state() == IBV_QPS_ERR) flush_receives();
+  return error;
+}
+
+void QueuePair::advance() {
+  if (state() == IBV_QPS_ERR || state() == IBV_QPS_SQE) {
+    flush_sends();
+  } else {
+    transport_->advance();
+  }
+}
+
+void QueuePair::modify(const ibv_qp_attr& wish, int mask) {
+  require(!is_inherited(), kInherited, "the queue pair is the parent process's");
+  const std::scoped_lock lock(mutex_);
+  require(!has_ended_, EINVAL, "the queue pair has been destroyed");
+  const ibv_qp_attr next = modified(setup_.type, attributes_, wish, mask);
+  if (next.qp_state == IBV_QPS_ERR) return enter_error();
+  const bool starts_draining = next.qp_state == IBV_QPS_SQD && state() == IBV_QPS_RTS;
+  attributes_ = next;
+  if (state() == IBV_QPS_RESET) return reset();
+  if (state() != IBV_QPS_SQD) attributes_.sq_draining = 0;
+  if (starts_draining) attributes_.sq_draining = 1;
+  transport_->on_modified();
+  if (!transport_->is_sending()) note_drained();
+  if (state() == IBV_QPS_RTS) advance();
+}
+
+ibv_qp_attr QueuePair::query() {
+  if (is_inherited()) return {.qp_state = IBV_QPS_ERR, .cur_qp_state = IBV_QPS_ERR};
+  const std::scoped_lock lock(mutex_);
+  attributes_.cur_qp_state = state();
+  return attributes_;
+}
+
+void QueuePair::note_drained() {
+  if (std::exchange(attributes_.sq_draining, 0) != 0 && attributes_.en_sqd_async_notify != 0) {
+    raise(IBV_EVENT_SQ_DRAINED);
+  }
+}
+
+bool QueuePair::complete_send(ibv_wc_status status) {
+  if (const auto completion = sends_.complete(status)) deliver(*setup_.send_cq, *completion);
+  if (status == IBV_WC_SUCCESS) return true;
+  if (setup_.type == IBV_QPT_UC || setup_.type == IBV_QPT_UD) {
+    attributes_.qp_state = IBV_QPS_SQE;
+    flush_sends();
+  } else {
+    enter_error();
+  }
+  return false;
+}
+
+bool QueuePair::take_receive(Receive& into) {
+  return setup_.shared_queue ? setup_.shared_queue->take(into) : receives_.take(into);
+}
+
+std::uint32_t QueuePair::receive_domain() const {
+  return setup_.shared_queue ? setup_.shared_queue->domain() : setup_.domain;
+}
+
+// A lost completion fails the queue pair, though not in the middle of its caller's work.
+void QueuePair::deliver(CompletionQueue& queue, Completion completion) {
+  completion.wc.qp_num = number_;
+  if (queue.push(completion) || state() == IBV_QPS_ERR) return;
+  has_lost_completion_ = true;
+  wake_soon();
+}
+
+void QueuePair::on_wake() {
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(has_lost_completion_, false) && state() != IBV_QPS_ERR) {
+    enter_error();
+    raise(IBV_EVENT_QP_FATAL);
+  }
+  transport_->on_timer();
+}
+
+void QueuePair::raise(ibv_event_type event) {
+  for (QueuePairUser* user : users_) user->on_event(event);
+}
+
+void QueuePair::enter_error() {
+  if (state() == IBV_QPS_ERR) return;
+  attributes_.qp_state = IBV_QPS_ERR;
+  attributes_.sq_draining = 0;
+  transport_->halt();
+  flush_sends();
+  flush_receives();
+  if (setup_.shared_queue || setup_.type == IBV_QPT_XRC_RECV) raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+}
+
+void QueuePair::fail_request(wire::Objection objection) {
+  raise(objection == wire::Objection::kAccess ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
+  enter_error();
+}
+
+void QueuePair::flush_sends() {
+  while (!sends_.is_empty()) deliver(*setup_.send_cq, *sends_.complete(IBV_WC_WR_FLUSH_ERR));
+}
+
+void QueuePair::flush_receives() {
+  for (Receive receive; receives_.take(receive);) {
+    deliver(*setup_.receive_cq,
+            {.wc = {.wr_id = receive.id, .status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV}});
+  }
+}
+
+void QueuePair::reset() {
+  transport_->halt();
+  transport_->release_links();
+  for (const auto& queue : {setup_.send_cq, setup_.receive_cq}) {
+    if (queue) queue->purge(number_);
+  }
+  sends_.clear();
+  receives_.clear();
+  has_lost_completion_ = false;
+}
+
+bool QueuePair::join(QueuePairUser& user) {
+  const std::scoped_lock lock(mutex_);
+  if (!has_ended_) users_.push_back(&user);
+  return !has_ended_;
+}
+
+void QueuePair::leave(const QueuePairUser& user) {
+  const std::scoped_lock lock(mutex_);
+  std::erase(users_, &user);
+  if (users_.empty()) end();
+}
+
+void QueuePair::shut_down() {
+  const std::scoped_lock lock(mutex_);
+  end();
+}
+
+void QueuePair::end() {
+  if (std::exchange(has_ended_, true)) return;
+  attributes_.qp_state = IBV_QPS_ERR;
+  reset();
+  for (QueuePairUser* user : std::exchange(users_, {})) user->on_shut_down();
+  if (!setup_.is_proxy) per_process<Directory>().release(number_);
+}
+
+bool QueuePair::greet(const std::shared_ptr<Link>& link, const wire::Hello& hello) {
+  if (hello.domain != wire::DomainId{}) {
+    return hello.domain == setup_.xrc_domain && hello.queue_pair_type == IBV_QPT_XRC_RECV &&
+           serve_remote_user(shared(), link);
+  }
+  const bool is_xrc = setup_.type == IBV_QPT_XRC_SEND || setup_.type == IBV_QPT_XRC_RECV;
+  if (setup_.type == IBV_QPT_XRC_SEND) return false;
+  if (hello.queue_pair_type != (is_xrc ? IBV_QPT_XRC_SEND : setup_.type)) return false;
+  const std::scoped_lock lock(mutex_);
+  return state() != IBV_QPS_ERR &&
+         transport_->greet(link, {hello.source.value(), hello.source_gid, hello.target_gid});
+}
+
+wire::Hello QueuePair::hello_to(const Peer& peer) const {
+  return {.target = peer.number,
+          .source = number_,
+          .source_gid = peer.own_gid,
+          .target_gid = peer.gid,
+          .queue_pair_type = static_cast<std::uint8_t>(setup_.type)};
+}
+
+bool QueuePair::attach(const std::shared_ptr<Link>& link, const Peer& peer) {
+  const std::scoped_lock lock(mutex_);
+  return !has_ended_ && transport_->attach(link, peer);
+}
+
+void QueuePair::detach(const Link& link, bool was_announced) {
+  const std::scoped_lock lock(mutex_);
+  transport_->on_closed(link);
+  if (!was_announced && can_receive()) enter_error();
+}
+
+}  // namespace verbena::device

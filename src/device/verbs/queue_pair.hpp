@@ -1,0 +1,122 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "device/verbs/send_queue.hpp"
+#include "device/verbs/shared_receive_queue.hpp"
+#include "device/verbs/transport.hpp"
+
+namespace verbena::device {
+
+constexpr bool is_about_queue_pair(ibv_event_type event) {
+  return (event >= IBV_EVENT_QP_FATAL && event <= IBV_EVENT_PATH_MIG_ERR) ||
+         event == IBV_EVENT_QP_LAST_WQE_REACHED;
+}
+
+// Someone who keeps a queue pair alive and hears its events. An XRC receive queue pair can have
+// several, in several processes.
+class QueuePairUser {
+ public:
+  virtual ~QueuePairUser() = default;
+  // Called with the queue pair's mutex held.
+  virtual void on_event(ibv_event_type event) = 0;
+  virtual void on_shut_down() {}
+};
+
+// What can be done to a queue pair of this process or another.
+class QueuePairControl {
+ public:
+  virtual ~QueuePairControl() = default;
+  virtual void modify(const ibv_qp_attr& wish, int mask) = 0;
+  virtual ibv_qp_attr query() = 0;
+  // The user hears no more. The last to leave ends the queue pair.
+  virtual void leave(const QueuePairUser& user) = 0;
+};
+
+// A queue pair's state and queues; its transport moves the messages. One mutex guards both.
+class QueuePair final : public Watcher, public Addressee, public QueuePairControl {
+ public:
+  struct Setup {
+    ibv_qp_type type;
+    std::uint32_t domain;
+    ibv_qp_cap capacity;
+    bool signals_all;
+    std::shared_ptr<CompletionQueue> send_cq;
+    std::shared_ptr<CompletionQueue> receive_cq;
+    std::shared_ptr<SharedReceiveQueue> shared_queue;
+    wire::DomainId xrc_domain;
+    bool is_proxy;
+  };
+
+  static std::shared_ptr<QueuePair> make(Setup setup, QueuePairUser& user);
+  // Stands in for another process's XRC receive queue pair, which relays requests over `link`.
+  static std::shared_ptr<QueuePair> make_proxy(const std::shared_ptr<Link>& link,
+                                               std::uint32_t number, const wire::DomainId& domain);
+  explicit QueuePair(Setup setup);
+
+  [[nodiscard]] const Setup& setup() const { return setup_; }
+  [[nodiscard]] std::uint32_t number() const { return number_; }
+  std::shared_ptr<QueuePair> shared() { return shared_as<QueuePair>(); }
+
+  // These take the mutex.
+  int post_send(ibv_send_wr* requests, ibv_send_wr** refused);
+  int post_all_or_none(std::span<const ibv_send_wr> requests);
+  int post_receive(ibv_recv_wr* requests, ibv_recv_wr** refused);
+  void modify(const ibv_qp_attr& wish, int mask) override;
+  ibv_qp_attr query() override;
+  bool join(QueuePairUser& user);
+  void leave(const QueuePairUser& user) override;
+  void shut_down();
+  bool greet(const std::shared_ptr<Link>& link, const wire::Hello& hello) override;
+  bool attach(const std::shared_ptr<Link>& link, const Peer& peer);
+  // The manager's link has ended. If the peer gave no notice, the queue pair fails.
+  void detach(const Link& link, bool was_announced);
+  void on_wake() override;
+  auto with_transport(auto action) {
+    const std::scoped_lock lock(mutex_);
+    return action(*transport_);
+  }
+
+  // These are for the transport, which holds it.
+  [[nodiscard]] const ibv_qp_attr& attributes() const { return attributes_; }
+  [[nodiscard]] ibv_qp_state state() const { return attributes_.qp_state; }
+  [[nodiscard]] bool can_receive() const {
+    return state() >= IBV_QPS_RTR && state() <= IBV_QPS_SQE;
+  }
+  SendQueue& sends() { return sends_; }
+  // Any status but success stops the send queue. False if it has stopped.
+  bool complete_send(ibv_wc_status status);
+  bool take_receive(Receive& into);
+  [[nodiscard]] std::uint32_t receive_domain() const;
+  void deliver(CompletionQueue& queue, Completion completion);
+  void raise(ibv_event_type event);
+  void note_drained();
+  void enter_error();
+  // The same, for a peer's request that broke the rules and has no receive to report it.
+  void fail_request(wire::Objection objection);
+  [[nodiscard]] wire::Hello hello_to(const Peer& peer) const;
+
+ private:
+  [[nodiscard]] int check_send(const ibv_send_wr& request, std::uint32_t ahead) const;
+  void advance();
+  void flush_sends();
+  void flush_receives();
+  void reset();
+  void end();
+
+  const Setup setup_;
+  std::uint32_t number_ = 0;
+
+  std::mutex mutex_;
+  ibv_qp_attr attributes_{};
+  SendQueue sends_;
+  ReceiveQueue receives_;
+  std::unique_ptr<Transport> transport_;
+  std::vector<QueuePairUser*> users_;
+  bool has_lost_completion_ = false;
+  bool has_ended_ = false;
+};
+
+}  // namespace verbena::device

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "device/memory/pinned.hpp"
+
+namespace verbena::device {
+
+struct Receive {
+  [[nodiscard]] Extents extents() const { return {storage.data(), extent_count}; }
+
+  std::uint64_t id;
+  std::uint32_t extent_count;
+  std::array<ibv_sge, kMaxExtents> storage;
+};
+
+// Posted receives, oldest first. Its owner's lock guards it.
+class ReceiveQueue {
+ public:
+  ReceiveQueue(std::uint32_t depth, std::uint32_t max_extents)
+      : depth_(depth),
+        max_extents_(max_extents),
+        heads_(std::make_unique_for_overwrite<Head[]>(depth)),
+        extents_(std::make_unique_for_overwrite<ibv_sge[]>(std::size_t{depth} * max_extents)) {}
+
+  // Zero, or why not.
+  int post(const ibv_recv_wr& request) {
+    if (static_cast<std::uint32_t>(request.num_sge) > max_extents_) return EINVAL;
+    if (request.num_sge != 0 && request.sg_list == nullptr) return EINVAL;
+    if (count_ == depth_) return ENOMEM;
+    const std::size_t place = (first_ + count_++) % depth_;
+    heads_[place] = {request.wr_id, static_cast<std::uint32_t>(request.num_sge)};
+    std::copy_n(request.sg_list, request.num_sge, extents_.get() + place * max_extents_);
+    return 0;
+  }
+
+  bool take(Receive& into) {
+    if (count_ == 0) return false;
+    into.id = heads_[first_].id;
+    into.extent_count = heads_[first_].extent_count;
+    std::copy_n(extents_.get() + std::size_t{first_} * max_extents_, into.extent_count,
+                into.storage.data());
+    if (++first_ == depth_) first_ = 0;
+    --count_;
+    return true;
+  }
+
+  // No less than `count`.
+  void set_depth(std::uint32_t depth) {
+    ReceiveQueue other(depth, max_extents_);
+    for (Receive receive; take(receive);) {
+      other.post(
+          {receive.id, nullptr, receive.storage.data(), static_cast<int>(receive.extent_count)});
+    }
+    *this = std::move(other);
+  }
+
+  void clear() { count_ = 0; }
+  [[nodiscard]] std::uint32_t count() const { return count_; }
+  [[nodiscard]] std::uint32_t depth() const { return depth_; }
+  [[nodiscard]] std::uint32_t max_extents() const { return max_extents_; }
+
+ private:
+  struct Head {
+    std::uint64_t id;
+    std::uint32_t extent_count;
+  };
+
+  std::uint32_t depth_;
+  std::uint32_t max_extents_;
+  std::unique_ptr<Head[]> heads_;
+  std::unique_ptr<ibv_sge[]> extents_;
+  std::uint32_t first_ = 0;
+  std::uint32_t count_ = 0;
+};
+
+// Posts a list of either kind until one is refused, and says which.
+template <class Request>
+int post_each(Request* request, Request** refused, auto post) {
+  for (; request != nullptr; request = request->next) {
+    if (const int error = post(*request); error != 0) {
+      if (refused != nullptr) *refused = request;
+      return error;
+    }
+  }
+  return 0;
+}
+
+}  // namespace verbena::device

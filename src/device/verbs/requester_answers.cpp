@@ -1,0 +1,204 @@
+// How requests end: by the peer's answers, or by its silence.
+
+#include "device/verbs/qp_attributes.hpp"
+#include "device/verbs/requester.hpp"
+
+namespace verbena::device {
+namespace {
+
+constexpr std::uint8_t kEndlessRnrRetries = 7;
+constexpr auto kFirstRetry = std::chrono::microseconds(50);
+constexpr auto kNotConnectedRetry = std::chrono::milliseconds(1);
+constexpr auto kUnreliablePatience = std::chrono::seconds(2);
+// Silence is counted in checks rather than time, so that our own stalls are not held against the
+// peer. The first check may come early, and the verdict is due within the retry time.
+constexpr int kChecksPerRetryTime = 8;
+
+}  // namespace
+
+Requester::Step Requester::complete(ibv_wc_status status) {
+  if (is_idle()) mark_begun(++next_);
+  fetched_ = 0;
+  refusals_ = 0;
+  if (!owner_.complete_send(status)) {
+    halt();
+    return Step::kWait;
+  }
+  if (!is_sending()) owner_.note_drained();
+  return Step::kDone;
+}
+
+void Requester::rewind() {
+  next_ = queue_.oldest();
+  payload_sent_.reset();
+  fetched_ = 0;
+  fetches_under_way_ = 0;
+  restarts_ = true;
+}
+
+void Requester::halt() {
+  if (channel_) channel_->link->let_go(wire::Kind::kRequestData);
+  rewind();
+  begun_ = next_ = queue_.end();
+  refusals_ = 0;
+  retry_at_.reset();
+}
+
+void Requester::on_link_lost() {
+  if (channel_) may_dial_ = !std::exchange(channel_, nullptr)->is_managed;
+  if (!is_running() || !is_sending()) return;
+  rewind();
+  retry_at_.reset();
+  if (is_reliable()) {
+    complete(IBV_WC_RETRY_EXC_ERR);
+    return;
+  }
+  while (is_sending() && !queue_.at(next_).is_local()) complete(IBV_WC_SUCCESS);
+  owner_.wake_soon();
+}
+
+bool Requester::on_answer(wire::Kind kind, Bytes body) {
+  if (kind == wire::Kind::kWelcome) return channel_->is_welcome = true;
+  if (!is_running()) return true;
+  if (kind == wire::Kind::kAck) {
+    const auto ack = wire::take<wire::Ack>(body);
+    return ack && on_ack(ack->requests.value());
+  }
+  if (kind == wire::Kind::kNak) {
+    const auto nak = wire::take<wire::Nak>(body);
+    return nak && on_nak(*nak);
+  }
+  const auto value = wire::take<Be64>(body);
+  return kind == wire::Kind::kAtomicResult && value && on_atomic_result(value->value());
+}
+
+bool Requester::on_ack(std::uint32_t count) {
+  for (; count != 0; --count) {
+    if (!is_before(queue_.oldest(), next_)) return false;
+    if (const SendRequest& request = queue_.at(queue_.oldest()); request.fetches()) {
+      if (fetched_ != request.length) return false;
+      --fetches_under_way_;
+    }
+    complete(IBV_WC_SUCCESS);
+  }
+  return true;
+}
+
+bool Requester::on_atomic_result(std::uint64_t value) {
+  if (!is_before(queue_.oldest(), next_)) return false;
+  const SendRequest& request = queue_.at(queue_.oldest());
+  if (!request.is_atomic()) return false;
+  if (Pinned pinned; request.pin(pinned, owner_.setup().domain, 0, sizeof value) &&
+                     fault_in(pinned.pieces(), sizeof value, true)) {
+    scatter(std::as_bytes(std::span(&value, 1)), pinned.pieces());
+    fetched_ = request.length;
+    return true;
+  }
+  complete(IBV_WC_LOC_PROT_ERR);
+  return true;
+}
+
+bool Requester::on_read_data(Input& input) {
+  if (!is_running()) {
+    input.take_buffered_data();
+    return true;
+  }
+  if (!is_before(queue_.oldest(), next_)) return false;
+  const SendRequest& request = queue_.at(queue_.oldest());
+  if (request.opcode != IBV_WR_RDMA_READ || input.data_left() > request.length - fetched_) {
+    return false;
+  }
+  std::optional<std::size_t> moved;
+  if (Pinned pinned; request.pin(pinned, owner_.setup().domain, fetched_, input.data_left())) {
+    moved = input.move_data(pinned.pieces());
+  }
+  if (moved) {
+    fetched_ += *moved;
+  } else {
+    complete(IBV_WC_LOC_PROT_ERR);
+    input.take_buffered_data();
+  }
+  return true;
+}
+
+bool Requester::on_nak(const wire::Nak& nak) {
+  if (!is_sending() || !is_reliable()) return false;
+  rewind();
+  const auto now = Clock::now();
+  if (refusals_++ == 0) first_refusal_ = now;
+  const std::uint8_t rnr_retries = owner_.attributes().rnr_retry;
+
+  switch (nak.objection) {
+    case wire::Objection::kNoReceive:
+      if (rnr_retries == kEndlessRnrRetries) {
+        // Nobody counts these tries, so they need not wait out a timer that may be 655 ms.
+        retry_after(std::min<Clock::duration>(rnr_delay(nak.rnr_timer),
+                                              kFirstRetry + (now - first_refusal_) / 2));
+      } else if (refusals_ <= rnr_retries) {
+        retry_after(rnr_delay(nak.rnr_timer));
+      } else {
+        complete(IBV_WC_RNR_RETRY_EXC_ERR);
+      }
+      return true;
+    case wire::Objection::kNotConnected:
+      queue_.at(next_).avoids_direct_copy = true;
+      if (const auto limit = patience(); limit && now - first_refusal_ >= *limit) {
+        complete(IBV_WC_RETRY_EXC_ERR);
+      } else {
+        retry_after(kNotConnectedRetry);
+      }
+      return true;
+    case wire::Objection::kGone:
+      complete(IBV_WC_RETRY_EXC_ERR);
+      return true;
+    case wire::Objection::kInvalidRequest:
+      complete(IBV_WC_REM_INV_REQ_ERR);
+      return true;
+    case wire::Objection::kAccess:
+      complete(IBV_WC_REM_ACCESS_ERR);
+      return true;
+    case wire::Objection::kOperation:
+      complete(IBV_WC_REM_OP_ERR);
+      return true;
+  }
+  return false;
+}
+
+void Requester::retry_after(Clock::duration delay) {
+  retry_at_ = Clock::now() + delay;
+  owner_.wake_at(*retry_at_);
+}
+
+std::optional<Clock::duration> Requester::patience() const {
+  if (!is_reliable()) return kUnreliablePatience;
+  return retry_time(owner_.attributes().timeout, owner_.attributes().retry_cnt);
+}
+
+void Requester::watch_for_silence() {
+  if (next_check_ || !is_sending()) return;
+  const auto limit = patience();
+  if (!limit) return;
+  last_progress_ = channel_->link->progress();
+  next_check_ = Clock::now() + *limit / kChecksPerRetryTime;
+  owner_.wake_at(*next_check_);
+}
+
+void Requester::on_timer() {
+  const auto now = Clock::now();
+  if (retry_at_ && now >= *retry_at_) retry_at_.reset();
+  if (next_check_ && now >= *next_check_) {
+    next_check_.reset();
+    const bool is_silent = channel_ && is_running() && is_sending() && !retry_at_ &&
+                           channel_->link->progress() == last_progress_;
+    silent_checks_ = is_silent ? silent_checks_ + 1 : 0;
+    if (silent_checks_ == kChecksPerRetryTime - 1) {
+      silent_checks_ = 0;
+      channel_->link->close(ETIMEDOUT);
+      return;
+    }
+  }
+  advance();
+  owner_.wake_at(std::min(retry_at_.value_or(kNever), next_check_.value_or(kNever)));
+}
+
+}  // namespace verbena::device

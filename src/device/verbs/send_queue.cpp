@@ -1,0 +1,174 @@
+#include "device/verbs/send_queue.hpp"
+
+#include <bit>
+
+namespace verbena::device {
+namespace {
+
+Extents extents_of(const ibv_send_wr& request) {
+  const bool is_local = request.opcode == IBV_WR_BIND_MW || request.opcode == IBV_WR_LOCAL_INV;
+  return {request.sg_list, is_local ? 0 : static_cast<std::size_t>(request.num_sge)};
+}
+
+ibv_wc_opcode completion_opcode(ibv_wr_opcode opcode) {
+  switch (opcode) {
+    case IBV_WR_RDMA_WRITE:
+    case IBV_WR_RDMA_WRITE_WITH_IMM:
+      return IBV_WC_RDMA_WRITE;
+    case IBV_WR_RDMA_READ:
+      return IBV_WC_RDMA_READ;
+    case IBV_WR_ATOMIC_CMP_AND_SWP:
+      return IBV_WC_COMP_SWAP;
+    case IBV_WR_ATOMIC_FETCH_AND_ADD:
+      return IBV_WC_FETCH_ADD;
+    case IBV_WR_LOCAL_INV:
+      return IBV_WC_LOCAL_INV;
+    case IBV_WR_BIND_MW:
+      return IBV_WC_BIND_MW;
+    default:
+      return IBV_WC_SEND;
+  }
+}
+
+MemoryWindow::Bind bind_of(const ibv_send_wr& request) {
+  const auto& bind = request.bind_mw;
+  return {objects::find<MemoryWindow>(bind.mw),
+          objects::find_unless_null<MemoryRegion>(bind.bind_info.mr), bind.rkey, bind.bind_info};
+}
+
+}  // namespace
+
+std::uint8_t SendRequest::wire_flags() const {
+  std::uint8_t result = has(IBV_SEND_SOLICITED) ? wire::Request::kSolicited : 0;
+  if (opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
+    result |= wire::Request::kImmediate;
+  }
+  if (opcode == IBV_WR_SEND_WITH_INV) result |= wire::Request::kInvalidate;
+  return result;
+}
+
+bool SendRequest::pin(Pinned& pinned, std::uint32_t domain, std::uint64_t offset,
+                      std::uint64_t size) const {
+  if (inline_data == nullptr) {
+    return pinned.add(extents(), {domain, fetches() ? kLocalWrite : kLocalRead}, offset, size);
+  }
+  pinned.add_unregistered(inline_data + offset, std::min(size, length - offset));
+  return true;
+}
+
+SendQueue::SendQueue(ibv_qp_type type, const ibv_qp_cap& capacity, bool signals_all)
+    : type_(type),
+      capacity_(capacity),
+      signals_all_(signals_all),
+      mask_(std::bit_ceil(capacity.max_send_wr) - 1),
+      requests_(std::make_unique_for_overwrite<SendRequest[]>(mask_ + 1)),
+      extents_(std::make_unique_for_overwrite<ibv_sge[]>((mask_ + 1) * capacity.max_send_sge)),
+      inline_data_(
+          std::make_unique_for_overwrite<std::byte[]>((mask_ + 1) * capacity.max_inline_data)) {}
+
+int SendQueue::check(const ibv_send_wr& request, std::uint32_t ahead) const {
+  if (end_ + ahead - freed_.load(std::memory_order_acquire) >= capacity_.max_send_wr) return ENOMEM;
+  if (const int error = check_operation(request); error != 0) return error;
+  const Extents extents = extents_of(request);
+  if (extents.size() > capacity_.max_send_sge) return EINVAL;
+  if (!extents.empty() && extents.data() == nullptr) return EINVAL;
+  const bool is_inline = (request.send_flags & IBV_SEND_INLINE) != 0;
+  return is_inline && size_of(extents) > capacity_.max_inline_data ? EINVAL : 0;
+}
+
+int SendQueue::check_operation(const ibv_send_wr& request) const {
+  const bool is_datagram = type_ == IBV_QPT_UD;
+  // Read as a number, since the program may have put any there.
+  switch (std::bit_cast<unsigned>(request.opcode)) {
+    case IBV_WR_SEND:
+    case IBV_WR_SEND_WITH_IMM:
+      return is_datagram && request.wr.ud.ah == nullptr ? EINVAL : 0;
+    case IBV_WR_RDMA_WRITE:
+    case IBV_WR_RDMA_WRITE_WITH_IMM:
+    case IBV_WR_SEND_WITH_INV:
+    case IBV_WR_LOCAL_INV:
+      return is_datagram ? EINVAL : 0;
+    case IBV_WR_RDMA_READ:
+    case IBV_WR_ATOMIC_CMP_AND_SWP:
+    case IBV_WR_ATOMIC_FETCH_AND_ADD:
+      return is_datagram || type_ == IBV_QPT_UC || (request.send_flags & IBV_SEND_INLINE) != 0
+                 ? EINVAL
+                 : 0;
+    case IBV_WR_BIND_MW:
+      try {
+        bind_of(request);
+        return is_datagram ? EINVAL : 0;
+      } catch (const Refusal&) {
+        return EINVAL;
+      }
+    case IBV_WR_TSO:
+    case IBV_WR_DRIVER1:
+    case IBV_WR_ATOMIC_WRITE:
+      return EOPNOTSUPP;
+    default:
+      return EINVAL;
+  }
+}
+
+void SendQueue::add(const ibv_send_wr& request) {
+  SendRequest& added = at(end_) = {.id = request.wr_id,
+                                   .opcode = request.opcode,
+                                   .flags = request.send_flags,
+                                   .remote_address = request.wr.rdma.remote_addr,
+                                   .remote_key = request.wr.rdma.rkey,
+                                   .immediate = ntohl(request.imm_data)};
+  if (request.opcode == IBV_WR_SEND_WITH_INV || request.opcode == IBV_WR_LOCAL_INV) {
+    added.immediate = request.invalidate_rkey;
+  } else if (request.opcode == IBV_WR_BIND_MW) {
+    binds_.push_back(bind_of(request));
+  } else if (added.is_atomic()) {
+    added.remote_key = request.wr.atomic.rkey;
+    added.compare_or_add = request.wr.atomic.compare_add;
+    added.swap = request.wr.atomic.swap;
+  }
+  if (type_ == IBV_QPT_XRC_SEND) added.target = request.qp_type.xrc.remote_srqn;
+  if (type_ == IBV_QPT_UD) {
+    added.path = static_cast<const AddressHandle*>(request.wr.ud.ah)->path();
+    added.target = request.wr.ud.remote_qpn;
+    added.remote_key = request.wr.ud.remote_qkey;
+  }
+  copy_payload(request, added);
+  ++end_;
+}
+
+void SendQueue::copy_payload(const ibv_send_wr& from, SendRequest& to) {
+  const std::size_t place = end_ & mask_;
+  const Extents extents = extents_of(from);
+  to.length = size_of(extents);
+  if (!to.has(IBV_SEND_INLINE)) {
+    to.first_extent = extents_.get() + place * capacity_.max_send_sge;
+    to.extent_count = static_cast<std::uint32_t>(extents.size());
+    std::ranges::copy(extents, extents_.get() + place * capacity_.max_send_sge);
+    return;
+  }
+  std::byte* next = to.inline_data = inline_data_.get() + place * capacity_.max_inline_data;
+  for (const ibv_sge& extent : extents) {
+    next = std::copy_n(reinterpret_cast<const std::byte*>(extent.addr), extent.length, next);
+  }
+}
+
+std::optional<Completion> SendQueue::complete(ibv_wc_status status) {
+  const SendRequest& request = at(oldest_++);
+  if (request.opcode == IBV_WR_BIND_MW) binds_.pop_front();
+  if (status == IBV_WC_SUCCESS && !signals_all_ && !request.has(IBV_SEND_SIGNALED)) {
+    return std::nullopt;
+  }
+  return Completion{.wc = {.wr_id = request.id,
+                           .status = status,
+                           .opcode = completion_opcode(request.opcode),
+                           .byte_len = static_cast<std::uint32_t>(request.length)},
+                    .places_freed = oldest_,
+                    .free_count = &freed_};
+}
+
+void SendQueue::clear() {
+  binds_.clear();
+  freed_ = oldest_ = end_;
+}
+
+}  // namespace verbena::device

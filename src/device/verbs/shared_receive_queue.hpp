@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "device/verbs/completion_queue.hpp"
+#include "device/verbs/directory.hpp"
+#include "device/verbs/receive_queue.hpp"
+
+namespace verbena::device {
+
+class QueuePair;
+
+// One of type XRC also has a number, a domain and a completion queue of its own.
+class SharedReceiveQueue final : public Object, public Addressee, public ibv_srq {
+ public:
+  static constexpr Kind kKind{limits::kSharedQueues};
+  static ibv_srq* create(ibv_context* context, ibv_srq_init_attr_ex& wish);
+
+  SharedReceiveQueue(const std::shared_ptr<Context>& owner, const ibv_srq_init_attr_ex& wish);
+  ibv_srq* c() { return this; }
+
+  int post(ibv_recv_wr* requests, ibv_recv_wr** refused);
+  void modify(const ibv_srq_attr& wish, int mask);
+  ibv_srq_attr query();
+  [[nodiscard]] std::uint32_t number() const;
+  AsyncEvents& async_events() { return async_events_; }
+
+  // For queue pairs.
+  bool take(Receive& into);
+  [[nodiscard]] std::uint32_t domain() const { return domain_; }
+  [[nodiscard]] const wire::DomainId& xrc_domain() const { return xrc_domain_; }
+  [[nodiscard]] CompletionQueue& completions() const { return *completions_; }
+
+  bool greet(const std::shared_ptr<Link>& link, const wire::Hello& hello) override;
+  void retire() override;
+  void wait_for_acknowledgements() override { async_events_.held().wait_for_none(); }
+
+ private:
+  const Origin origin_;
+  const std::uint32_t domain_;
+  wire::DomainId xrc_domain_;
+  std::shared_ptr<CompletionQueue> completions_;
+  std::uint32_t number_ = 0;
+  AsyncEvents async_events_;
+
+  std::mutex mutex_;  // Guards the rest, and comes after a queue pair's.
+  ReceiveQueue receives_;
+  std::uint32_t limit_ = 0;
+  bool is_retired_ = false;
+  std::vector<std::weak_ptr<QueuePair>> proxies_;
+};
+
+}  // namespace verbena::device

@@ -1,0 +1,78 @@
+#include "device/verbs/transport.hpp"
+
+#include "device/verbs/queue_pair.hpp"
+
+namespace verbena::device {
+namespace {
+
+// So many messages in a row show that the peer no longer counts on an unattended target.
+constexpr int kPassiveCredit = 16;
+
+}  // namespace
+
+std::shared_ptr<Channel> Channel::on(QueuePair& owner, std::shared_ptr<Link> link,
+                                     const Peer& peer) {
+  auto channel = std::make_shared<Channel>(owner.shared(), std::move(link), peer);
+  return channel->link->set_handler(Link::Role::kTraffic, channel) ? channel : nullptr;
+}
+
+std::shared_ptr<Channel> Channel::start(QueuePair& owner, std::shared_ptr<Link> link,
+                                        const Peer& peer) {
+  auto channel = on(owner, link, peer);
+  try {
+    link->start();
+  } catch (...) {
+    link->drop();
+    throw;
+  }
+  return channel;
+}
+
+Channel::Channel(std::shared_ptr<QueuePair> owner, std::shared_ptr<Link> its_link,
+                 const Peer& its_peer)
+    : link(std::move(its_link)),
+      peer(its_peer),
+      direct(link->direct_access()),
+      owner_(std::move(owner)) {}
+
+void Channel::release() {
+  if (direct) direct->expose({});
+  direct.reset();
+  if (!is_managed) link->drop();
+}
+
+void Channel::offer_for_polling() const {
+  for (const auto* queue : {&owner_->setup().send_cq, &owner_->setup().receive_cq}) {
+    if (*queue) (*queue)->note_link(link);
+  }
+}
+
+void Channel::note_request(bool is_one_sided) {
+  const int credit = passive_credit_.load(std::memory_order_relaxed);
+  passive_credit_.store(is_one_sided ? kPassiveCredit : std::max(credit - 1, 0),
+                        std::memory_order_relaxed);
+}
+
+bool Channel::needs_wake_ups() const {
+  const QueuePair::Setup& setup = owner_->setup();
+  return passive_credit_.load(std::memory_order_relaxed) != 0 || !setup.send_cq ||
+         setup.send_cq->is_armed() || (setup.receive_cq && setup.receive_cq->is_armed());
+}
+
+bool Channel::on_frame(Link& /*from*/, wire::Kind kind, Bytes body) {
+  return owner_->with_transport([&](Transport& to) { return to.on_frame(*this, kind, body); });
+}
+
+bool Channel::on_data(wire::Kind kind, Input& input) {
+  return owner_->with_transport([&](Transport& to) { return to.on_data(*this, kind, input); });
+}
+
+void Channel::on_idle() {
+  owner_->with_transport([](Transport& to) { to.on_idle(); });
+}
+
+void Channel::on_closed(Link& closed, int /*error*/) {
+  owner_->with_transport([&closed](Transport& to) { to.on_closed(closed); });
+}
+
+}  // namespace verbena::device
