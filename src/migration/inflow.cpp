@@ -80,7 +80,11 @@ Result<> Inflow::take(const Offer& offer) {
 }
 
 Result<> Inflow::acknowledge_landed() {
-  const Ack ack{VERBENA_TRY(lanes_.take_landed())};
+  Result<std::vector<std::uint64_t>> landed = lanes_.take_landed();
+  if (!landed && landed.error().code == ErrorCode::kPeerFailed) {
+    return session_.lost(landed.error().message);
+  }
+  const Ack ack{VERBENA_TRY(std::move(landed))};
   if (ack.offers.empty()) return {};
   session_.send(ack);
   for (const std::uint64_t number : ack.offers) meter_.landed(in_flight_.extract(number).mapped());

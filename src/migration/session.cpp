@@ -97,12 +97,12 @@ void Session::exchange() {
   channels_.front()->send_heartbeat(last_exchange_ - heartbeat_);
 }
 
+tl::unexpected<Error> Session::lost(std::string_view how) const {
+  return fail(ErrorCode::kPeerFailed,
+              fmt::format("lost {}: {}; check that it still runs, and the link", peer_name_, how));
+}
+
 Result<> Session::check_link() const {
-  const auto lost = [&](std::string_view how) {
-    return fail(
-        ErrorCode::kPeerFailed,
-        fmt::format("lost {}: {}; check that it still runs, and the link", peer_name_, how));
-  };
   if (any_connection([](const rdma::Connection& it) { return it.is_closed(); })) {
     return lost("the connection was closed");
   }
@@ -193,9 +193,9 @@ Error Session::cause_of(Error error) {
     const Result<Message> message = decode(*bytes);
     if (message && std::holds_alternative<Abort>(*message)) return error_for(*message);
   }
-  // A lane sees a lost link too, but cannot say whose it was.
+  // A connection that could not be added may only be a sign that the peer has gone.
   const Result<> link = check_link();
-  return link || error.code == ErrorCode::kRefused ? error : link.error();
+  return !link && error.code == ErrorCode::kUnreachable ? link.error() : error;
 }
 
 }  // namespace verbena::migration

@@ -57,6 +57,7 @@ class Session {
 
   // The error for a message that is out of place: for an Abort, the peer's reason.
   [[nodiscard]] Error error_for(const Message& message);
+  [[nodiscard]] tl::unexpected<Error> lost(std::string_view how) const;
   [[nodiscard]] bool has_peer_aborted() const { return has_peer_aborted_; }
   [[nodiscard]] std::uint64_t bytes_carried();
 
