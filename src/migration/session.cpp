@@ -68,6 +68,8 @@ Result<std::optional<Message>> Session::receive(Time until) {
   auto bytes = take_message();
   if (!bytes) {
     exchange();
+    // The peer may have said its last words on one channel just before the other was seen to fail.
+    if (!check_link()) exchange();
     bytes = take_message();
   }
   if (bytes) return VERBENA_TRY(decode(*bytes));

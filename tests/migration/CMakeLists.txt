@@ -11,4 +11,6 @@ verbena_test_program(migration_tests
   SOURCES accounting_test.cpp failure_test.cpp live_test.cpp regions_test.cpp scripted_test.cpp
   USES verbena::verbena)
 target_compile_definitions(migration_tests PRIVATE VERBENA_DOOMED_PEER="$<TARGET_FILE:doomed_peer>")
-add_dependencies(migration_tests doomed_peer)
+add_dependencies(migration_tests doomed_peer verbena_device)
+verbena_test(migration COMMAND migration_tests)
+verbena_test(migration_tcp COMMAND migration_tests ENVIRONMENT VERBENA_LINK=tcp)
