@@ -78,7 +78,9 @@ Result<> Dialer::connect(Connection& connection, Purpose purpose, const Connecti
   const std::string reason = !answer                   ? answer.error().message
                              : answer == Answer::kBusy ? "it is busy with another migration"
                                                        : "it refused the connection";
-  return fail(ErrorCode::kRefused, fmt::format("cannot migrate to {}: {}", peer_.text(), reason));
+  // A further connection is refused when the receiver has just given the migration up.
+  return fail(control == nullptr ? ErrorCode::kRefused : ErrorCode::kPeerFailed,
+              fmt::format("cannot migrate to {}: {}", peer_.text(), reason));
 }
 
 std::optional<Answer> Dialer::ask(std::uint32_t attempt, const rdma::Waiter& waiter,

@@ -12,6 +12,9 @@ namespace {
 
 constexpr std::chrono::milliseconds kSlowestHeartbeat(100);
 constexpr std::chrono::milliseconds kLongestFlush(500);
+// Connections are not ordered against each other: when another one fails, the message that explains
+// it may still be on its way on the control connection.
+constexpr std::chrono::milliseconds kLastWords(250);
 
 bool takes_return_path(const Message& message) {
   return std::holds_alternative<Ack>(message) || std::holds_alternative<Ready>(message);
@@ -68,8 +71,6 @@ Result<std::optional<Message>> Session::receive(Time until) {
   auto bytes = take_message();
   if (!bytes) {
     exchange();
-    // The peer may have said its last words on one channel just before the other was seen to fail.
-    if (!check_link()) exchange();
     bytes = take_message();
   }
   if (bytes) return VERBENA_TRY(decode(*bytes));
@@ -104,12 +105,21 @@ tl::unexpected<Error> Session::lost(std::string_view how) const {
               fmt::format("lost {}: {}; check that it still runs, and the link", peer_name_, how));
 }
 
-Result<> Session::check_link() const {
-  if (any_connection([](const rdma::Connection& it) { return it.is_closed(); })) {
-    return lost("the connection was closed");
-  }
+bool Session::is_control_down() const {
+  return control().is_closed() || !channels_.front()->health();
+}
+
+Result<> Session::check_link() {
+  Result<> state;
   for (const auto& channel : channels_) {
-    if (!channel->health()) return lost(channel->health().error().message);
+    if (state && !channel->health()) state = lost(channel->health().error().message);
+  }
+  if (any_connection([](const rdma::Connection& it) { return it.is_closed(); })) {
+    state = lost("the connection was closed");
+  }
+  if (!state) {
+    if (!first_failure_) first_failure_ = last_exchange_;
+    if (is_control_down() || last_exchange_ >= *first_failure_ + kLastWords) return state;
   }
   if (last_exchange_ - channels_.front()->last_heard() > timeout_) {
     return fail(ErrorCode::kTimedOut,
@@ -183,17 +193,19 @@ Error Session::error_for(const Message& message) {
 }
 
 Error Session::cause_of(Error error) {
-  if (has_peer_aborted_ ||
-      (error.code != ErrorCode::kPeerFailed && error.code != ErrorCode::kUnreachable &&
-       error.code != ErrorCode::kRefused)) {
-    return error;
-  }
+  const bool may_be_an_effect =
+      error.code == ErrorCode::kPeerFailed || error.code == ErrorCode::kUnreachable;
+  if (has_peer_aborted_ || !may_be_an_effect) return error;
   const std::scoped_lock lock(mutex_);
-  manager_.poll();
-  exchange();
-  while (const auto bytes = take_message()) {
-    const Result<Message> message = decode(*bytes);
-    if (message && std::holds_alternative<Abort>(*message)) return error_for(*message);
+  const Time deadline = first_failure_.value_or(Clock::now()) + kLastWords;
+  while (true) {
+    exchange();
+    while (const auto bytes = take_message()) {
+      const Result<Message> message = decode(*bytes);
+      if (message && std::holds_alternative<Abort>(*message)) return error_for(*message);
+    }
+    if (is_control_down() || Clock::now() >= deadline) break;
+    sleep(deadline);
   }
   // A connection that could not be added may only be a sign that the peer has gone.
   const Result<> link = check_link();

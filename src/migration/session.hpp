@@ -65,7 +65,8 @@ class Session {
   // These need `mutex_`.
   std::optional<rdma::MessageChannel::Bytes> take_message();
   void exchange();
-  [[nodiscard]] Result<> check_link() const;
+  [[nodiscard]] bool is_control_down() const;
+  [[nodiscard]] Result<> check_link();
   void sleep(Time until);
 
   [[nodiscard]] Error cause_of(Error error);
@@ -78,6 +79,7 @@ class Session {
   const std::chrono::milliseconds timeout_;
   const Clock::duration heartbeat_;
   bool has_peer_aborted_ = false;
+  std::optional<Time> first_failure_;  // Of any connection.
   std::vector<std::unique_ptr<rdma::Connection>> lanes_;
 
   // Guards what is in the channels, and changes to their list. Held while the migrating thread
