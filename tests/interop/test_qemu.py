@@ -11,7 +11,8 @@ QEMUS = {"7.2": "qemu-system-x86_64", "10": TOOLS / "qemu10"}
 MODES = {
     "on demand": [],
     "pin-all": ["--pin-all"],
-    "busy guest": ["--size=256", "--workload=dirty", "--working-set=8"],
+    # With the usual 30 ms, whether QEMU ever converges would depend on the machine.
+    "busy guest": ["--size=256", "--workload=dirty", "--working-set=8", "--downtime-limit=2000"],
 }
 
 
