@@ -1,1 +1,1 @@
-verbena_layer(base SOURCES socket_address.cpp USES fmt::fmt-header-only Threads::Threads)
+verbena_layer(base SOURCES socket_address.cpp USES Threads::Threads)
