@@ -18,7 +18,7 @@ set(sources
   abi/verbs_device.cpp abi/verbs_objects.cpp
 )
 
-add_library(verbena_device MODULE ${sources})
+add_library(verbena_device SHARED ${sources})
 target_link_libraries(verbena_device PRIVATE verbena_base Threads::Threads)
 target_compile_definitions(verbena_device PRIVATE VERBENA_VERSION="${PROJECT_VERSION}")
 # The verbs structures overlay one another, and their enumerations hold whatever a program put there.

@@ -1,0 +1,18 @@
+# The conformance tests know only the public C API and are linked against the real libraries, so the
+# same program runs on Soft-RoCE when the device is not preloaded.
+verbena_test_program(conformance_tests
+  SOURCES objects_test.cpp transfers_test.cpp errors_test.cpp queues_test.cpp manager_test.cpp
+    endpoints_test.cpp xrc_test.cpp processes_test.cpp differences.cpp
+  USES ibverbs rdmacm)
+add_dependencies(conformance_tests verbena_device)
+
+# A sanitizer's runtime is in the program, and so comes after the preloaded device.
+set(on_device ${CMAKE_COMMAND} -E env LD_PRELOAD=$<TARGET_FILE:verbena_device>
+  ASAN_OPTIONS=verify_asan_link_order=0 $<TARGET_FILE:conformance_tests>)
+if(VERBENA_SANITIZE STREQUAL thread)
+  # ThreadSanitizer cannot follow a threaded process into its child.
+  list(APPEND on_device --gtest_filter=-Fork.*)
+endif()
+verbena_test(conformance.local COMMAND ${on_device})
+verbena_test(conformance.rings COMMAND ${on_device} ENVIRONMENT VERBENA_DIRECT_COPY=off)
+verbena_test(conformance.tcp COMMAND ${on_device} ENVIRONMENT VERBENA_LINK=tcp)

@@ -18,6 +18,9 @@ constexpr std::uint8_t kDatagramAnswerField = 136;
 constexpr int kServiceUnknown = 1;
 constexpr int kServiceRefused = 2;
 
+// Resolving takes an adapter some milliseconds, and programs such as perftest count on their peer
+// to start listening meanwhile. So a request that finds no listener is repeated for this long.
+constexpr auto kListenerGrace = std::chrono::milliseconds(100);
 constexpr auto kDisconnectTime = std::chrono::seconds(1);
 constexpr auto kTimeWait = std::chrono::seconds(1);
 
@@ -84,17 +87,29 @@ void Connection::connect(const rdma_conn_param* wish) {
   own_gid_ = to_gid(id_->source());
   own_ = terms_for(wish);
   const Bytes data = private_data_of(wish, is_datagram() ? kDatagramRequestField : kRequestField);
-  const auto deadline = Clock::now() + settings::connect_timeout();
-  adopt(id_->dial_destination());
+  request_data_.assign(data.begin(), data.end());
+  started_ = Clock::now();
+  send_request();
   is_active_ = true;
   state_ = State::kRequesting;
-  link_->close_at(deadline);
+}
+
+void Connection::send_request() {
+  const auto deadline = started_ + settings::connect_timeout();
+  const auto link = id_->dial_destination();
   const wire::Connect request{.port_space = static_cast<std::uint16_t>(id_->c()->ps),
                               .source_port = id_->source().port(),
                               .destination = to_gid(id_->destination()),
                               .terms = own_};
-  link_->send(wire::Kind::kConnect, wire::bytes_of(request), data);
-  link_->start();
+  adopt(link);
+  link->close_at(deadline);
+  link->send(wire::Kind::kConnect, wire::bytes_of(request), request_data_);
+  try {
+    link->start();
+  } catch (...) {
+    close_link(true);
+    throw;
+  }
 }
 
 std::unique_ptr<Event> Connection::take_request(const std::shared_ptr<Link>& link,
@@ -215,6 +230,12 @@ void Connection::reject(std::uint16_t reason, Bytes private_data) {
 }
 
 void Connection::on_rejected(std::uint16_t reason, Bytes private_data) {
+  const auto now = Clock::now();
+  if (reason == wire::kRejectNoListener && state_ == State::kRequesting &&
+      now < started_ + kListenerGrace) {
+    close_link(true);
+    return wake_after(now - started_);
+  }
   auto event = std::make_unique<Event>(RDMA_CM_EVENT_REJECTED, reason);
   if (is_datagram()) {
     event->event = RDMA_CM_EVENT_UNREACHABLE;
@@ -304,8 +325,7 @@ void Connection::on_closed(Link& link, int error) {
   if (state_ >= State::kUp || (peer_gave_notice_ && state_ != State::kRequested)) {
     close_link(peer_gave_notice_ || state_ == State::kDisconnecting);
     state_ = State::kTimeWait;
-    time_wait_ends_ = Clock::now() + kTimeWait;
-    wake_at(time_wait_ends_);
+    wake_after(kTimeWait);
     id_->post(std::make_unique<Event>(RDMA_CM_EVENT_DISCONNECTED));
   } else if (error == ECONNREFUSED || error == ECONNRESET || error == EPIPE) {
     on_rejected(state_ == State::kRequesting ? wire::kRejectNoListener : wire::kRejectTimeout, {});
@@ -315,12 +335,24 @@ void Connection::on_closed(Link& link, int error) {
   }
 }
 
+void Connection::wake_after(Clock::duration delay) {
+  due_ = Clock::now() + delay;
+  wake_at(due_);
+}
+
 void Connection::on_wake() {
   const auto lock = lock_manager();
-  if (state_ != State::kTimeWait) return;
-  if (Clock::now() < time_wait_ends_) return wake_at(time_wait_ends_);
-  state_ = State::kEnded;
-  id_->post(std::make_unique<Event>(RDMA_CM_EVENT_TIMEWAIT_EXIT));
+  if (Clock::now() < due_) return wake_at(due_);
+  if (state_ == State::kTimeWait) {
+    state_ = State::kEnded;
+    id_->post(std::make_unique<Event>(RDMA_CM_EVENT_TIMEWAIT_EXIT));
+  } else if (state_ == State::kRequesting && !link_) {
+    try {
+      send_request();
+    } catch (const Refusal& refusal) {
+      fail(std::make_unique<Event>(RDMA_CM_EVENT_CONNECT_ERROR, -refusal.error));
+    }
+  }
 }
 
 }  // namespace verbena::device::cm

@@ -59,6 +59,8 @@ class Connection final : public Watcher, public LinkHandler {
   [[nodiscard]] wire::Terms terms_for(const rdma_conn_param* wish) const;
   [[nodiscard]] std::unique_ptr<Event> event_with_terms(rdma_cm_event_type type, Bytes data,
                                                         std::uint8_t field_size) const;
+  void send_request();
+  void wake_after(Clock::duration delay);
   void adopt(const std::shared_ptr<Link>& link);
   void attach_queue_pair();
   [[nodiscard]] std::uint8_t retry_count() const;
@@ -79,7 +81,9 @@ class Connection final : public Watcher, public LinkHandler {
   wire::Terms own_{};
   std::optional<wire::Terms> peer_;
   wire::Gid own_gid_{};
-  Clock::time_point time_wait_ends_;
+  std::vector<std::byte> request_data_;
+  Clock::time_point started_;
+  Clock::time_point due_;
 };
 
 }  // namespace verbena::device::cm

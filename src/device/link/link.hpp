@@ -68,6 +68,7 @@ class Link final : public Watcher {
   void send(wire::Kind kind, Bytes message = {}, Bytes more = {});
   // If not, the traffic handler's `on_idle` follows when there is.
   [[nodiscard]] bool has_room();
+  [[nodiscard]] bool has_output() const { return has_output_; }
   // Whether even short frames should wait.
   [[nodiscard]] bool is_backed_up() const { return is_backed_up_; }
   // As in Output.

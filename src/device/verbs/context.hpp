@@ -15,7 +15,8 @@ class Context final : public Object {
   static constexpr Kind kKind{};
 
   explicit Context(const verbs_context& operations) : verbs_(operations) {
-    c()->async_fd = events_.fd();
+    // There is no kernel to command, but programs expect a descriptor that they can duplicate.
+    c()->cmd_fd = c()->async_fd = events_.fd();
   }
 
   ibv_context* c() { return &verbs_.context; }

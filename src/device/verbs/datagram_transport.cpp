@@ -149,7 +149,9 @@ class DatagramTransport final : public Transport {
   }
 
   bool must_wait_for(Route& route) {
-    if (route.channel->is_welcome && route.channel->link->has_room()) {
+    Link& link = *route.channel->link;
+    const bool is_connecting = !route.channel->is_welcome && link.has_output();
+    if (!is_connecting && link.has_room()) {
       route.is_stalled = false;
       return false;
     }

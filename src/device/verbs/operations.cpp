@@ -117,7 +117,6 @@ ibv_context* open_context() {
   verbs_context verbs{.sz = sizeof verbs,
                       .context = {.device = the_device(),
                                   .ops = basic_operations(),
-                                  .cmd_fd = -1,
                                   .num_comp_vectors = limits::kCompletionVectors,
                                   .abi_compat = __VERBS_ABI_IS_EXTENDED}};
   add_queries(verbs);
