@@ -55,7 +55,10 @@ std::string progress_line(const Progress& progress, std::size_t width) {
           : static_cast<double>(progress.round_done) / static_cast<double>(progress.round_size);
   std::string figures = fmt::format("{:3.0f}%  {}/s", 100 * share, size_text(progress.rate));
   if (progress.dirty_rate > 0) figures += "  dirty " + size_text(progress.dirty_rate) + "/s";
-  if (progress.time_left) figures += "  " + duration_text(*progress.time_left) + " left";
+  if (progress.time_left) {
+    const auto seconds = std::chrono::ceil<std::chrono::seconds>(*progress.time_left).count();
+    figures += fmt::format("  {}:{:02} left", seconds / 60, seconds % 60);
+  }
 
   constexpr std::size_t kTextWidth = 64;  // Fixed, so that the bar keeps its length.
   const std::size_t cells = std::clamp<std::size_t>(width, kTextWidth + 5, 104) - kTextWidth;
