@@ -21,6 +21,22 @@ function(verbena_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 ENVIRONMENT "${test_ENVIRONMENT}")
 endfunction()
 
+# Debian's Python modules are visible only to Debian's Python.
+find_program(VERBENA_PYTHON python3 HINTS /usr/bin REQUIRED)
+set(python_environment VERBENA_BUILD=${PROJECT_BINARY_DIR} PYTHONDONTWRITEBYTECODE=1)
+if(VERBENA_SANITIZE MATCHES "(a)ddress|(t)hread")
+  execute_process(
+    COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=lib${CMAKE_MATCH_1}${CMAKE_MATCH_2}san.so
+    OUTPUT_VARIABLE runtime OUTPUT_STRIP_TRAILING_WHITESPACE)
+  list(APPEND python_environment VERBENA_SANITIZER_RUNTIME=${runtime})
+endif()
+
+# verbena_python_test(NAME FILE) runs a pytest file as a test.
+function(verbena_python_test name file)
+  verbena_test(${name} ENVIRONMENT ${python_environment}
+    COMMAND ${VERBENA_PYTHON} -m pytest -q ${CMAKE_CURRENT_SOURCE_DIR}/${file})
+endfunction()
+
 foreach(layer base device rdma memory migration cli)
   add_subdirectory(${layer})
 endforeach()

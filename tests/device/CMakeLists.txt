@@ -16,3 +16,7 @@ endif()
 verbena_test(conformance.local COMMAND ${on_device})
 verbena_test(conformance.rings COMMAND ${on_device} ENVIRONMENT VERBENA_DIRECT_COPY=off)
 verbena_test(conformance.tcp COMMAND ${on_device} ENVIRONMENT VERBENA_LINK=tcp)
+
+verbena_test_program(bad_peer_tests SOURCES bad_peer_test.cpp USES verbena_base verbena_device)
+verbena_test(device.bad_peers COMMAND bad_peer_tests)
+verbena_python_test(device.library test_library.py)

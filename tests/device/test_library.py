@@ -1,0 +1,65 @@
+"""The device as a guest in other programs: what it exports, needs and says."""
+
+import re
+import subprocess
+
+import pytest
+
+from harness import BUILD
+
+DEVICE = BUILD / "lib" / "verbena" / "libverbena-device.so"
+
+
+def output_of(*command):
+    return subprocess.check_output(command, text=True)
+
+
+def exports_of(library):
+    return set(re.findall(r" [TWi] (\S+)", output_of("nm", "-D", "--defined-only", library)))
+
+
+def public_exports_of(soname):
+    path = re.search(rf"{soname} .*=> (.*)", output_of("/sbin/ldconfig", "-p"))[1]
+    return {name for name in exports_of(path) if "@@" in name and "PRIVATE" not in name}
+
+
+def test_it_exports_the_real_libraries_symbols_and_no_others():
+    real = public_exports_of("libibverbs.so.1") | {
+        name for name in public_exports_of("librdmacm.so.1") if name.startswith("rdma_")}
+    assert exports_of(DEVICE) == real | {"ibv_query_gid_type@@IBVERBS_PRIVATE_34"}
+
+
+def test_it_needs_only_glibc(sanitizer_runtime):
+    needed = set(re.findall(r"NEEDED.*\[(?:lib)?([a-z_+]+)", output_of("readelf", "-d", DEVICE)))
+    instrumentation = {"asan", "tsan", "ubsan", "stdc++", "gcc_s"} if sanitizer_runtime else set()
+    assert needed - instrumentation <= {"c", "m", "ld"}
+
+
+@pytest.mark.parametrize("name, value", [
+    ("VERBENA_LINK", "shm"), ("VERBENA_DIRECT_COPY", "0"), ("VERBENA_PORT_SHIFT", "-1"),
+    ("VERBENA_PORT_SHIFT", "65536"), ("VERBENA_CONNECT_TIMEOUT", "5s"),
+    ("VERBENA_ADDRESS", "localhost"), ("VERBENA_ADDRESS", "203.0.113.7")])
+def test_a_bad_setting_is_named(start, run, new_host, name, value):
+    failed = start(*new_host().prefix, *run, "--", "env", f"{name}={value}",
+                   "rping", "-s", "-a", "127.0.0.1").exits(255)
+    assert f"verbena0: {name} must be" in failed.stderr
+    assert "verbena0" not in failed.stdout
+
+
+def test_the_port_shift_moves_the_tcp_port(start, run, new_host):
+    shifted = [*new_host().prefix, *run, "--link", "tcp", "--", "env", "VERBENA_PORT_SHIFT=100"]
+    server = start(*shifted, "rping", "-s", "-a", "127.0.0.1", "-p", 7000, "-C", 2)
+    server.listens(7100)
+    start(*shifted, "rping", "-c", "-a", "127.0.0.1", "-p", 7000, "-C", 2, "-V").exits()
+    server.exits()
+
+
+def test_a_cut_link_ends_the_connection(start, run, two_hosts):
+    near, far = two_hosts
+    server = start(*far.prefix, *run, "--", "rping", "-s", "-a", far.address)
+    server.listens(7174)
+    client = start(*near.prefix, *run, "--", "rping", "-c", "-v", "-a", far.address)
+    client.wait_until(lambda: "ping data" in client.stdout, "the first ping")
+    near.do("ip", "link", "set", "wire", "down")
+    client.says("DISCONNECT EVENT")
+    server.says("DISCONNECT EVENT")
