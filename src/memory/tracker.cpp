@@ -88,6 +88,20 @@ Result<> Tracker::collect() {
   return {};
 }
 
+Result<> Tracker::begin_last() {
+  // What cannot be protected may have changed. Sending it in every round would gain nothing.
+  for (std::size_t index = 0; protection_ && index < regions_.size(); ++index) {
+    if (regions_[index].is_file()) continue;
+    const PageRun covered = Protection::covered(regions_[index]);
+    for (const PageRun edge : {PageRun{0, covered.first},
+                               PageRun::between(covered.end(), regions_[index].grid.all().end())}) {
+      pages_[index].dirty.add(edge);
+      pages_[index].data.add(edge);
+    }
+  }
+  return take_reports();
+}
+
 // Everything that is learnt other than from the page tables.
 Result<> Tracker::take_reports() {
   for (std::size_t index = 0; index < regions_.size(); ++index) {
@@ -98,14 +112,6 @@ Result<> Tracker::take_reports() {
       continue;
     }
     if (expects_writes() && source_.collect_dirty) VERBENA_TRY(take_bitmap(index));
-    if (!protection_) continue;
-    // What cannot be protected is always dirty.
-    const PageRun covered = Protection::covered(region);
-    for (const PageRun edge :
-         {PageRun{0, covered.first}, PageRun::between(covered.end(), region.grid.all().end())}) {
-      pages_[index].dirty.add(edge);
-      pages_[index].data.add(edge);
-    }
   }
   if (protection_) take_discards();
   return {};

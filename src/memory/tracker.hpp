@@ -37,7 +37,7 @@ class Tracker {
   Result<> collect();
   // The same for a paused workload, in parts, so that one can travel while the next is scanned:
   // `begin_last`, then `collect_last` for every page. Nothing is watched afterwards.
-  Result<> begin_last() { return take_reports(); }
+  Result<> begin_last();
   Result<> collect_last(std::size_t region, PageRun part) {
     return examine(region, part, Protection::Rearm::kNo);
   }

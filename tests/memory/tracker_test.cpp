@@ -73,14 +73,12 @@ TEST_P(Tracker, ReportsLittleElse) {
   const Source source = workload->as_source(tracking);
   Mirror mirror(source);
   mirror.update();
-  const bool has_edges = !std::get<bool>(GetParam()) && tracking != Tracking::kBitmap;
-  const std::uint64_t always_dirty = has_edges ? 2 * memory.granule() / kPage : 0;
-  EXPECT_LE(mirror.update(), always_dirty);
+  EXPECT_EQ(mirror.update(), 0);
   if (tracking == Tracking::kBitmap) return;
   memory.bytes()[3 * kMiB] = std::byte{7};
   const std::uint64_t dirty = mirror.update();
   EXPECT_GE(dirty, 1);
-  EXPECT_LE(dirty, always_dirty + memory.granule() / kPage);
+  EXPECT_LE(dirty, memory.granule() / kPage);
 }
 
 TEST_P(Tracker, KnowsTheHoles) {
