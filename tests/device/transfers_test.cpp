@@ -201,10 +201,10 @@ void run_mixed_traffic(const Node& from, const Node& to, std::size_t base, unsig
   std::mt19937 random(seed);
   for (int round = 0; round < 12; ++round) {
     std::vector<Data> sent;
-    std::vector<ibv_wr_opcode> opcodes;
+    std::array<ibv_wr_opcode, kSlots> opcodes{};
     for (std::size_t slot = 0; slot < kSlots; ++slot) {
       const std::size_t at = base + slot * kSlot;
-      const ibv_wr_opcode opcode = opcodes.emplace_back(kOpcodes[random() % kOpcodes.size()]);
+      const ibv_wr_opcode opcode = opcodes[slot] = kOpcodes[random() % kOpcodes.size()];
       const std::size_t size = 1 + random() % (random() % 2 == 0 ? kSlot : 300);
       sent.push_back(pattern(size, static_cast<unsigned>(random())));
       (opcode == IBV_WR_RDMA_READ ? to : from).buffer.fill(sent.back(), at);

@@ -77,6 +77,7 @@ class MulticastGroups::Group final : public Watcher {
     const std::scoped_lock lock(mutex_);
     std::array<std::byte, wire::kMaxBody> buffer;
     for (int count = 0; count < 256; ++count) {
+      // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): the socket does not block.
       const ssize_t size = recv(socket_.get(), buffer.data(), buffer.size(), 0);
       if (size < 0) return;
       Bytes bytes(buffer.data(), static_cast<std::size_t>(size));

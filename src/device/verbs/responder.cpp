@@ -178,9 +178,10 @@ bool Responder::prepare_destination() {
   }
   if (!holds_receive_) {
     refuse_request(Objection::kNoReceive);
-  } else if (incoming_->is_write()) {
-    return true;
-  } else if (size_of(receive_.extents()) < length) {
+    return false;
+  }
+  if (incoming_->is_write()) return true;
+  if (size_of(receive_.extents()) < length) {
     complete_receive(IBV_WC_LOC_LEN_ERR);
     is_failing_ = has_failed_receive_ = true;
     refuse_request(Objection::kInvalidRequest);

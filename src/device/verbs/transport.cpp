@@ -16,7 +16,7 @@ std::shared_ptr<Channel> Channel::on(QueuePair& owner, std::shared_ptr<Link> lin
   return channel->link->set_handler(Link::Role::kTraffic, channel) ? channel : nullptr;
 }
 
-std::shared_ptr<Channel> Channel::start(QueuePair& owner, std::shared_ptr<Link> link,
+std::shared_ptr<Channel> Channel::start(QueuePair& owner, const std::shared_ptr<Link>& link,
                                         const Peer& peer) {
   auto channel = on(owner, link, peer);
   try {

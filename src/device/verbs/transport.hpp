@@ -23,7 +23,7 @@ class Channel final : public LinkHandler, public std::enable_shared_from_this<Ch
   // Both give null if the link has closed. The second also starts a link that we dialled.
   static std::shared_ptr<Channel> on(QueuePair& owner, std::shared_ptr<Link> link,
                                      const Peer& peer);
-  static std::shared_ptr<Channel> start(QueuePair& owner, std::shared_ptr<Link> link,
+  static std::shared_ptr<Channel> start(QueuePair& owner, const std::shared_ptr<Link>& link,
                                         const Peer& peer);
 
   Channel(std::shared_ptr<QueuePair> owner, std::shared_ptr<Link> its_link, const Peer& its_peer);
