@@ -1,22 +1,53 @@
-// Where Soft-RoCE does not do what a test expects. On it, these tests are left out; with
-// --only-differences they alone are run, and each of them should fail.
+// The conformance tests' main, and where Soft-RoCE (Linux 6.1, rdma-core 44) does not do what they
+// expect. With --soft-roce those tests are left out.
 
 #include <array>
-#include <cstdio>
+#include <iostream>
 #include <string>
 #include <string_view>
 
-#include "device/node.hpp"
+#include <gtest/gtest.h>
 
 namespace {
 
 struct Difference {
-  std::string_view tests;
+  std::string_view tests;  // A GoogleTest filter.
   std::string_view reason;
 };
 
 constexpr std::array kDifferences = std::to_array<Difference>({
-    {"Xrc.*", "Soft-RoCE has no XRC"},
+    // It lacks the feature.
+    {"Xrc.*", "it has no XRC"},
+    {"Regions.CanBeRegisteredAgain", "it has no re-registration"},
+    {"Regions.OnDemand*", "it has no on-demand paging"},
+    {"RemoteAccess.FailureStops*:CompletionQueues.Overrun*:SharedQueues.KeepTheir*",
+     "it raises no QP_ACCESS_ERR, QP_FATAL or QP_LAST_WQE_REACHED"},
+    {"Manager.ConnectsOverIpv6*", "it is not on the loopback interface"},
+    {"Datagrams.ReachAGroup*", "a group attached by hand does not get its sender's datagram"},
+
+    // It departs from the manual pages or the InfiniBand specification.
+    {"States.ErrorFlushes*", "it does not flush all that is posted in the error state"},
+    {"States.Draining*", "it reports the drain while a send is still being retried"},
+    {"Atomics.MustBeAligned", "its library refuses the post instead"},
+    {"LocalAccess.IsChecked*:Receive.TooShort*:Receive.WithABadKey*",
+     "it gives LOC_QP_OP_ERR and REM_OP_ERR where a more exact status is due"},
+    {"Unreliable.*", "it takes a READ on UC, and fails the queue pair"},
+    {"Datagrams.BeyondTheMtu*", "it drops the datagram and reports success"},
+    {"Windows.OfTypeOne*", "it lets a WRITE run past the window's end"},
+    {"Windows.OfTypeTwo*", "it does not set IBV_WC_WITH_INV"},
+    {"Builders.*", "after a refused batch, the next does not complete"},
+    {"Manager.DestroyingAnId*:Processes.ADeadPeerDisconnects*:Processes.ASilentPeer*",
+     "it retries for ever with the manager's default retry count of 7"},
+    {"Manager.TellsTheListener*", "the passive end hears nothing of it"},
+
+    // Both are allowed, or ours is a promise of our own.
+    {"Queues.GetTheirPlaces*", "it frees a place on completion rather than on polling"},
+    {"RemoteAccess.ToMemoryThatWasUnmapped*", "it pins the pages, so the access succeeds"},
+    {"Regions.HaveKeys*", "its keys count up"},
+    {"Objects.NullStale*:Manager.RefusesCalls*", "the real libraries crash on such arguments"},
+    {"Fork.*", "a child shares its parent's kernel objects, and cannot post on a new one"},
+    {"Manager.GivesUp*", "the test shortens the time-out by a setting of ours"},
+    {"Scale.*:Device.RunsOutOf*", "these would take too long in an emulated guest"},
 });
 
 }  // namespace
@@ -26,7 +57,7 @@ int main(int argc, char** argv) {
   if (argc == 2 && std::string_view(argv[1]) == "--soft-roce") {
     std::string filter = GTEST_FLAG_GET(filter) + "-";
     for (const Difference& difference : kDifferences) {
-      std::printf("differs: %s: %s\n", difference.tests.data(), difference.reason.data());
+      std::cout << "left out: " << difference.tests << ": " << difference.reason << '\n';
       filter += std::string(difference.tests) + ":";
     }
     GTEST_FLAG_SET(filter, filter);

@@ -177,7 +177,7 @@ inline int move_to(ibv_qp* qp, ibv_qp_state state) {
 
 struct Tuning {
   unsigned rights = kAllRights;
-  std::uint8_t timeout = 18;  // 8.6 s with the retries.
+  std::uint8_t timeout = 18;  // 7.5 s with the retries.
   std::uint8_t rnr_retry = 7;
   std::uint8_t rnr_timer = 12;
 };
@@ -198,7 +198,7 @@ inline void connect(ibv_qp* qp, const Card& peer, const Tuning& tuning = {},
                          .min_rnr_timer = tuning.rnr_timer,
                          .port_num = 1,
                          .timeout = tuning.timeout,
-                         .retry_cnt = 7,
+                         .retry_cnt = 6,  // Soft-RoCE takes 7 for endless.
                          .rnr_retry = tuning.rnr_retry};
   const auto step = [&](ibv_qp_state state, int mask) {
     attributes.qp_state = state;

@@ -21,6 +21,15 @@ constexpr std::size_t kLargeRing = 1 << 20;
 // Published a step at a time, so that the two ends copy at once.
 constexpr std::size_t kStep = 128 << 10;
 
+// With both ends in one process a ring has two addresses, and ThreadSanitizer would not see that
+// reading it comes after writing it.
+void show_order_to_sanitizer() {
+#ifdef __SANITIZE_THREAD__
+  static std::atomic<unsigned> transfers;
+  ++transfers;
+#endif
+}
+
 constexpr std::size_t area_size(std::size_t ring) { return sizeof(SharedArea) + 2 * ring; }
 
 // The socket's first message: the version of the shared area, and its descriptor.
@@ -57,6 +66,7 @@ class LocalStream final : public Stream {
     const std::uint64_t waiting = in_->written.load(std::memory_order_acquire) - read_;
     if (waiting == 0) return {0, error_};
     if (waiting > ring_size_) return {0, EPROTO};
+    show_order_to_sanitizer();
     if (read_ == 0) direct_->meet_peer();
 
     const std::size_t limit = std::min<std::size_t>(waiting, kStep);
@@ -87,6 +97,7 @@ class LocalStream final : public Stream {
         std::memcpy(out_bytes_ + at, data + offset, part);
       });
     });
+    show_order_to_sanitizer();
     out_->written = written_ += limit;
     wake_if(out_->reader_sleeps);
     return {limit};
