@@ -152,6 +152,10 @@ class Arrival {
   }
 
   Result<> take_over(std::uint32_t attempt) {
+    // A sender that left during the load can never commit. Once Ready is said, it must be awaited.
+    if (const std::optional<Message> early = VERBENA_TRY(session_->receive(Clock::now()))) {
+      return tl::unexpected(session_->error_for(*early));
+    }
     if (!handover_->handle_loaded(attempt)) return violation("an attempt that is over");
     session_->send(Ready{attempt});
     std::optional<Message> message;

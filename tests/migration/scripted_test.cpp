@@ -39,11 +39,15 @@ class ScriptedSender : public Script {
     EXPECT_TRUE(dialer.widen(*session, await<Welcome>().lanes));
   }
 
-  void reach_ready() {
+  void send_everything() {
     introduce();
     session->send(Round{.is_paused = true});
     session->send(Offer{.extents = {{.pages = {0, 1024}}}});
     session->send(Finish{.attempt = 1});
+  }
+
+  void reach_ready() {
+    send_everything();
     await<Ready>();
   }
 
@@ -111,6 +115,24 @@ TEST(BadSender, IsCaughtBeforeAnythingIsWrittenOrRun) {
     EXPECT_EQ(trip.receiving.get().status, Status::kFailed);
     EXPECT_EQ(trip.resumes_at_destination, 0);
   }
+}
+
+TEST(Question, NoneIsAwaitedFromASenderThatLeftDuringTheLoad) {
+  Trip trip;
+  trip.receive_options.timeout = 1h;
+  std::promise<void> loading;
+  trip.destination.load_state = [&](auto) {
+    loading.set_value();
+    std::this_thread::sleep_for(1s);  // A long load, such as the sync of a large file.
+    return Result<>();
+  };
+  ScriptedSender sender(trip.start_receiving());
+  sender.send_everything();
+  loading.get_future().wait();
+  sender.session.reset();
+  EXPECT_EQ(trip.receiving.wait_for(30s), std::future_status::ready);
+  trip.cancel_receiver.request_stop();
+  EXPECT_TRUE(ended(trip.receiving.get(), Status::kFailed, ErrorCode::kPeerFailed, "lost the"));
 }
 
 TEST(Question, BeforeTheCommitArrivesTheAnswerIsNoForGood) {
