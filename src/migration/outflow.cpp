@@ -75,10 +75,11 @@ Result<> Outflow::send_state(std::span<const std::byte> state) {
   return {};
 }
 
-Result<Message> Outflow::receive() {
+Result<std::optional<Message>> Outflow::receive(Time until) {
   while (true) {
-    std::optional<Message> message = VERBENA_TRY(step(Time::max()));
-    if (message) return std::move(*message);
+    const bool is_last_look = Clock::now() >= until;
+    std::optional<Message> message = VERBENA_TRY(step(until));
+    if (message || is_last_look) return message;
   }
 }
 

@@ -33,10 +33,9 @@ class Outflow {
   Result<> end_round();
   Result<> send_state(std::span<const std::byte> state);
 
-  // The next message that is not an acknowledgement.
-  Result<Message> receive();
+  // The next message that is not an acknowledgement; nothing if none has come by `until`.
+  Result<std::optional<Message>> receive(Time until = Time::max());
   Result<> sleep_until(Time time);
-  [[nodiscard]] bool is_idle() const { return offers_.is_idle(); }
 
  private:
   Result<std::optional<Message>> step(Time until);

@@ -8,6 +8,7 @@
 #include "migration/guarded.hpp"
 #include "migration/handover.hpp"
 #include "migration/precopy.hpp"
+#include "migration/text.hpp"
 #include "verbena/source.hpp"
 
 namespace verbena {
@@ -82,7 +83,7 @@ class Departure {
         session_->send(std::exchange(list, {}));
       }
     }
-    const Message answer = VERBENA_TRY(outflow_->receive());
+    const Message answer = VERBENA_TRY(outflow_->receive()).value();
     if (const auto* welcome = std::get_if<Welcome>(&answer)) return *welcome;
     return tl::unexpected(session_->error_for(answer));
   }
@@ -96,11 +97,25 @@ class Departure {
     return {};
   }
 
+  // Heartbeats show only that the receiver lives. One that is stuck in its hook must not keep a
+  // workload paused for ever; with nothing to pause, as when a file is synced, it may take its
+  // time.
+  Result<Message> await_load() {
+    VERBENA_TRY(outflow_->end_round());
+    const Time deadline = source_.pause ? Clock::now() + options_.timeout : Time::max();
+    std::optional<Message> message = VERBENA_TRY(outflow_->receive(deadline));
+    if (message) return std::move(*message);
+    return fail(ErrorCode::kTimedOut,
+                fmt::format("timed out: the receiver has not loaded the state after {}; see what "
+                            "holds it up, or allow a longer time-out",
+                            duration_text(options_.timeout)));
+  }
+
   Result<> commit() {
-    const Message message = VERBENA_TRY(outflow_->receive());
+    const Message message = VERBENA_TRY(await_load());
     VERBENA_TRY(waiter_->check_cancelled());
     const auto* ready = std::get_if<Ready>(&message);
-    if (ready == nullptr || !outflow_->is_idle() || !handover_.handle_ready(ready->attempt)) {
+    if (ready == nullptr || !handover_.handle_ready(ready->attempt)) {
       return tl::unexpected(session_->error_for(message));
     }
     const auto paused = std::chrono::ceil<std::chrono::microseconds>(meter_.time_paused());

@@ -65,7 +65,21 @@ TEST(Hooks, OneThatOutlastsTheTimeOutIsNotSilence) {
   interpose(trip, Hook::kSaveState, dawdle);
   // Long enough for the heartbeats to use up a window of credits.
   interpose(trip, Hook::kLoadState, [&] { return dawdle().and_then(dawdle); });
+  trip.source.pause = nullptr;
   EXPECT_TRUE(trip.succeeds());
+}
+
+TEST(Hooks, AStuckLoadDoesNotKeepTheWorkloadPaused) {
+  Trip trip;
+  trip.send_options.timeout = 1s;
+  std::promise<void> resumed;
+  trip.source.resume = [&] { ++trip.resumes_at_source, resumed.set_value(); };
+  interpose(trip, Hook::kLoadState, [&] { return resumed.get_future().wait_for(30s), Result<>(); });
+  trip.run();
+  EXPECT_TRUE(ended(trip.sent, Status::kFailed, ErrorCode::kTimedOut, "not loaded the state"));
+  EXPECT_TRUE(ended(trip.received, Status::kFailed, ErrorCode::kPeerFailed, "the sender"));
+  EXPECT_EQ(trip.pauses, 1);
+  EXPECT_TRUE(trip.source_carries_on());
 }
 
 TEST(Cancel, EitherEndInEachHookLeavesTheSourceRunning) {
