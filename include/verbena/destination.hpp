@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <span>
 #include <string>
@@ -37,6 +38,8 @@ struct Destination {
   std::function<Result<>(std::span<const std::byte> state)> load_state;
   // Called once the source has given the workload up. It now runs here.
   std::function<void()> resume;
+  // The state is gathered in memory. A sender that sends more bytes than this is refused.
+  std::size_t max_state_size = std::numeric_limits<std::size_t>::max();
 };
 
 // A listening address. Use it from one thread at a time.

@@ -14,6 +14,9 @@
 namespace verbena::cli {
 namespace {
 
+// Room for the state of a later version, which then gets the better message.
+constexpr std::size_t kMaxStateSize = 64 << 10;
+
 Result<std::vector<DestinationRegion>> place_in(OutputFile& output,
                                                 std::span<const RegionInfo> regions) {
   if (regions.size() != 1 || regions.front().name != kFileRegion) {
@@ -50,6 +53,7 @@ Report receive_file(const ReceiveCommand& command, const std::stop_token& cancel
                 [&](mode_t mode) { return output.seal(mode); });
           },
       .resume = [&] { published = output.publish(); },
+      .max_state_size = kMaxStateSize,
   });
   if (!published) return failure_report(published.error());
   if (report.status == Status::kCompleted) {

@@ -1,5 +1,7 @@
 // The destination's side of a migration, from the sender's arrival to the outcome.
 
+#include <fmt/format.h>
+
 #include "base/try.hpp"
 #include "migration/arguments.hpp"
 #include "migration/door.hpp"
@@ -139,16 +141,24 @@ class Arrival {
       return {};
     }
     if (is_paused_ && !finish_) {
-      if (const auto* part = std::get_if<StatePart>(&message)) {
-        state_.insert(state_.end(), part->bytes.begin(), part->bytes.end());
-        return {};
-      }
+      if (const auto* part = std::get_if<StatePart>(&message)) return take_state(*part);
       if (const auto* finish = std::get_if<Finish>(&message)) {
         finish_ = *finish;
         return {};
       }
     }
     return tl::unexpected(session_->error_for(message));
+  }
+
+  Result<> take_state(const StatePart& part) {
+    if (part.bytes.size() > destination_.max_state_size - state_.size()) {
+      abort_reason_ = Abort::Reason::kRefused;
+      return fail(ErrorCode::kRefused,
+                  fmt::format("the state is longer than the {} bytes that the receiver takes",
+                              destination_.max_state_size));
+    }
+    state_.insert(state_.end(), part.bytes.begin(), part.bytes.end());
+    return {};
   }
 
   Result<> take_over(std::uint32_t attempt) {

@@ -59,6 +59,21 @@ TEST(Regions, StateOfAnyLengthArrivesEvenWithNoMemory) {
   }
 }
 
+TEST(Regions, StatePastTheDestinationsLimitIsRefused) {
+  for (const std::size_t size : {40000, 40001}) {
+    Trip trip;
+    trip.source.save_state = [&] { return std::vector<std::byte>(size); };
+    trip.destination.max_state_size = 40000;
+    trip.run();
+    if (size == trip.destination.max_state_size) {
+      EXPECT_TRUE(completed(trip.sent));
+    } else {
+      EXPECT_TRUE(ended(trip.sent, Status::kFailed, ErrorCode::kRefused, "40000 bytes"));
+      EXPECT_TRUE(trip.source_carries_on());
+    }
+  }
+}
+
 TEST(Regions, ZeroPagesAreNotSentPinnedOrNot) {
   for (const bool pin_all : {false, true}) {
     Trip trip;
