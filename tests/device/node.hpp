@@ -180,12 +180,13 @@ struct Tuning {
   std::uint8_t timeout = 18;  // 7.5 s with the retries.
   std::uint8_t rnr_retry = 7;
   std::uint8_t rnr_timer = 12;
+  std::optional<ibv_qp_type> masks_of;  // If not the queue pair's own type.
 };
 
 // Takes a queue pair from RESET as far as `goal`.
 inline void connect(ibv_qp* qp, const Card& peer, const Tuning& tuning = {},
                     ibv_qp_state goal = IBV_QPS_RTS) {
-  const ibv_qp_type type = qp->qp_type;
+  const ibv_qp_type type = tuning.masks_of.value_or(qp->qp_type);
   const bool responds = type == IBV_QPT_RC || type == IBV_QPT_XRC_RECV;
   const bool requests = type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND;
   ibv_qp_attr attributes{.path_mtu = IBV_MTU_4096,

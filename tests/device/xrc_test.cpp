@@ -65,6 +65,18 @@ struct XrcPair {
   std::shared_ptr<ibv_qp> receiver;
 };
 
+// As perftest does.
+TEST(Xrc, EachHalfIgnoresTheOthersAttributes) {
+  const DomainFile file;
+  const Member member(file.fd);
+  const Node sender({.type = IBV_QPT_XRC_SEND});
+  const auto receiver = member.make_receiver();
+  connect(sender.qp.get(), {receiver->qp_num, sender.card().gid}, {.masks_of = IBV_QPT_RC});
+  connect(receiver.get(), sender.card(), {.masks_of = IBV_QPT_RC});
+  must(post_receive(member.queue.get(), {}));
+  EXPECT_EQ(sender.run({.target = member.card().number}), IBV_WC_SUCCESS);
+}
+
 TEST(Xrc, DomainsAreKnownByTheirFileWhichStaysEmpty) {
   const DomainFile file;
   const auto context = open_device();

@@ -59,6 +59,15 @@ std::optional<Rule> rule_for(ibv_qp_type type, ibv_qp_state from, ibv_qp_state t
   return std::nullopt;
 }
 
+// Each half of XRC ignores the other's attributes, as the kernel does, so that a program can give
+// both the masks of RC.
+int ignored_attributes(ibv_qp_type type) {
+  if (type != IBV_QPT_XRC_SEND && type != IBV_QPT_XRC_RECV) return 0;
+  const Groups all(IBV_QPT_RC);
+  const Groups own(type);
+  return (all.responder | all.requester) & ~(own.responder | own.requester);
+}
+
 }  // namespace
 
 int required_attributes(ibv_qp_type type, ibv_qp_state from, ibv_qp_state to) {
@@ -68,6 +77,7 @@ int required_attributes(ibv_qp_type type, ibv_qp_state from, ibv_qp_state to) {
 
 ibv_qp_attr modified(ibv_qp_type type, const ibv_qp_attr& current, const ibv_qp_attr& wish,
                      int mask) {
+  mask &= ~ignored_attributes(type);
   const auto has = [mask](int attribute) { return (mask & attribute) != 0; };
   require(!has(IBV_QP_ALT_PATH | IBV_QP_RATE_LIMIT), EOPNOTSUPP,
           "alternate paths and rate limits are not supported");
