@@ -1,5 +1,7 @@
 // The connection manager, with event channels.
 
+#include <future>
+
 #include "device/ids.hpp"
 
 namespace conformance {
@@ -8,6 +10,16 @@ namespace {
 Data padded(Data data, std::size_t size) {
   data.resize(size);
   return data;
+}
+
+void drive(const Id& id, const Node& node, std::uint8_t rnr_timer = 12) {
+  for (const ibv_qp_state state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
+    ibv_qp_attr attributes{.qp_state = state};
+    int mask = 0;
+    must(rdma_init_qp_attr(id.get(), &attributes, &mask));
+    attributes.min_rnr_timer = rnr_timer;
+    must(ibv_modify_qp(node.qp.get(), &attributes, mask));
+  }
 }
 
 rdma_conn_param terms_with(const Data& data) {
@@ -189,6 +201,19 @@ TEST(Manager, MigratesAnIdWithItsEvents) {
   EXPECT_EQ(id->event->event, RDMA_CM_EVENT_ROUTE_RESOLVED);
 }
 
+TEST(Manager, MigrationWaitsForEventsToBeAcknowledged) {
+  const Channel first;
+  const Channel second;
+  const Id id = first.make_id();
+  must(rdma_resolve_addr(id.get(), nullptr, Address(1).get(), 2000));
+  rdma_cm_event* event = nullptr;
+  must(rdma_get_cm_event(first.channel.get(), &event));
+  auto migration = std::async(std::launch::async, rdma_migrate_id, id.get(), second.channel.get());
+  EXPECT_EQ(migration.wait_for(kQuiet), std::future_status::timeout);
+  rdma_ack_cm_event(event);
+  EXPECT_EQ(migration.get(), 0);
+}
+
 TEST(Manager, AppliesOptions) {
   const Channel server_events;
   const Channel client_events;
@@ -209,14 +234,6 @@ TEST(Manager, AppliesOptions) {
 }
 
 TEST(Manager, LetsTheProgramDriveItsQueuePairs) {
-  const auto drive = [](const Id& id, const Node& node) {
-    for (const ibv_qp_state state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
-      ibv_qp_attr attributes{.qp_state = state};
-      int mask = 0;
-      must(rdma_init_qp_attr(id.get(), &attributes, &mask));
-      must(ibv_modify_qp(node.qp.get(), &attributes, mask));
-    }
-  };
   const Node a;
   const Node b;
   const Channel server_events;

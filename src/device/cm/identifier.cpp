@@ -146,6 +146,7 @@ void Identifier::migrate(rdma_event_channel* channel) {
   const auto given = objects::find_unless_null<EventChannel>(channel);
   require(!is_synchronous() || given != channel_, EINVAL, "that is the id's own channel");
   acknowledge_own_event();
+  held_events_.wait_for_none();
   const auto lock = lock_manager();
   move_to(given ? given : new_channel(), !given);
 }
