@@ -214,6 +214,16 @@ TEST(Manager, MigrationWaitsForEventsToBeAcknowledged) {
   EXPECT_EQ(migration.get(), 0);
 }
 
+TEST(Manager, FreesAClientsPortWithItsId) {
+  Connection connection;
+  const std::uint16_t port = port_of(connection.client);
+  must(rdma_disconnect(connection.server.get()));
+  connection.client_events.expect(RDMA_CM_EVENT_DISCONNECTED);
+  connection.server_events.expect(RDMA_CM_EVENT_DISCONNECTED);
+  connection.client.reset();
+  EXPECT_EQ(rdma_bind_addr(connection.client_events.make_id().get(), Address(port).get()), 0);
+}
+
 TEST(Manager, AppliesOptions) {
   const Channel server_events;
   const Channel client_events;

@@ -133,6 +133,8 @@ std::shared_ptr<Link> dial(const SocketAddress& destination, PrivateFd tcp_socke
     return std::make_shared<Link>(dial_local_stream(std::move(socket)));
   }
   if (!tcp_socket) tcp_socket = open_socket(destination.family(), SOCK_STREAM);
+  // Otherwise TCP's TIME_WAIT keeps everyone from binding the port for a minute after the link.
+  set_option(tcp_socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
   return std::make_shared<Link>(make_tcp_stream(std::move(tcp_socket), destination));
 }
 
