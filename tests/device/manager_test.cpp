@@ -269,6 +269,30 @@ TEST(Manager, LetsTheProgramDriveItsQueuePairs) {
   EXPECT_TRUE(a.buffer.holds(pattern(64)));
 }
 
+TEST(Manager, WaitingForThePeersQueuePairCostsNoRnrRetry) {
+  const Node a;
+  const Node b;
+  const Channel server_events;
+  const Channel client_events;
+  const Id listener = server_events.listen();
+  const Id client = client_events.resolve(Address(port_of(listener)));
+  rdma_conn_param terms{.retry_count = 7, .rnr_retry_count = 6, .qp_num = a.qp->qp_num};
+  must(rdma_connect(client.get(), &terms));
+  const Id server = own_id(server_events.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id);
+  drive(server, b);
+  terms.qp_num = b.qp->qp_num;
+  must(rdma_accept(server.get(), &terms));
+  client_events.expect(RDMA_CM_EVENT_CONNECT_RESPONSE);
+
+  must(post(b.qp.get(), {}));
+  EXPECT_FALSE(poll_for(b.sends.get(), kQuiet));
+  drive(client, a, 28);  // 164 ms a retry
+  must(rdma_establish(client.get()));
+  EXPECT_FALSE(poll_for(b.sends.get(), kQuiet));
+  a.expect(0, 8);
+  EXPECT_EQ(next_completion(b.sends.get()).status, IBV_WC_SUCCESS);
+}
+
 TEST(Manager, ResolvesADatagramService) {
   const Channel server_events;
   const Channel client_events;

@@ -75,7 +75,8 @@ class Requester {
   std::size_t turn_left_ = 0;  // Bytes that `advance` may still send before it lets others in.
   bool restarts_ = false;
 
-  // The oldest request's refusals.
+  // The oldest request's refusals for one cause. Each cause has retries of its own.
+  wire::Objection objection_{};
   std::uint32_t refusals_ = 0;
   Clock::time_point first_refusal_;
   std::optional<Clock::time_point> retry_at_;

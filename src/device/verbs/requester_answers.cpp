@@ -125,6 +125,7 @@ bool Requester::on_nak(const wire::Nak& nak) {
   if (!is_sending() || !is_reliable()) return false;
   rewind();
   const auto now = Clock::now();
+  if (std::exchange(objection_, nak.objection) != nak.objection) refusals_ = 0;
   if (refusals_++ == 0) first_refusal_ = now;
   const std::uint8_t rnr_retries = owner_.attributes().rnr_retry;
 
