@@ -26,6 +26,11 @@ void idle_server(const Line& parent) {
   parent.hear();
 }
 
+// Nothing orders this with the WRITEs that it watches.
+[[gnu::no_sanitize("thread")]] bool has_changed(const Buffer& buffer) {
+  return *static_cast<const volatile std::uint8_t*>(buffer.memory.get()) != 0;
+}
+
 TEST(Processes, OneSidedRequestsNeedNothingOfTheTarget) {
   const Child child(idle_target);
   const Node node({.buffer = 4 << 20});
@@ -108,6 +113,33 @@ TEST(Processes, AStoppedReaderDoesNotHoldUpDeregistration) {
   ibv_mr* region = ibv_reg_mr(node.domain.get(), memory.memory.get(), kSize, 0);
   memory.region.reset();
   EXPECT_EQ(ibv_dereg_mr(region), 0);
+}
+
+// The WRITEs take longer than the retry time, and are all posted in one call.
+TEST(Processes, APeerThatIsBusyWritingIsNotTakenForSilent) {
+  constexpr std::size_t kSize = 8 << 20;
+  constexpr std::uint32_t kWrites = 1000;
+  const Child child([](const Line& parent) {
+    const Node node({.buffer = kSize, .depth = kWrites});
+    const Card peer = meet(node, parent);
+    must(post_receive(node.qp.get(), {}));
+    node.buffer.fill({1});
+    ibv_sge all = node.buffer.part(0, kSize);
+    std::vector<ibv_send_wr> writes(kWrites, {.sg_list = &all,
+                                              .num_sge = 1,
+                                              .opcode = IBV_WR_RDMA_WRITE,
+                                              .wr = {.rdma = {peer.address, peer.key}}});
+    for (std::uint32_t i = 1; i < kWrites; ++i) writes[i - 1].next = &writes[i];
+    ibv_send_wr* refused = nullptr;
+    must(ibv_post_send(node.qp.get(), writes.data(), &refused));
+    parent.hear();
+  });
+  const Node node({.buffer = kSize});
+  meet(node, child, {.timeout = 14});
+  for (const auto end = Clock::now() + kDeadline; !has_changed(node.buffer);) {
+    ASSERT_LT(Clock::now(), end);
+  }
+  EXPECT_EQ(node.run({}), IBV_WC_SUCCESS);
 }
 
 TEST(Processes, ADeadPeerDisconnectsAndFailsTheQueuePair) {

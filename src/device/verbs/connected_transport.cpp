@@ -84,6 +84,7 @@ class ConnectedTransport final : public Transport {
   bool on_frame(Channel& channel, wire::Kind kind, Bytes body) override {
     if (relay_.owns(*channel.link)) return relay_.forward_answer(*channel.link, kind, body);
     if (is_answer(kind)) {
+      if (&channel == responder_.channel().get()) requester_.on_sign_of_life();
       if (&channel != requester_.channel().get()) return true;
       const bool is_sound = requester_.on_answer(kind, body);
       if (kind == wire::Kind::kWelcome) expose();

@@ -33,6 +33,7 @@ class DirectBatch {
 
   bool copy() {
     using enum DirectAccess::Direction;
+    channel_.note_direct_copy(size_of(local_.pieces()));
     return channel_.direct->copy(opcode_ == IBV_WR_RDMA_READ ? kRead : kWrite, local_.pieces(),
                                  remote_);
   }

@@ -24,6 +24,8 @@ class Requester {
   void on_timer();
   void halt();
   void on_link_lost();
+  // On another link than the requester's own.
+  void on_sign_of_life() { silent_checks_ = 0; }
   [[nodiscard]] bool is_sending() const { return is_before(queue_.oldest(), begun_); }
 
   // False if the peer has broken the protocol.

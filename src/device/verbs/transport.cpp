@@ -7,6 +7,8 @@ namespace {
 
 // So many messages in a row show that the peer no longer counts on an unattended target.
 constexpr int kPassiveCredit = 16;
+// Some milliseconds' worth, well within the shortest retry time.
+constexpr std::uint64_t kLongestSilentCopy = 16 << 20;
 
 }  // namespace
 
@@ -51,6 +53,13 @@ void Channel::note_request(bool is_one_sided) {
   const int credit = passive_credit_.load(std::memory_order_relaxed);
   passive_credit_.store(is_one_sided ? kPassiveCredit : std::max(credit - 1, 0),
                         std::memory_order_relaxed);
+}
+
+void Channel::note_direct_copy(std::uint64_t bytes) {
+  copied_in_silence_ += bytes;
+  if (copied_in_silence_ < kLongestSilentCopy) return;
+  copied_in_silence_ = 0;
+  if (!link->is_backed_up()) link->send(wire::Kind::kAck, wire::bytes_of(wire::Ack{}));
 }
 
 bool Channel::needs_wake_ups() const {

@@ -34,6 +34,8 @@ class Channel final : public LinkHandler, public std::enable_shared_from_this<Ch
   void offer_for_polling() const;
   // A peer's WRITE, READ or atomic gives the program no cause to poll.
   void note_request(bool is_one_sided);
+  // The peer's requests wait while we copy directly, so it must hear now and then that we live.
+  void note_direct_copy(std::uint64_t bytes);
 
   bool on_frame(Link& from, wire::Kind kind, Bytes body) override;
   bool on_data(wire::Kind kind, Input& input) override;
@@ -50,6 +52,7 @@ class Channel final : public LinkHandler, public std::enable_shared_from_this<Ch
  private:
   const std::shared_ptr<QueuePair> owner_;
   std::atomic<int> passive_credit_ = 0;
+  std::uint64_t copied_in_silence_ = 0;
 };
 
 // How one type of queue pair moves messages. Called with the queue pair's mutex held.
