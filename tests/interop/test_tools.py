@@ -52,6 +52,7 @@ PAIRS = {
        for verb in ["write", "read", "send", "atomic"]
        for measure in ["bw", "lat"]
        for setup in ["-x 1", "-R"]},
+    "ib_send_bw -c XRC": same_plus_address("ib_send_bw -F -n 20 -x 1 -c XRC", 18515),
     "qperf -cm1": Pair("qperf", "qperf {A} -cm1 -t 1 rc_bw quit", 19765),
     "fi_pingpong":
         same_plus_address("fi_pingpong -p verbs -e msg -d verbena0 -I 10 -S 4096", 47592),
