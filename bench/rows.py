@@ -15,6 +15,11 @@ class Row:
 
 
 IDLE = ("--dirty-set=0",)
+BUSY = ("--mode=postcopy", "--dirty-set=256M", "--dirty-rate=1T")
+BUSY_GUEST = ("--mode=postcopy", "--workload=dirty", "--working-set=256")
+POSTCOPY = Demo("Verbena, postcopy", BUSY)
+QEMU_POSTCOPY = (Qemu("QEMU 10 postcopy, unix", "unix", BUSY_GUEST),
+                 Qemu("QEMU 10 postcopy, TCP", "tcp", BUSY_GUEST))
 MULTIFD_UNIX = Qemu("QEMU 10 multifd, unix", "unix", ("--mode=multifd",))
 MULTIFD_TCP = Qemu("QEMU 10 multifd, TCP", "tcp", ("--mode=multifd",))
 
@@ -35,4 +40,6 @@ ROWS = {
         Demo("Verbena, no direct copy", IDLE, denied_calls="process_vm_readv,process_vm_writev"),
         (MULTIFD_UNIX, MULTIFD_TCP),
     ),
+    "postcopy": Row("postcopy, with 256 MiB rewritten flat out", POSTCOPY, QEMU_POSTCOPY, goal=3),
+    "postcopy-pause": Row("its pause", POSTCOPY, QEMU_POSTCOPY, goal=1, metric="downtime_ms"),
 }

@@ -34,10 +34,15 @@ struct DestinationRegion {
 struct Destination {
   // Supplies a place for each region, in order, or refuses with an error that the sender is shown.
   std::function<Result<std::vector<DestinationRegion>>(std::span<const RegionInfo>)> place;
-  // Called once all memory is in place. The workload must not run yet: the source may still resume.
+  // Called once all memory is in place or, in postcopy, is fetched when touched. The workload must
+  // not run yet: the source may still resume, and this is then called again with a later state.
   std::function<Result<>(std::span<const std::byte> state)> load_state;
   // Called once the source has given the workload up. It now runs here.
   std::function<void()> resume;
+
+  // Without privilege, a system call or KVM that touches a missing page fails with EFAULT. Set this
+  // to allow postcopy all the same, if only the workload's own instructions touch the regions.
+  bool touches_only_in_user_mode = false;
   // The state is gathered in memory. A sender that sends more bytes than this is refused.
   std::size_t max_state_size = std::numeric_limits<std::size_t>::max();
 };
@@ -56,7 +61,7 @@ class Receiver {
   [[nodiscard]] std::string address() const;
 
   // Waits for a sender, turning strangers away, and takes one migration. Unless the status is
-  // Status::kCompleted, the workload never ran here, and the regions hold nothing of use.
+  // kCompleted or kIncomplete, the workload never ran here, and the regions hold nothing of use.
   [[nodiscard]] Report receive(const Destination& destination);
 
  private:

@@ -3,7 +3,9 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <stop_token>
+#include <string>
 
 #include "verbena/report.hpp"
 
@@ -15,21 +17,38 @@ enum class Device {
   kSoft,    // Verbena's own device.
 };
 
+// A link that has stayed broken for the time-out, in postcopy.
+struct Outage {
+  Error cause;
+  std::uint64_t missing_pages = 0;  // As far as this end knows.
+};
+
 // What both ends of a migration can set.
+//
+// The `on_` hooks are called one at a time, on the thread that called `send` or `receive`. In
+// postcopy, that thread may be waiting for a page, so the destination uses one of the engine's.
 struct Options {
   Device device = Device::kAuto;
+  // Postcopy needs the consent of both ends, because losing the source then loses the workload.
+  // At the destination, kAuto and kPostcopy both give it.
+  Mode mode = Mode::kPrecopy;
   // Registers all memory at the start instead of chunk by chunk. Either end can ask for it.
   bool pin_all = false;
-  // Bounds time without progress, and time without converging after the first round. It never
-  // ends a migration that is advancing, nor a receiver's wait for its sender.
+  // Bounds time without progress, which includes reconnecting, and time without converging after
+  // the first round. It never ends a migration that is advancing, nor a receiver's wait for its
+  // sender.
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
-  // Cancels the migration, from any thread and at any time.
+  // Cancels the migration, from any thread. Once postcopy has begun, it only ends an outage.
   std::stop_token cancel;
-  // Called on the migrating thread, about ten times a second, and never during the pause.
+  // Called about ten times a second, and never during the pause.
   std::function<void(const Progress&)> on_progress;
-  // Called on the migrating thread with what an operator should know and is not a failure: the
-  // device that was chosen, a stranger that was turned away.
+  // Called with what an operator should know and is not a failure: the
+  // device that was chosen, a stranger that was turned away, a broken link.
   std::function<void(const std::string&)> on_notice;
+  // Returns the address at which to try for another time-out: the source connects to it and the
+  // destination listens on it. An empty one keeps the old. With none, or no hook, this end gives
+  // up.
+  std::function<std::optional<std::string>(const Outage&)> on_outage;
 };
 
 struct SendOptions : Options {

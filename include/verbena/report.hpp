@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "verbena/error.hpp"
 
@@ -14,19 +15,30 @@ enum class Status {
   kFailed,     // The source owns it, and it is running there.
   kCancelled,  // As kFailed.
   kInDoubt,    // The source is paused with its memory whole; the destination may be running.
+  // In postcopy, at the destination: the workload runs here, but some pages never came. They stay
+  // missing, and a thread that touches one waits for ever.
+  kIncomplete,
+};
+
+enum class Mode {
+  kPrecopy,   // Memory moves while the workload runs at the source.
+  kPostcopy,  // The workload moves at once, and its memory follows.
+  kAuto,      // Precopy while it gains; then postcopy, if both ends allow it and can do it.
 };
 
 // Each page counts once for each time that it was moved.
 struct PageCounts {
   std::uint64_t normal = 0;
   std::uint64_t zero = 0;       // Named in a message; their bytes did not travel.
-  std::uint64_t requested = 0;  // Asked for by the destination, out of turn.
+  std::uint64_t requested = 0;  // Of those two, the ones fetched out of turn for a fault.
+  std::uint64_t missing = 0;    // With Status::kIncomplete.
 };
 
 // Everything that the verbs calls of both ends carried.
 struct ByteCounts {
   std::uint64_t payload = 0;  // The bytes of normal pages.
   std::uint64_t control = 0;  // Messages with their headers, the state included.
+  std::uint64_t resent = 0;   // Payload in flight when the link broke; in neither of the above.
   [[nodiscard]] std::uint64_t total() const { return payload + control; }
 };
 
@@ -34,10 +46,36 @@ struct ByteCounts {
 struct PhaseTimes {
   std::chrono::nanoseconds setup{};     // Until the regions are agreed and tracking is armed.
   std::chrono::nanoseconds precopy{};   // The rounds in which the workload runs.
-  std::chrono::nanoseconds handover{};  // From the pause to the end.
+  std::chrono::nanoseconds handover{};  // From the pause until the workload runs again.
+  std::chrono::nanoseconds postcopy{};  // From then until the last page is in place.
+};
+
+// The waits of the workload's threads for missing pages, each from when the engine heard of it.
+struct Faults {
+  struct Bucket {
+    std::chrono::nanoseconds below{};
+    std::uint64_t count = 0;
+  };
+  std::vector<Bucket> histogram;       // Those that are not empty, shortest first.
+  std::chrono::nanoseconds blocked{};  // The sum of all waits.
+
+  [[nodiscard]] std::uint64_t count() const {
+    std::uint64_t sum = 0;
+    for (const Bucket& bucket : histogram) sum += bucket.count;
+    return sum;
+  }
+  // The time that `share` of the waits stayed below; zero if there were none.
+  [[nodiscard]] std::chrono::nanoseconds percentile(double share) const {
+    double rest = share * static_cast<double>(count());
+    for (const Bucket& bucket : histogram) {
+      if ((rest -= static_cast<double>(bucket.count)) <= 0) return bucket.below;
+    }
+    return {};
+  }
 };
 
 struct Progress {
+  bool is_postcopy = false;      // It counts as one last round.
   std::uint32_t round = 0;       // The first is 1.
   std::uint64_t round_size = 0;  // Bytes of memory that this round covers.
   std::uint64_t round_done = 0;  // Of those, the bytes in place.
@@ -50,6 +88,7 @@ struct Progress {
 struct Report {
   Status status = Status::kFailed;
   std::optional<Error> error;  // Present unless the status is kCompleted.
+  Mode mode = Mode::kPrecopy;  // As it ended, so never kAuto.
   std::string device;          // Its verbs name, such as "verbena0"; empty if none was opened.
   std::string link;     // "local" or "tcp" on that device, else "roce", "infiniband" or "iwarp".
   std::string tracker;  // How written pages were found; at the source only.
@@ -60,6 +99,8 @@ struct Report {
   std::size_t page_size = 0;
   PageCounts pages;
   ByteCounts bytes;
+  Faults faults;
+  std::uint32_t reconnections = 0;
 };
 
 }  // namespace verbena

@@ -51,8 +51,12 @@ struct Source {
   std::function<Result<>()> pause;
   // Called while paused. Its bytes reach `Destination::load_state` unread.
   std::function<Result<std::vector<std::byte>>()> save_state;
-  // Undoes `pause`, when the migration fails before the handover is committed.
+  // Undoes `pause`, when the migration fails or the link breaks before the handover is committed.
+  // Once the link is back, the workload is paused again.
   std::function<void()> resume;
+  // Lets the workload run at only this share of its speed. The share is halved after each round
+  // that does not gain, down to 1/1024, and is 1 again when `send` returns.
+  std::function<void(double share)> throttle;
 
   Tracking tracking = Tracking::kAuto;
   // Sets a bit in the cleared `bitmap` for each page of the region written since the last call, in

@@ -74,8 +74,9 @@ void add_migration_options(CLI::App& app, MigrationSettings& settings) {
              {{"auto", Device::kAuto}, {"system", Device::kSystem}, {"soft", Device::kSoft}},
              "The system's RDMA stack or Verbena's; auto goes by the address");
   add_link(app, settings.link);
-  add_choice(app, "--mode", settings.mode, {{"auto", Mode::kAuto}, {"precopy", Mode::kPrecopy}},
-             "How memory moves; auto is precopy");
+  add_choice(app, "--mode", options.mode,
+             {{"auto", Mode::kAuto}, {"precopy", Mode::kPrecopy}, {"postcopy", Mode::kPostcopy}},
+             "auto is precopy while it gains, and then postcopy");
   app.add_flag("--pin-all", options.pin_all, "Register all memory at the start");
   add_value(app, "--timeout", options.timeout, parse_timeout, "TIME",
             "Give up after this long without progress or convergence (30s)");
@@ -111,6 +112,7 @@ void describe(CLI::App& app, DemoCommand& command) {
   add_choice(app, "--spoil", command.spoil,
              {{"stale", Spoil::kStale}, {"damaged", Spoil::kDamaged}},
              "Spoil one page on arrival, to see the check fail");
+  app.add_flag("--throttle", command.throttle, "Slow the workload until precopy converges");
   app.add_flag("--wait", command.wait, "Start the workload, then wait for Enter");
   app.add_flag(demo::kDestinationOption, command.is_destination)->group("");
   add_sending_options(app, command);

@@ -19,12 +19,9 @@ enum ExitStatus : int {
   kExitNotFound = 127,
 };
 
-enum class Mode { kAuto, kPrecopy };
-
 // What the commands that migrate have in common.
 struct MigrationSettings {
-  SendOptions options;
-  Mode mode = Mode::kAuto;
+  SendOptions options{{.mode = Mode::kAuto}};
   std::string link;  // "auto" or "tcp"; empty leaves it to the environment.
   bool json = false;
 };
@@ -38,6 +35,7 @@ struct DemoCommand : MigrationSettings {
   std::uint64_t dirty_rate = std::uint64_t{100} << 20;
   Tracking tracking = Tracking::kAuto;
   Spoil spoil = Spoil::kNothing;
+  bool throttle = false;
   bool wait = false;
   bool is_destination = false;     // The demo starts itself again with this set.
   std::vector<std::string> words;  // The command line to start it with.

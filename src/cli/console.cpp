@@ -64,8 +64,9 @@ std::string progress_line(const Progress& progress, std::size_t width) {
   const std::size_t cells = std::clamp<std::size_t>(width, kTextWidth + 5, 104) - kTextWidth;
   const std::string done(static_cast<std::size_t>(share * static_cast<double>(cells)), '=');
   // A line that wrapped could not be erased.
-  return fmt::format("round {} [{:{}}] {}", progress.round, done, cells, figures)
-      .substr(0, width - 1);
+  const std::string stage =
+      progress.is_postcopy ? "postcopy" : fmt::format("round {}", progress.round);
+  return fmt::format("{} [{:{}}] {}", stage, done, cells, figures).substr(0, width - 1);
 }
 
 }  // namespace

@@ -21,6 +21,7 @@ const char* name_of(Status status) {
     case Status::kInDoubt:
       return "in-doubt";
     case Status::kFailed:
+    case Status::kIncomplete:
       break;
   }
   return "failed";
@@ -28,6 +29,17 @@ const char* name_of(Status status) {
 
 double milliseconds(std::chrono::nanoseconds time) {
   return static_cast<double>(std::chrono::round<std::chrono::microseconds>(time).count()) / 1000;
+}
+
+Json latencies(const Faults& faults) {
+  const auto microseconds = [](auto time) { return static_cast<double>(time.count()) / 1000; };
+  Json histogram = Json::array();
+  for (const Faults::Bucket& bucket : faults.histogram) {
+    histogram.push_back({{"below", microseconds(bucket.below)}, {"count", bucket.count}});
+  }
+  return {{"p50", microseconds(faults.percentile(0.5))},
+          {"p99", microseconds(faults.percentile(0.99))},
+          {"histogram", histogram}};
 }
 
 Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
@@ -45,7 +57,7 @@ std::string json_text(const Outcome& outcome) {
       {"version", kFormatVersion},
       {"status", name_of(report.status)},
       {"error", report.error ? Json(report.error->message) : Json()},
-      {"mode", "precopy"},
+      {"mode", report.mode == Mode::kPostcopy ? "postcopy" : "precopy"},
       {"device", text_or_null(report.device)},
       {"link", text_or_null(report.link)},
       {"tracker", text_or_null(report.tracker)},
@@ -54,18 +66,27 @@ std::string json_text(const Outcome& outcome) {
       {"phases_ms",
        {{"setup", milliseconds(report.phases.setup)},
         {"precopy", milliseconds(report.phases.precopy)},
-        {"handover", milliseconds(report.phases.handover)}}},
+        {"handover", milliseconds(report.phases.handover)},
+        {"postcopy", milliseconds(report.phases.postcopy)}}},
       {"rounds", report.rounds},
       {"page_size", report.page_size},
       {"pages",
        {{"normal", report.pages.normal},
         {"zero", report.pages.zero},
-        {"requested", report.pages.requested}}},
+        {"requested", report.pages.requested},
+        {"missing", report.pages.missing}}},
       {"bytes",
        {{"payload", report.bytes.payload},
         {"control", report.bytes.control},
-        {"total", report.bytes.total()}}},
+        {"total", report.bytes.total()},
+        {"resent", report.bytes.resent}}},
+      {"reconnections", report.reconnections},
   };
+  if (report.mode == Mode::kPostcopy) {
+    json["fault_us"] = latencies(report.faults);
+    json["faults"] = report.faults.count();
+    json["blocked_ms"] = milliseconds(report.faults.blocked);
+  }
   if (outcome.verified) json["verified"] = *outcome.verified;
   if (outcome.source_intact) json["source_intact"] = *outcome.source_intact;
   return dump(json);

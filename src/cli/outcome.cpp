@@ -30,6 +30,15 @@ void summarize(const Report& report) {
   console::note(fmt::format("  pages   {} with data and {} zero, in {} round{}",
                             report.pages.normal, report.pages.zero, report.rounds,
                             report.rounds == 1 ? "" : "s"));
+  if (report.mode == Mode::kPostcopy) {
+    console::note(fmt::format("  faults  {} in postcopy; half took under {}, and 99% under {}",
+                              report.faults.count(), duration_text(report.faults.percentile(0.5)),
+                              duration_text(report.faults.percentile(0.99))));
+  }
+  if (report.reconnections != 0) {
+    console::note(fmt::format("  breaks  {}, with {} in flight", report.reconnections,
+                              size_text(report.bytes.resent)));
+  }
 }
 
 ExitStatus conclude(const Outcome& outcome, const MigrationSettings& settings) {

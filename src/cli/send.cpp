@@ -60,7 +60,8 @@ Result<> check_unchanged(const InputFile& file) {
   return {};
 }
 
-Report send_file(const InputFile& file, const std::string& address, const SendOptions& options) {
+Report send_file(const InputFile& file, const std::string& address, SendOptions options) {
+  if (options.mode == Mode::kAuto) options.mode = Mode::kPrecopy;  // Nothing runs on a file.
   Source source{.tracking = Tracking::kNone};
   source.regions = {{.name = std::string(kFileRegion), .file = {file.fd.get(), 0, file.size}}};
   // The engine reads nothing after it has asked for the state, so this check covers every byte.

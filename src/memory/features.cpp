@@ -30,6 +30,7 @@ Features probe_features() {
     features.userfaultfd = true;
     features.kernel_faults = userfault->sees_kernel_faults();
     features.asynchronous_protection = (available & kernel::kProtectAsynchronous) != 0;
+    features.page_moves = (available & kernel::kMovePages) != 0;
     features.synchronous_protection = (available & UFFD_FEATURE_PAGEFAULT_FLAG_WP) != 0;
   }
   return features;

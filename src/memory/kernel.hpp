@@ -16,6 +16,17 @@ constexpr unsigned long kNewUserfaultfd = _IO(0xAA, 0);  // On /dev/userfaultfd;
 constexpr std::uint64_t kProtectShared = 1 << 12;        // Linux 5.19.
 constexpr std::uint64_t kProtectUnpopulated = 1 << 13;   // Linux 6.4.
 constexpr std::uint64_t kProtectAsynchronous = 1 << 15;  // Linux 6.7.
+constexpr std::uint64_t kMovePages = 1 << 16;            // Linux 6.8.
+
+// UFFDIO_MOVE; Linux 6.8.
+struct MoveRequest {
+  std::uint64_t target;
+  std::uint64_t source;
+  std::uint64_t length;
+  std::uint64_t mode;
+  std::int64_t moved;
+};
+constexpr unsigned long kMove = _IOWR(0xAA, 5, MoveRequest);
 
 // Bits of an entry in /proc/self/pagemap.
 constexpr std::uint64_t kEntryProtected = 1ULL << 57;

@@ -19,6 +19,10 @@ struct PageRun {
   [[nodiscard]] PageRun within(PageRun other) const {
     return between(std::max(first, other.first), std::min(end(), other.end()));
   }
+  // Out to multiples of `unit`.
+  [[nodiscard]] PageRun widened(std::uint64_t unit) const {
+    return between(first / unit * unit, (end() + unit - 1) / unit * unit);
+  }
   friend bool operator==(const PageRun&, const PageRun&) = default;
 };
 
@@ -71,6 +75,12 @@ class PageSet {
       visit(run);
     }
   }
+  void for_each_gap(PageRun within, const auto& visit) const {
+    for (PageRun gap = first_gap(within); !gap.empty();
+         gap = first_gap(PageRun::between(gap.end(), within.end()))) {
+      visit(gap);
+    }
+  }
 
  private:
   [[nodiscard]] std::uint64_t find(bool member, std::uint64_t from, std::uint64_t end) const;
@@ -80,5 +90,7 @@ class PageSet {
 };
 
 std::size_t page_size();
+// The usual transparent huge page.
+constexpr std::size_t kHugePage = 2 << 20;
 
 }  // namespace verbena::memory

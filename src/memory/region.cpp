@@ -1,7 +1,10 @@
 #include "memory/region.hpp"
 
+#include <sys/mman.h>
+
 #include <cstring>
 
+#include "base/system_error.hpp"
 #include "memory/file.hpp"
 #include "memory/zero.hpp"
 
@@ -27,6 +30,32 @@ Result<> Region::clear(PageRun pages) const {
     if (!is_zero(bytes)) std::memset(bytes.data(), 0, bytes.size());
   }
   return {};
+}
+
+Result<> Region::check_whole_pages() const {
+  if (grid.size == 0) return {};
+  if (is_file()) return fail(ErrorCode::kUnsupported, label + " is a file at rest; use precopy");
+  if ((reinterpret_cast<std::uintptr_t>(memory.data()) | memory.size()) % mapping.granule != 0) {
+    return fail(ErrorCode::kUnsupported,
+                label + " does not start and end at page boundaries; align it, or use precopy");
+  }
+  return {};
+}
+
+Result<> Region::drop(PageRun pages) const {
+  const bool is_private =
+      mapping.backing == Backing::kAnonymous || mapping.backing == Backing::kPrivateHuge;
+  const std::span<std::byte> bytes = bytes_of(pages);
+  if (madvise(bytes.data(), bytes.size(), is_private ? MADV_DONTNEED : MADV_REMOVE) == 0) return {};
+  return fail(ErrorCode::kUnsupported,
+              label + " cannot be emptied (" + error_text() + "); do not lock it in memory");
+}
+
+void Region::prefer_huge_pages(bool is_preferred) const {
+  if (memory.size() < kHugePage) return;
+  const std::size_t page = page_size();
+  const auto whole = memory.subspan(-reinterpret_cast<std::uintptr_t>(memory.data()) % page);
+  madvise(whole.data(), whole.size() / page * page, is_preferred ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
 }  // namespace verbena::memory

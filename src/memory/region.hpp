@@ -20,6 +20,10 @@ struct Region {
   Mapping mapping;
 
   [[nodiscard]] bool is_file() const { return memory.empty(); }
+  // The pages that the kernel maps as one.
+  [[nodiscard]] std::uint64_t granule_pages() const {
+    return std::max<std::uint64_t>(mapping.granule / page_size(), 1);
+  }
   [[nodiscard]] std::span<std::byte> bytes_of(PageRun pages) const {
     const ByteRange bytes = grid.bytes_of(pages);
     return memory.subspan(bytes.offset, bytes.size);
@@ -29,6 +33,12 @@ struct Region {
   [[nodiscard]] Result<> read(std::uint64_t offset, std::span<std::byte> bytes) const;
   [[nodiscard]] Result<> write(std::uint64_t offset, std::span<const std::byte> bytes) const;
   [[nodiscard]] Result<> clear(PageRun pages) const;
+  // Fails unless it is memory that starts and ends at the boundaries of its pages.
+  [[nodiscard]] Result<> check_whole_pages() const;
+  // For such memory: gives the pages back to the kernel, so that they are missing.
+  [[nodiscard]] Result<> drop(PageRun pages) const;
+  // Whether the kernel should use transparent huge pages for it. It may decline.
+  void prefer_huge_pages(bool is_preferred) const;
 
   // Puts the label before a message.
   template <class T>

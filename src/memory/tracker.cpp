@@ -33,19 +33,18 @@ Tracker::Tracker(const Source& source, std::span<const Region> regions)
   }
 }
 
-Result<Tracker> Tracker::create(const Source& source, std::span<const Region> regions) {
+Result<Tracker> Tracker::create(const Source& source, std::span<const Region> regions,
+                                Tracking wanted) {
   Tracker tracker(source, regions);
-  VERBENA_TRY(tracker.choose_tracking());
+  VERBENA_TRY(tracker.choose_tracking(wanted));
   return tracker;
 }
 
-Result<> Tracker::choose_tracking() {
-  if (source_.tracking == Tracking::kNone || std::ranges::all_of(regions_, &Region::is_file)) {
+Result<> Tracker::choose_tracking(Tracking wanted) {
+  if (wanted == Tracking::kNone || std::ranges::all_of(regions_, &Region::is_file)) {
     return {};
   }
-  const auto allows = [&](Tracking way) {
-    return source_.tracking == way || source_.tracking == Tracking::kAuto;
-  };
+  const auto allows = [&](Tracking way) { return wanted == way || wanted == Tracking::kAuto; };
   std::string obstacle = "Source::collect_dirty is not set";
   for (const auto& [way, kind] :
        {std::pair{Tracking::kAsynchronous, Protection::Kind::kAsynchronous},
@@ -78,6 +77,12 @@ std::string_view Tracker::name() const {
     default:
       return "none";
   }
+}
+
+std::uint64_t Tracker::dirty_pages() const {
+  std::uint64_t count = 0;
+  for (const Pages& pages : pages_) count += pages.dirty.count();
+  return count;
 }
 
 Result<> Tracker::collect() {

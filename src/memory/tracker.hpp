@@ -22,8 +22,9 @@ namespace verbena::memory {
 // filled and discarded between two looks, nothing would show it. One thread uses a tracker.
 class Tracker {
  public:
-  // Takes the way of tracking from `source`. Both arguments outlive the tracker.
-  static Result<Tracker> create(const Source& source, std::span<const Region> regions);
+  // The source and the regions outlive the tracker.
+  static Result<Tracker> create(const Source& source, std::span<const Region> regions,
+                                Tracking wanted);
 
   // "asynchronous", "synchronous", "bitmap" or "none".
   [[nodiscard]] std::string_view name() const;
@@ -31,6 +32,7 @@ class Tracker {
 
   // The caller removes the pages that it has sent. At first all are dirty.
   [[nodiscard]] PageSet& dirty(std::size_t region) { return pages_[region].dirty; }
+  [[nodiscard]] std::uint64_t dirty_pages() const;
   [[nodiscard]] const PageSet& data(std::size_t region) const { return pages_[region].data; }
 
   // Adds the pages that changed since the last call. The first call starts the watch.
@@ -50,7 +52,7 @@ class Tracker {
   };
 
   Tracker(const Source& source, std::span<const Region> regions);
-  Result<> choose_tracking();
+  Result<> choose_tracking(Tracking wanted);
   Result<> take_reports();
   Result<> take_bitmap(std::size_t index);
   void take_discards();

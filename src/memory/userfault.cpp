@@ -26,6 +26,17 @@ uffdio_range range_of(std::span<std::byte> pages) {
   return {.start = reinterpret_cast<std::uintptr_t>(pages.data()), .len = pages.size()};
 }
 
+std::uintptr_t address_of(std::span<const std::byte> bytes) {
+  return reinterpret_cast<std::uintptr_t>(bytes.data());
+}
+
+// The kernel writes a count, or a negative error, into the request.
+template <class Request, class Count>
+Userfault::Filled fill(int fd, unsigned long call, Request request, Count Request::* count) {
+  const int error = ioctl(fd, call, &request) == 0 ? 0 : errno;
+  return {static_cast<std::size_t>(std::max<Count>(request.*count, 0)), error};
+}
+
 }  // namespace
 
 Result<Userfault> Userfault::open(std::uint64_t features) {
@@ -71,6 +82,22 @@ int Userfault::unprotect(std::span<std::byte> pages) const { return set_protecti
 void Userfault::wake(std::span<std::byte> pages) const {
   uffdio_range range = range_of(pages);
   ioctl(fd(), UFFDIO_WAKE, &range);
+}
+
+Userfault::Filled Userfault::copy(std::span<std::byte> pages,
+                                  std::span<const std::byte> from) const {
+  return fill(fd(), UFFDIO_COPY, uffdio_copy{address_of(pages), address_of(from), pages.size()},
+              &uffdio_copy::copy);
+}
+
+Userfault::Filled Userfault::move(std::span<std::byte> pages, std::span<std::byte> from) const {
+  return fill(fd(), kernel::kMove,
+              kernel::MoveRequest{address_of(pages), address_of(from), pages.size()},
+              &kernel::MoveRequest::moved);
+}
+
+Userfault::Filled Userfault::zero(std::span<std::byte> pages) const {
+  return fill(fd(), UFFDIO_ZEROPAGE, uffdio_zeropage{range_of(pages)}, &uffdio_zeropage::zeropage);
 }
 
 int Userfault::set_protection(std::span<std::byte> pages, std::uint64_t mode) const {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <tuple>
 
 #include "base/unique_fd.hpp"
 #include "verbena/error.hpp"
@@ -29,6 +30,18 @@ class Userfault {
   [[nodiscard]] int unprotect(std::span<std::byte> pages) const;  // Also wakes.
   // Lets the threads that faulted there try again.
   void wake(std::span<std::byte> pages) const;
+
+  // These fill missing pages, and wake. One that stops part of the way gives EAGAIN too.
+  struct Filled {
+    std::size_t bytes;
+    int error;
+  };
+  [[nodiscard]] Filled copy(std::span<std::byte> pages, std::span<const std::byte> from) const;
+  [[nodiscard]] Filled move(std::span<std::byte> pages, std::span<std::byte> from) const;
+  [[nodiscard]] Filled zero(std::span<std::byte> pages) const;
+
+  // Leaves the descriptor open for as long as the process lives.
+  void keep_open() { std::ignore = fd_.release(); }
 
  private:
   Userfault() = default;

@@ -8,6 +8,7 @@
 
 #include "base/try.hpp"
 #include "memory/file.hpp"
+#include "memory/placer.hpp"
 #include "migration/text.hpp"
 
 namespace verbena::migration {
@@ -126,6 +127,33 @@ Result<std::vector<Region>> destination_regions(std::span<const DestinationRegio
     VERBENA_TRY(region.named(memory::file::extend(region.file)));
   }
   return regions;
+}
+
+Result<> check_postcopy_source(std::span<const Region> regions) {
+  for (const Region& region : regions) VERBENA_TRY(region.check_whole_pages());
+  return {};
+}
+
+Result<> check_postcopy_destination(std::span<const Region> regions,
+                                    std::span<const RegionEntry> at_source,
+                                    const Destination& destination, Mode mode) {
+  if (mode == Mode::kPrecopy) {
+    return fail(ErrorCode::kRefused, "the receiver's mode is precopy; set it to auto");
+  }
+  for (std::size_t i = 0; i < regions.size(); ++i) {
+    const std::uint64_t there = regions[i].grid.page_size * at_source[i].granule_pages;
+    const std::uint64_t here = memory::page_size() * regions[i].granule_pages();
+    if (regions[i].grid.page_size != memory::page_size() || there != here) {
+      return fail(ErrorCode::kUnsupported,
+                  fmt::format("{} has pages of {} at the sender and of {} at the receiver; map it "
+                              "alike, or use precopy",
+                              regions[i].label, size_text(static_cast<double>(there)),
+                              size_text(static_cast<double>(here))));
+    }
+    if (regions[i].grid.size != 0 && regions[i].grid.skew != 0)
+      return violation("an unaligned region");
+  }
+  return memory::Placer::check(regions, destination.touches_only_in_user_mode);
 }
 
 }  // namespace verbena::migration

@@ -29,4 +29,10 @@ Result<std::vector<memory::Region>> destination_regions(std::span<const Destinat
                                                         std::span<const RegionEntry> wanted,
                                                         std::uint32_t page_size);
 
+// Both say why this end cannot take part in postcopy, and what would let it.
+Result<> check_postcopy_source(std::span<const memory::Region> regions);
+Result<> check_postcopy_destination(std::span<const memory::Region> regions,
+                                    std::span<const RegionEntry> at_source,
+                                    const Destination& destination, Mode mode);
+
 }  // namespace verbena::migration

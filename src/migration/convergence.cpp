@@ -10,6 +10,7 @@ namespace {
 constexpr double kGain = 0.9;
 // A transfer shorter than this is not worth another round to shorten.
 constexpr Seconds kNegligible = std::chrono::microseconds(500);
+constexpr double kLeastShare = 1.0 / 1024;
 constexpr Seconds kInstant = std::chrono::nanoseconds(1);
 
 }  // namespace
@@ -18,6 +19,12 @@ Convergence::Convergence(const SendOptions& options)
     : max_downtime_(options.max_downtime),
       timeout_(options.timeout),
       max_bandwidth_(static_cast<double>(options.max_bandwidth)) {}
+
+void Convergence::start(Remedies remedies) {
+  remedies_ = remedies;
+  is_first_round_ = true;
+  deadline_ = Time::max();
+}
 
 Convergence::Verdict Convergence::handle_round(const Measures& round, Time now) {
   const auto moved = static_cast<double>(round.moved);
@@ -36,11 +43,18 @@ Convergence::Verdict Convergence::handle_round(const Measures& round, Time now) 
     least_remaining_ = remaining;
     last_gain_ = now;
   }
-  deadline_ = is_gaining ? Time::max() : last_gain_ + timeout_;
+  deadline_ = is_gaining || remedies_.postcopy ? Time::max() : last_gain_ + timeout_;
 
   const Seconds transfer(remaining / std::max(bandwidth_, 1.0));
   expected_pause_ = round.scanning + transfer;
   if (expected_pause_ > max_downtime_) {
+    if (!is_gaining && remedies_.throttle && share_ > kLeastShare) {
+      share_ /= 2;
+      last_gain_ = now;
+      deadline_ = Time::max();
+      return Verdict::kThrottle;
+    }
+    if (!is_gaining && remedies_.postcopy) return Verdict::kSwitch;
     return now >= deadline_ ? Verdict::kGiveUp : Verdict::kAnotherRound;
   }
   // The limit is not a target: while each round halves the rest, another halves the pause.

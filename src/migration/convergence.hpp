@@ -15,7 +15,12 @@ using Seconds = std::chrono::duration<double>;
 class Convergence {
  public:
   using Time = std::chrono::steady_clock::time_point;
-  enum class Verdict { kAnotherRound, kPause, kGiveUp };
+  enum class Verdict { kAnotherRound, kThrottle, kPause, kSwitch, kGiveUp };
+  // What may be done about a round that does not gain, in this order.
+  struct Remedies {
+    bool throttle = false;
+    bool postcopy = false;
+  };
   struct Measures {
     std::uint64_t moved = 0;      // Bytes, in the round that has ended.
     std::uint64_t remaining = 0;  // Bytes dirtied meanwhile.
@@ -25,9 +30,13 @@ class Convergence {
 
   explicit Convergence(const SendOptions& options);
 
+  // Before the first round on each link.
+  void start(Remedies remedies);
   [[nodiscard]] Verdict handle_round(const Measures& round, Time now);
   // When to give up in the middle of the next round. Never, while rounds are gaining.
   [[nodiscard]] Time deadline() const { return deadline_; }
+  // The share of its speed at which the workload should run.
+  [[nodiscard]] double share() const { return share_; }
 
   // Both in bytes a second, over the last round.
   [[nodiscard]] double bandwidth() const { return bandwidth_; }
@@ -39,6 +48,8 @@ class Convergence {
   std::chrono::milliseconds timeout_;
   double max_bandwidth_;
 
+  Remedies remedies_;
+  double share_ = 1;
   bool is_first_round_ = true;
   double least_remaining_ = 0;
   Time last_gain_;

@@ -23,8 +23,7 @@ Result<std::unique_ptr<Session>> Dialer::open(std::string_view address, Device d
   }
   std::optional<Error> first_error;
   for (const SocketAddress& peer : peers) {
-    peer_ = peer;
-    auto control = open_control(device);
+    auto control = open_control(peer, device);
     if (control) {
       return std::make_unique<Session>(*manager_, waiter_, std::move(*control), "receiver",
                                        timeout_);
@@ -38,9 +37,20 @@ Result<std::unique_ptr<Session>> Dialer::open(std::string_view address, Device d
   return tl::unexpected(*first_error);
 }
 
-Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_control(Device device) {
-  const rdma::Library* library = VERBENA_TRY(rdma::choose_library(device, peer_));
+Result<> Dialer::aim_at(const SocketAddress& peer, Device device) {
+  const rdma::Library* library = VERBENA_TRY(rdma::choose_library(device, peer));
   manager_ = VERBENA_TRY(rdma::Manager::open(*library));
+  peer_ = peer;
+  return {};
+}
+
+Result<> Dialer::turn_to(std::string_view address, Device device) {
+  return aim_at(VERBENA_TRY(rdma::resolve(address)).front(), device);
+}
+
+Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_control(const SocketAddress& peer,
+                                                                   Device device) {
+  VERBENA_TRY(aim_at(peer, device));
   opened_ = Clock::now();
   return open_channel(Purpose::kControl, nullptr);
 }
@@ -69,8 +79,8 @@ Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_channel(Purpose purpo
 
 Result<> Dialer::connect(Connection& connection, Purpose purpose, const Connection* control,
                          Time deadline) {
-  Result<> connected =
-      connection.connect(encode(Greeting{purpose, migration_}), waiter_, deadline, control);
+  Result<> connected = connection.connect(encode(Greeting{purpose, migration_, link_number_}),
+                                          waiter_, deadline, control);
   if (!connected && connected.error().code != ErrorCode::kRefused) return connected;
 
   const Result<Answer> answer = decode_answer(connection.answer());
@@ -93,6 +103,24 @@ std::optional<Answer> Dialer::ask(std::uint32_t attempt, const rdma::Waiter& wai
           ->connect(encode(Greeting{Purpose::kQuestion, migration_, attempt}), waiter, deadline);
   const Result<Answer> answer = decode_answer((*connection)->answer());
   return answer ? std::optional(*answer) : std::nullopt;
+}
+
+std::optional<Answer> Dialer::reopen(std::unique_ptr<Session>& session, const rdma::Waiter& waiter,
+                                     Time deadline) {
+  auto control = Connection::towards(*manager_, peer_, waiter, deadline).and_then([](auto made) {
+    return rdma::MessageChannel::create(std::move(made), nullptr);
+  });
+  if (!control) return std::nullopt;
+  Connection& connection = (*control)->connection();
+  const Result<> connected = connection.connect(
+      encode(Greeting{Purpose::kResume, migration_, ++link_number_}), waiter, deadline);
+  const Result<Answer> answer = decode_answer(connection.answer());
+  if (!answer || connected.has_value() != (answer == Answer::kAccepted)) return std::nullopt;
+  if (connected) {
+    session =
+        std::make_unique<Session>(*manager_, waiter_, std::move(*control), "receiver", timeout_);
+  }
+  return *answer;
 }
 
 }  // namespace verbena::migration

@@ -23,18 +23,26 @@ class Dialer {
   Result<> widen(Session& session, std::size_t lanes);
   // Asks, on a new connection, whether an attempt was committed. Nothing, if no answer came.
   std::optional<Answer> ask(std::uint32_t attempt, const rdma::Waiter& waiter, Time deadline);
+  // Tries to go on over a new link. With Answer::kAccepted, `session` is that link.
+  std::optional<Answer> reopen(std::unique_ptr<Session>& session, const rdma::Waiter& waiter,
+                               Time deadline);
+  // While there is no session: later tries go to this address.
+  Result<> turn_to(std::string_view address, Device device);
 
  private:
   // `control` is null for the control connection itself.
   Result<std::unique_ptr<rdma::MessageChannel>> open_channel(Greeting::Purpose purpose,
                                                              const rdma::Connection* control);
-  Result<std::unique_ptr<rdma::MessageChannel>> open_control(Device device);
+  Result<std::unique_ptr<rdma::MessageChannel>> open_control(const SocketAddress& peer,
+                                                             Device device);
+  Result<> aim_at(const SocketAddress& peer, Device device);
   Result<> connect(rdma::Connection& connection, Greeting::Purpose purpose,
                    const rdma::Connection* control, Time deadline);
 
   const rdma::Waiter& waiter_;
   const std::chrono::milliseconds timeout_;
   MigrationId migration_{};
+  std::uint32_t link_number_ = 0;
   SocketAddress peer_;
   std::unique_ptr<rdma::Manager> manager_;
   Time opened_;

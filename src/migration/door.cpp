@@ -56,8 +56,9 @@ Result<bool> hear(Caller& caller, std::chrono::milliseconds timeout) {
 Result<> Door::open(std::string_view address) {
   const auto listen_on = [&](const SocketAddress& local) -> Result<> {
     const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_.device, local));
-    manager_ = VERBENA_TRY(rdma::Manager::open(*library));
-    address_ = VERBENA_TRY(manager_->listen(local));
+    auto manager = VERBENA_TRY(rdma::Manager::open(*library));
+    address_ = VERBENA_TRY(manager->listen(local));
+    manager_ = std::move(manager);
     return {};
   };
   // Only a name's first address: were that taken, senders would reach whatever holds it.
@@ -131,7 +132,7 @@ Result<Caller> Door::admit(Visitor visitor) {
 std::optional<Door::Addition> Door::serve(const MigrationId& current) {
   while (std::optional<Visitor> visitor = next_visitor()) {
     if (visitor->greeting.migration == current && visitor->greeting.purpose != Purpose::kControl) {
-      return Addition{visitor->greeting.purpose,
+      return Addition{visitor->greeting,
                       rdma::Connection::adopt(*manager_, std::move(visitor->request))};
     }
     turn_away(std::move(visitor->request), Answer::kBusy, "a migration is under way");
@@ -145,16 +146,24 @@ std::optional<Door::Visitor> Door::next_visitor() {
     const Result<Greeting> greeting = decode_greeting(request->private_data);
     if (!greeting) {
       turn_away(std::move(*request), Answer::kOtherVersion, greeting.error().message);
-    } else if (greeting->purpose == Purpose::kQuestion) {
-      Record* record = find_record(greeting->migration);
-      const Answer answer = record != nullptr ? record->handover.handle_question(greeting->attempt)
-                                              : Answer::kUnknownMigration;
-      manager_->reject(std::move(*request), encode(answer));
+    } else if (const std::optional<Answer> answer = answer_to(*greeting)) {
+      manager_->reject(std::move(*request), encode(*answer));
     } else {
       return Visitor{*greeting, std::move(*request)};
     }
   }
   return std::nullopt;
+}
+
+// A source that comes back to a migration that is complete needs only to hear that.
+std::optional<Answer> Door::answer_to(const Greeting& greeting) {
+  Record* record = find_record(greeting.migration);
+  if (greeting.purpose == Purpose::kResume && record != nullptr && record->handover.is_complete()) {
+    return record->handover.handle_question(0);
+  }
+  if (greeting.purpose != Purpose::kQuestion) return std::nullopt;
+  return record != nullptr ? record->handover.handle_question(greeting.number)
+                           : Answer::kUnknownMigration;
 }
 
 DestinationHandover& Door::open_record(const MigrationId& migration) {

@@ -28,11 +28,12 @@ class Door {
  public:
   // A further connection of the migration in hand.
   struct Addition {
-    Greeting::Purpose purpose;
+    Greeting greeting;
     std::unique_ptr<rdma::Connection> connection;
   };
 
   explicit Door(Options options) : options_(std::move(options)) {}
+  // It may be opened again elsewhere, while it has no connection. A failure changes nothing.
   Result<> open(std::string_view address);
 
   [[nodiscard]] const Options& options() const { return options_; }
@@ -59,6 +60,7 @@ class Door {
   };
 
   std::optional<Visitor> next_visitor();
+  std::optional<Answer> answer_to(const Greeting& greeting);
   Record* find_record(const MigrationId& migration);
   Result<Caller> admit(Visitor visitor);
   std::optional<Caller> listen_to(std::deque<Caller>& callers);

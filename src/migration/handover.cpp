@@ -8,7 +8,6 @@ void SourceHandover::handle_paused() {
   if (state_ != State::kOwner) return;
   state_ = State::kOffering;
   ++attempt_;
-  deadline_ = Time::max();
 }
 
 bool SourceHandover::handle_ready(std::uint32_t attempt) {
@@ -19,40 +18,43 @@ bool SourceHandover::handle_ready(std::uint32_t attempt) {
 
 void SourceHandover::handle_answer(std::uint32_t attempt, Answer answer) {
   if (!is_waiting() || attempt != attempt_) return;
-  if (answer == Answer::kCommitted) state_ = State::kReleased;
-  if (answer == Answer::kNotCommitted) state_ = State::kOwner;
+  if (answer == Answer::kCommitted) state_ = State::kServing;
+  if (answer == Answer::kCompleted) state_ = State::kReleased;
+  if (answer == Answer::kNotCommitted && state_ != State::kServing) state_ = State::kOwner;
   // A restarted receiver cannot say what its predecessor did.
   if (answer == Answer::kUnknownMigration) state_ = State::kInDoubt;
 }
 
-void SourceHandover::handle_tick(Time now) {
-  if (is_waiting() && now >= deadline_) state_ = State::kInDoubt;
+void SourceHandover::handle_break() {
+  if (state_ == State::kOffering) state_ = State::kOwner;
+  if (state_ == State::kConfirming) state_ = State::kAsking;
 }
 
-void SourceHandover::stop_by(Time deadline, State meanwhile) {
-  if (state_ == State::kOffering) {
-    state_ = State::kOwner;
-  } else if (is_waiting()) {
-    state_ = meanwhile;
-    deadline_ = std::min(deadline_, deadline);
-  }
+void SourceHandover::give_up() {
+  handle_break();
+  if (is_waiting()) state_ = State::kInDoubt;
 }
 
 bool DestinationHandover::handle_loaded(std::uint32_t attempt) {
-  if (is_committed_ || attempt <= std::max(ready_, refused_)) return false;
+  if (is_committed() || attempt <= std::max(ready_, refused_)) return false;
   ready_ = attempt;
   return true;
 }
 
 bool DestinationHandover::handle_commit(std::uint32_t attempt) {
-  if (is_committed_ || attempt != ready_ || attempt <= refused_) return false;
-  is_committed_ = true;
+  if (is_committed() || attempt != ready_ || attempt <= refused_) return false;
+  stage_ = Stage::kCommitted;
   return true;
+}
+
+void DestinationHandover::handle_complete() {
+  if (stage_ == Stage::kCommitted) stage_ = Stage::kComplete;
 }
 
 Answer DestinationHandover::handle_question(std::uint32_t attempt) {
   answered_ = std::max(answered_, attempt);
-  if (is_committed_) return Answer::kCommitted;
+  if (is_complete()) stage_ = Stage::kTold;
+  if (is_committed()) return is_complete() ? Answer::kCompleted : Answer::kCommitted;
   refused_ = std::max(refused_, attempt);
   return Answer::kNotCommitted;
 }

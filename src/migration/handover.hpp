@@ -1,9 +1,8 @@
 #pragma once
 
-// Who owns the workload. Two copies never run, and the only copy is never dropped.
+// Who owns the workload. Two copies never run, and the only copy of a page is never dropped.
 // Neither machine does any I/O: events go in, and the driver acts on what comes out.
 
-#include <chrono>
 #include <cstdint>
 
 #include "migration/messages.hpp"
@@ -12,67 +11,62 @@ namespace verbena::migration {
 
 class SourceHandover {
  public:
-  using Time = std::chrono::steady_clock::time_point;
   enum class State {
     kOwner,       // The workload may run here.
     kOffering,    // It is paused, and still the source's.
     kConfirming,  // It is given up; the commit is sent, and the link is alive.
     kAsking,      // The link broke after that: reconnect and ask.
-    kReleased,    // It runs at the destination. Final.
-    kInDoubt,     // No answer came. Final; only an operator can tell.
+    kServing,     // It runs at the destination, which still needs pages from here.
+    kReleased,    // It runs there, whole. Final.
+    kInDoubt,     // The source gave up waiting. Final; only an operator can tell.
   };
-  // How long a cancel lets an outcome that is about to arrive still do so.
-  static constexpr std::chrono::seconds kCancelGrace{1};
-
-  explicit SourceHandover(std::chrono::milliseconds timeout) : timeout_(timeout) {}
 
   [[nodiscard]] State state() const { return state_; }
+  // Whether the workload is given up, and the outcome still to come.
   [[nodiscard]] bool is_waiting() const {
-    return state_ == State::kConfirming || state_ == State::kAsking;
+    return state_ >= State::kConfirming && state_ <= State::kServing;
   }
   [[nodiscard]] std::uint32_t attempt() const { return attempt_; }
-  // When `handle_tick` will give up waiting.
-  [[nodiscard]] Time deadline() const { return deadline_; }
 
   // The workload has been paused: a new attempt begins.
   void handle_paused();
   // True if the commit must now be sent.
   [[nodiscard]] bool handle_ready(std::uint32_t attempt);
-  // An answer to a question. A Confirm counts as kCommitted, and an Abort as kNotCommitted.
+  // An answer to a question, or the message that stands for it: Confirm, Complete or Abort.
   void handle_answer(std::uint32_t attempt, Answer answer);
   // The link broke or fell silent, or this end failed.
-  void handle_break(Time now) { stop_by(now + timeout_, State::kAsking); }
-  void handle_cancel(Time now) { stop_by(now + kCancelGrace, state_); }
-  void handle_tick(Time now);
+  void handle_break();
+  // The time to reconnect has run out.
+  void give_up();
 
  private:
-  void stop_by(Time deadline, State meanwhile);
-
-  std::chrono::milliseconds timeout_;
   State state_ = State::kOwner;
   std::uint32_t attempt_ = 0;
-  Time deadline_ = Time::max();
 };
 
 class DestinationHandover {
  public:
-  [[nodiscard]] bool is_committed() const { return is_committed_; }
-  // Whether the source may have given the workload up without learning what became of it.
-  [[nodiscard]] bool may_be_asked() const { return ready_ > answered_; }
-  // Whether the source has asked since the last attempt was loaded, and so has left the link.
-  [[nodiscard]] bool was_asked() const { return answered_ != 0 && answered_ >= ready_; }
+  [[nodiscard]] bool is_committed() const { return stage_ >= Stage::kCommitted; }
+  [[nodiscard]] bool is_complete() const { return stage_ >= Stage::kComplete; }
+  // Whether the source may have given the workload up without learning how it ended.
+  [[nodiscard]] bool may_be_asked() const {
+    return is_committed() ? stage_ == Stage::kComplete : ready_ > answered_;
+  }
 
-  // Memory and state of this attempt are in place. True if Ready must now be sent.
+  // The state of this attempt is loaded. True if Ready must now be sent.
   [[nodiscard]] bool handle_loaded(std::uint32_t attempt);
   // True, at most once, if the workload must now run.
   [[nodiscard]] bool handle_commit(std::uint32_t attempt);
-  // kCommitted or kNotCommitted; either holds for good.
+  // After the commit: every page is here.
+  void handle_complete();
+  // kNotCommitted holds for good, and kCommitted can only turn into kCompleted.
   [[nodiscard]] Answer handle_question(std::uint32_t attempt);
-  // Refuses the commit that may be on its way. Call it before sending Abort.
+  // Refuses the commit that may be on its way. Call it at a break, and before sending Abort.
   void give_up();
 
  private:
-  bool is_committed_ = false;
+  enum class Stage { kLoading, kCommitted, kComplete, kTold };
+  Stage stage_ = Stage::kLoading;
   // The latest attempt that was, in turn: declared ready, refused, and asked about.
   std::uint32_t ready_ = 0;
   std::uint32_t refused_ = 0;

@@ -1,47 +1,105 @@
 #include "migration/inflow.hpp"
 
-#include <sys/mman.h>
-
 #include "base/try.hpp"
-#include "memory/holes.hpp"
 
 namespace verbena::migration {
 namespace {
 
 using memory::PageRun;
 
-// Filling fresh memory is several times as fast in huge pages. The kernel may decline.
-void prefer_huge_pages(std::span<std::byte> memory) {
-  constexpr std::size_t kSmallestHugePage = 2 << 20;
-  if (memory.size() < kSmallestHugePage) return;
-  const std::size_t page = memory::page_size();
-  memory = memory.subspan(-reinterpret_cast<std::uintptr_t>(memory.data()) % page);
-  madvise(memory.data(), memory.size() / page * page, MADV_HUGEPAGE);
-}
+// Small enough to stay in the cache between the READ and the copy out.
+constexpr std::size_t kStagingSize = 512 << 10;
+
+// Pages are read straight into the region. For a file, or memory that the device will not
+// register, they pass through the lane's staging buffer.
+class DirectLane final : public Lane {
+ public:
+  DirectLane(std::span<const memory::Region> regions, std::deque<rdma::Chunks>& chunks,
+             rdma::Buffer staging)
+      : regions_(regions), chunks_(chunks), staging_(std::move(staging)) {}
+
+  Result<> land(const Offer& offer, rdma::Reader& reader) override {
+    for (const Extent& extent : offer.extents) {
+      VERBENA_TRY(extent.kind == Extent::Kind::kData ? fetch(extent, reader)
+                                                     : regions_[extent.region].clear(extent.pages));
+    }
+    return finish(reader);
+  }
+
+ private:
+  struct Staged {
+    const memory::Region* region;
+    std::uint64_t offset;
+    std::span<std::byte> bytes;
+  };
+
+  Result<> fetch(const Extent& extent, rdma::Reader& reader) {
+    const memory::Region& region = regions_[extent.region];
+    rdma::Chunks& chunks = chunks_[extent.region];
+    const memory::ByteRange whole = region.grid.bytes_of(extent.pages);
+    for (std::uint64_t at = whole.offset; at < whole.end();) {
+      const rdma::RemoteAddress source{extent.address + (at - whole.offset), extent.key};
+      std::span<std::byte> target;
+      std::uint32_t key = staging_.local_key();
+      if (const ibv_mr* mr =
+              region.is_file() ? nullptr : chunks.registration_at(&region.memory[at])) {
+        const std::span<std::byte> chunk = chunks.around(&region.memory[at]);
+        target = chunk.subspan(&region.memory[at] - chunk.data());
+        target = target.first(std::min(target.size(), whole.end() - at));
+        key = mr->lkey;
+      } else {
+        if (staging_used_ == kStagingSize) VERBENA_TRY(finish(reader));
+        target = stage(region, {at, whole.end() - at});
+      }
+      VERBENA_TRY(reader.read(target, key, source));
+      at += target.size();
+    }
+    return {};
+  }
+
+  // Finds space for the front of `wanted`.
+  std::span<std::byte> stage(const memory::Region& region, memory::ByteRange wanted) {
+    const std::span<std::byte> space = staging_.bytes().subspan(
+        staging_used_, std::min(wanted.size, kStagingSize - staging_used_));
+    staging_used_ += space.size();
+    staged_.push_back({&region, wanted.offset, space});
+    return space;
+  }
+
+  Result<> finish(rdma::Reader& reader) {
+    VERBENA_TRY(reader.finish());
+    for (const Staged& it : staged_) VERBENA_TRY(it.region->write(it.offset, it.bytes));
+    staged_.clear();
+    staging_used_ = 0;
+    return {};
+  }
+
+  const std::span<const memory::Region> regions_;
+  std::deque<rdma::Chunks>& chunks_;
+  const rdma::Buffer staging_;
+  std::vector<Staged> staged_;
+  std::size_t staging_used_ = 0;
+};
 
 }  // namespace
 
-Inflow::Inflow(Session& session, const rdma::Waiter& waiter, Meter& meter,
-               std::vector<memory::Region> regions, std::span<const DestinationRegion> places)
-    : session_(session),
-      meter_(meter),
-      regions_(std::move(regions)),
-      lanes_(*session.domain(), regions_, waiter) {
-  const memory::HoleFinder holes;
-  for (std::size_t i = 0; i < regions_.size(); ++i) {
-    const PageRun all = regions_[i].grid.all();
-    Pages& pages =
-        pages_.emplace_back(Pages{memory::PageSet(all.count), memory::PageSet(all.count)});
-    if (!places[i].zeroed) {
-      holes.find_data(regions_[i], all, [&](PageRun run) { pages.maybe_data.add(run); });
-    }
-    prefer_huge_pages(regions_[i].memory);
+Inflow::Inflow(Session& session, const rdma::Waiter& waiter, Meter& meter, Holdings& holdings)
+    : session_(session), meter_(meter), holdings_(holdings), lanes_(session, waiter) {
+  for (const memory::Region& region : holdings.regions()) {
+    chunks_.emplace_back(*session.domain(), region.memory, rdma::Access::kLocal);
   }
 }
 
 Result<> Inflow::start(bool pin_all, std::chrono::milliseconds timeout) {
-  for (const auto& connection : session_.lanes()) VERBENA_TRY(lanes_.start(*connection, timeout));
-  return pin_all ? lanes_.register_all() : Result<>();
+  const auto make_lane = [this]() -> Result<std::unique_ptr<Lane>> {
+    return std::make_unique<DirectLane>(
+        holdings_.regions(), chunks_,
+        VERBENA_TRY(rdma::Buffer::create(*session_.domain(), kStagingSize, rdma::Access::kLocal)));
+  };
+  VERBENA_TRY(lanes_.start(timeout, make_lane));
+  if (!pin_all) return {};
+  for (rdma::Chunks& chunks : chunks_) VERBENA_TRY(chunks.register_all());
+  return {};
 }
 
 Result<> Inflow::take(const Round& round) {
@@ -56,12 +114,10 @@ Result<> Inflow::take(const Offer& offer) {
     return violation("an offer out of turn");
   }
   Offer work{.number = offer.number};
+  std::vector<Extent> being_cleared;
   for (const Extent& extent : offer.extents) {
-    if (extent.region >= regions_.size() ||
-        extent.pages.end() > regions_[extent.region].grid.all().end()) {
-      return violation("an offer of pages outside the regions");
-    }
-    Pages& pages = pages_[extent.region];
+    VERBENA_TRY(check_within(holdings_.regions(), extent.region, extent.pages));
+    Holdings::Pages& pages = holdings_.pages(extent.region);
     pages.offered.add(extent.pages);
     if (extent.kind == Extent::Kind::kData) {
       pages.maybe_data.add(extent.pages);
@@ -69,33 +125,31 @@ Result<> Inflow::take(const Offer& offer) {
       continue;
     }
     pages.maybe_data.for_each_run(extent.pages, [&](PageRun stale) {
-      pages.maybe_data.remove(stale);
       work.extents.push_back(
-          {.kind = Extent::Kind::kZero, .region = extent.region, .pages = stale});
+          being_cleared.emplace_back(Extent{Extent::Kind::kZero, extent.region, stale}));
     });
   }
-  in_flight_[offer.number] = Tally::of(offer, regions_);
+  in_flight_[offer.number] = {Tally::of(offer, holdings_.regions()), std::move(being_cleared)};
   lanes_.submit(std::move(work));
   return {};
 }
 
+// Pages count as cleared only now, since the link may break before a lane gets to them.
 Result<> Inflow::acknowledge_landed() {
-  Result<std::vector<std::uint64_t>> landed = lanes_.take_landed();
-  if (!landed && landed.error().code == ErrorCode::kPeerFailed) {
-    return session_.lost(landed.error().message);
+  for (const std::uint64_t number : VERBENA_TRY(lanes_.acknowledge_landed())) {
+    const InFlight landed = std::move(in_flight_.extract(number).mapped());
+    for (const Extent& extent : landed.being_cleared) {
+      holdings_.pages(extent.region).maybe_data.remove(extent.pages);
+    }
+    meter_.landed(landed.tally);
   }
-  const Ack ack{VERBENA_TRY(std::move(landed))};
-  if (ack.offers.empty()) return {};
-  session_.send(ack);
-  for (const std::uint64_t number : ack.offers) meter_.landed(in_flight_.extract(number).mapped());
   return {};
 }
 
-bool Inflow::is_whole() const {
-  for (std::size_t i = 0; i < regions_.size(); ++i) {
-    if (!pages_[i].offered.contains(regions_[i].grid.all())) return false;
-  }
-  return true;
+std::uint64_t Inflow::payload_in_flight() const {
+  std::uint64_t payload = 0;
+  for (const auto& [number, offer] : in_flight_) payload += offer.tally.payload;
+  return payload;
 }
 
 }  // namespace verbena::migration

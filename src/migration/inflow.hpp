@@ -1,24 +1,22 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
-#include <span>
-#include <vector>
 
+#include "migration/holdings.hpp"
 #include "migration/lanes.hpp"
 #include "migration/meter.hpp"
 #include "migration/session.hpp"
-#include "verbena/destination.hpp"
+#include "rdma/chunks.hpp"
 
 namespace verbena::migration {
 
-// The destination's side of the data path: checks each offer, has the lanes fetch it, and
+// The destination's side of precopy, on one link: checks each offer, has the lanes fetch it, and
 // acknowledges it once it has landed. The migrating thread uses it.
 class Inflow {
  public:
-  // `places` runs parallel to `regions`.
-  Inflow(Session& session, const rdma::Waiter& waiter, Meter& meter,
-         std::vector<memory::Region> regions, std::span<const DestinationRegion> places);
+  Inflow(Session& session, const rdma::Waiter& waiter, Meter& meter, Holdings& holdings);
 
   // Once the session has its lanes.
   Result<> start(bool pin_all, std::chrono::milliseconds timeout);
@@ -27,22 +25,21 @@ class Inflow {
   Result<> acknowledge_landed();
 
   [[nodiscard]] bool is_idle() const { return in_flight_.empty(); }
-  // Whether every page has been offered at least once.
-  [[nodiscard]] bool is_whole() const;
+  [[nodiscard]] std::uint64_t payload_in_flight() const;
 
  private:
-  struct Pages {
-    memory::PageSet offered;
-    memory::PageSet maybe_data;  // The rest are known to read as zeros.
+  struct InFlight {
+    Tally tally;
+    std::vector<Extent> being_cleared;
   };
 
   Session& session_;
   Meter& meter_;
-  const std::vector<memory::Region> regions_;
-  std::vector<Pages> pages_;
+  Holdings& holdings_;
   bool has_round_ = false;
   std::uint64_t next_offer_ = 0;
-  std::map<std::uint64_t, Tally> in_flight_;
+  std::map<std::uint64_t, InFlight> in_flight_;
+  std::deque<rdma::Chunks> chunks_;  // One for each region.
   Lanes lanes_;
 };
 

@@ -3,26 +3,30 @@
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
-#include <span>
 #include <stop_token>
 #include <thread>
 #include <vector>
 
-#include "memory/region.hpp"
-#include "migration/messages.hpp"
-#include "rdma/chunks.hpp"
-#include "rdma/connection.hpp"
+#include "migration/session.hpp"
+#include "rdma/reader.hpp"
 
 namespace verbena::migration {
 
-// The threads that put offered pages in place, one for each lane's connection. Whichever is free
-// takes the next offer. The migrating thread makes every call, and is woken as offers land.
+// One thread's way of putting an offer's pages in place.
+class Lane {
+ public:
+  virtual ~Lane() = default;
+  virtual Result<> land(const Offer& offer, rdma::Reader& reader) = 0;
+};
+
+// The threads that land offers, one for each of the session's lanes. Whichever is free takes the
+// next offer. The migrating thread makes every call, and is woken as offers land.
 class Lanes {
  public:
-  Lanes(const rdma::Domain& domain, std::span<const memory::Region> regions,
-        const rdma::Waiter& owner);
+  Lanes(Session& session, const rdma::Waiter& owner) : session_(session), owner_(owner) {}
   Lanes(const Lanes&) = delete;
   Lanes& operator=(const Lanes&) = delete;
   ~Lanes();
@@ -30,22 +34,24 @@ class Lanes {
   // How many lanes suit this host.
   static std::uint8_t suitable_count();
 
-  Result<> register_all();
-  // The connection outlives the lanes.
-  Result<> start(rdma::Connection& connection, std::chrono::milliseconds timeout);
-  // Every extent must lie within its region. Those of zeros are cleared.
+  Result<> start(std::chrono::milliseconds timeout,
+                 const std::function<Result<std::unique_ptr<Lane>>()>& make_lane);
+  // Every extent must lie within its region.
   void submit(Offer offer);
-  // The numbers of the offers that have landed since the last call, or a lane's failure.
-  Result<std::vector<std::uint64_t>> take_landed();
+  // Tells the source which offers have landed since the last call, and returns their numbers; or
+  // a lane's failure.
+  Result<std::vector<std::uint64_t>> acknowledge_landed();
 
  private:
-  class Lane;
-  void work(Lane& lane);
+  struct Worker {
+    std::unique_ptr<rdma::Waiter> waiter;
+    rdma::Reader reader;
+    std::unique_ptr<Lane> lane;
+  };
+  void work(Worker& worker);
 
-  const rdma::Domain& domain_;
-  const std::span<const memory::Region> regions_;
+  Session& session_;
   const rdma::Waiter& owner_;
-  std::deque<rdma::Chunks> chunks_;  // One for each region.
 
   std::mutex mutex_;  // Guards the next three.
   std::deque<Offer> waiting_;
@@ -54,7 +60,7 @@ class Lanes {
   std::condition_variable_any has_work_;
 
   std::stop_source stop_;
-  std::vector<std::unique_ptr<Lane>> lanes_;
+  std::deque<Worker> workers_;
   std::vector<std::jthread> threads_;
 };
 

@@ -24,16 +24,24 @@ bool is_within_limits(const Regions& regions) {
 }
 
 bool is_within_limits(const Welcome& welcome) {
-  return welcome.lanes >= 1 && welcome.lanes <= kMaxLanes;
+  return welcome.lanes >= 1 && welcome.lanes <= kMaxLanes &&
+         welcome.obstacle.size() <= kMaxErrorText;
 }
 
-bool is_within_limits(const Offer& offer) {
-  return !offer.extents.empty() && offer.extents.size() <= kMaxExtents &&
-         std::ranges::all_of(offer.extents, [](const Extent& extent) {
-           return extent.pages.end() > extent.pages.first;  // Neither empty nor wrapping round.
-         });
+// Neither empty nor wrapping round.
+bool is_sound(const memory::PageRun& pages) { return pages.end() > pages.first; }
+
+template <class T>
+bool are_sound(const std::vector<T>& runs, std::size_t most) {
+  return !runs.empty() && runs.size() <= most && std::ranges::all_of(runs, is_sound, &T::pages);
 }
 
+bool is_within_limits(const Offer& offer) { return are_sound(offer.extents, kMaxExtents); }
+bool is_within_limits(const Keys& keys) { return are_sound(keys.extents, kMaxExtents); }
+bool is_within_limits(const Stale& stale) { return are_sound(stale.places, kMaxPlaces); }
+bool is_within_limits(const Request& request) { return is_sound(request.place.pages); }
+bool is_within_limits(const Hint& hint) { return is_sound(hint.place.pages); }
+bool is_within_limits(const Complete& complete) { return complete.faults.size() <= kMaxBuckets; }
 bool is_within_limits(const Ack& ack) { return ack.offers.size() <= kMaxOffersInFlight; }
 bool is_within_limits(const StatePart& part) { return part.bytes.size() <= kMaxStatePart; }
 bool is_within_limits(const Abort& abort) { return abort.text.size() <= kMaxErrorText; }

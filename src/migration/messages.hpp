@@ -14,7 +14,23 @@
 //                                    <-       Confirm
 //     Close                          ->
 //
-// "<=" is the return path. Either end may say Abort instead, except after its Commit or Confirm.
+// To end in postcopy instead:
+//
+//     Stale..., Switch               ->
+//                                    <-       Switched
+//     Round, Stale..., StatePart..., Finish ->
+//     Offer                          <=>      Request                  } from here on, for faults
+//                                    <-       Ready
+//     Commit                         ->
+//                                    <-       Confirm
+//     Keys...                        =>       READs on the return path, for faults
+//                                    <=       Hint
+//     Offer...                       <->      READs on the lanes; Ack...
+//                                    <-       Complete
+//     Close                          ->
+//
+// "=" is the return path. Either end may say Abort instead, except the source after its Commit.
+// After a break the source connects again, and the exchange goes on from Welcome.
 
 #include <array>
 #include <cstddef>
@@ -27,7 +43,7 @@
 #include <vector>
 
 #include "memory/pages.hpp"
-#include "verbena/error.hpp"
+#include "verbena/report.hpp"
 
 namespace verbena::migration {
 
@@ -40,9 +56,15 @@ constexpr std::uint32_t kMinPageSize = 4 << 10;
 constexpr std::uint32_t kMaxPageSize = 256 << 10;
 constexpr std::uint8_t kMaxLanes = 8;
 constexpr std::size_t kMaxOffersInFlight = 32;
+constexpr std::size_t kMaxRequests = 16;
+// Postcopy streams a region in stretches of this size. They are whole huge pages, so that two lanes
+// seldom work on the same one.
+constexpr std::uint64_t kStretch = 4 << 20;
 // These keep each message within a frame.
 constexpr std::size_t kMaxRegionsPerMessage = 32;
 constexpr std::size_t kMaxExtents = 128;
+constexpr std::size_t kMaxPlaces = 512;
+constexpr std::size_t kMaxBuckets = 512;
 constexpr std::size_t kMaxStatePart = 16000;
 constexpr std::size_t kMaxErrorText = 1000;
 
@@ -56,11 +78,12 @@ using MigrationId = std::array<std::uint64_t, 2>;
 
 // The private data of a connection request.
 struct Greeting {
-  enum class Purpose : std::uint8_t { kControl = 1, kReturnPath, kLane, kQuestion, kEnd };
+  enum class Purpose : std::uint8_t { kControl = 1, kReturnPath, kLane, kQuestion, kResume, kEnd };
   Purpose purpose = Purpose::kControl;
   MigrationId migration{};
-  std::uint32_t attempt = 0;  // For kQuestion: was this attempt committed?
-  VERBENA_FIELDS(purpose, migration[0], migration[1], attempt)
+  // For kQuestion, the attempt; else the link, which is 0 at first and grows with each kResume.
+  std::uint32_t number = 0;
+  VERBENA_FIELDS(purpose, migration[0], migration[1], number)
 };
 
 // The private data of an acceptance or a rejection. A question is answered by rejecting it.
@@ -69,23 +92,27 @@ enum class Answer : std::uint8_t {
   kOtherVersion,
   kBusy,
   kUnknownMigration,
-  kCommitted,
+  kCommitted,  // The workload runs at the destination, which still lacks pages.
   kNotCommitted,
+  kCompleted,
   kEnd
 };
 
 struct Hello {
+  enum class Postcopy : std::uint8_t { kNever = 1, kIfNeeded, kAtOnce, kEnd };
   std::uint32_t page_size = 0;
   std::uint32_t region_count = 0;
   bool pin_all = false;
-  VERBENA_FIELDS(page_size, region_count, pin_all)
+  Postcopy postcopy = Postcopy::kNever;
+  VERBENA_FIELDS(page_size, region_count, pin_all, postcopy)
 };
 
 struct RegionEntry {
   std::string name;
   std::uint64_t size = 0;
   std::uint32_t skew = 0;  // As in memory::PageGrid.
-  VERBENA_FIELDS(name, size, skew)
+  std::uint32_t granule_pages = 1;
+  VERBENA_FIELDS(name, size, skew, granule_pages)
 };
 
 struct Regions {
@@ -96,7 +123,9 @@ struct Regions {
 struct Welcome {
   std::uint8_t lanes = 0;
   bool pin_all = false;
-  VERBENA_FIELDS(lanes, pin_all)
+  bool allows_postcopy = false;
+  std::string obstacle;  // Why not, if the source would have liked to.
+  VERBENA_FIELDS(lanes, pin_all, allows_postcopy, obstacle)
 };
 
 // Sent only when every earlier offer is acknowledged, so an old copy never lands after a new one.
@@ -166,11 +195,64 @@ struct Abort {
   VERBENA_FIELDS(reason, text)
 };
 
+struct Place {
+  std::uint32_t region = 0;
+  memory::PageRun pages;
+  VERBENA_FIELDS(region, pages.first, pages.count)
+};
+
+// The destination's copies of these pages are out of date.
+struct Stale {
+  std::vector<Place> places;
+  VERBENA_FIELDS(places)
+};
+
+struct Switch {
+  VERBENA_FIELDS()
+};
+
+struct Switched {
+  VERBENA_FIELDS()
+};
+
+// Where pages can be read for as long as this link lasts.
+struct Keys {
+  std::vector<Extent> extents;
+  VERBENA_FIELDS(extents)
+};
+
+// A thread waits for this page, or hugetlb page.
+struct Request {
+  Place place;
+  VERBENA_FIELDS(place)
+};
+
+// A thread has waited for this page, and its neighbours may be next.
+struct Hint {
+  Place place;
+  VERBENA_FIELDS(place)
+};
+
+// Every page is in place. Only the destination knows which of them it had to read.
+struct Complete {
+  struct Bucket {
+    std::uint64_t below_nanoseconds = 0;
+    std::uint64_t count = 0;
+    VERBENA_FIELDS(below_nanoseconds, count)
+  };
+  PageCounts pages;
+  std::uint64_t payload = 0;
+  std::uint64_t blocked_nanoseconds = 0;
+  std::vector<Bucket> faults;
+  VERBENA_FIELDS(pages.normal, pages.zero, pages.requested, payload, blocked_nanoseconds, faults)
+};
+
 #undef VERBENA_FIELDS
 
 // A message's first byte is its place in this list, counted from 1.
-using Message = std::variant<Hello, Regions, Welcome, Round, Offer, Ack, StatePart, Finish, Ready,
-                             Commit, Confirm, Close, Abort>;
+using Message =
+    std::variant<Hello, Regions, Welcome, Round, Offer, Ack, StatePart, Finish, Ready, Commit,
+                 Confirm, Close, Abort, Stale, Switch, Switched, Keys, Request, Hint, Complete>;
 
 std::vector<std::byte> encode(const Message& message);
 // Checks the form and the limits above; not whether the message fits the migration.

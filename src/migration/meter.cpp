@@ -28,9 +28,27 @@ void Meter::connected(const rdma::Connection& connection, Time when) {
   connected_ = when;
   report_.device = connection.domain()->device().name;
   report_.link = connection.link();
-  if (options_.device == Device::kAuto && options_.on_notice) {
-    options_.on_notice(fmt::format("using device {}, {} link", report_.device, report_.link));
+  if (options_.device == Device::kAuto) {
+    notice(fmt::format("using device {}, {} link", report_.device, report_.link));
   }
+}
+
+void Meter::notice(const std::string& text) const {
+  if (options_.on_notice) options_.on_notice(text);
+}
+
+void Meter::link_broke(const Error& cause) const {
+  notice(printable(cause.message.substr(0, cause.message.find("; check"))) + "; reconnecting");
+}
+
+void Meter::link_restored() {
+  ++report_.reconnections;
+  notice("the link is back");
+}
+
+std::optional<std::string> Meter::report_outage(const Error& cause) const {
+  if (!options_.on_outage) return std::nullopt;
+  return options_.on_outage({{cause.code, printable(cause.message)}, report_.pages.missing});
 }
 
 void Meter::begin_round(const Round& round) {
@@ -49,14 +67,16 @@ void Meter::begin_round(const Round& round) {
 void Meter::landed(const Tally& offer) {
   if (!std::exchange(is_round_counted_, true)) ++report_.rounds;
   report_.pages.normal += offer.pages.normal;
+  has_advanced_ = true;
   report_.pages.zero += offer.pages.zero;
+  report_.pages.requested += offer.pages.requested;
   report_.bytes.payload += offer.payload;
   covered_ += offer.covered;
   progress_.round_done = std::min(progress_.round_size, progress_.round_done + offer.covered);
 }
 
 Time Meter::show_progress() {
-  if (!options_.on_progress || !first_round_ || paused_) return Time::max();
+  if (!options_.on_progress || !first_round_ || (paused_ && !postcopy_)) return Time::max();
   const Time now = Clock::now();
   if (now < shown_.when + kProgressInterval) return shown_.when + kProgressInterval;
 
@@ -79,16 +99,50 @@ Time Meter::show_progress() {
 
 void Meter::paused() { paused_ = Clock::now(); }
 
+void Meter::begin_postcopy(std::uint64_t size) {
+  if (postcopy_) {
+    progress_.round_size = progress_.round_done + size;
+    return;
+  }
+  postcopy_ = Clock::now();
+  report_.mode = Mode::kPostcopy;
+  begin_round({.size = size});
+  progress_.is_postcopy = true;
+}
+
+Complete Meter::postcopy_summary() const {
+  const auto count_of = [](auto time) { return static_cast<std::uint64_t>(time.count()); };
+  Complete summary{report_.pages, report_.bytes.payload, count_of(report_.faults.blocked)};
+  for (const Faults::Bucket& bucket : report_.faults.histogram) {
+    summary.faults.push_back({count_of(bucket.below), bucket.count});
+  }
+  return summary;
+}
+
+void Meter::take_postcopy_summary(const Complete& summary) {
+  const auto time_of = [](std::uint64_t count) {
+    return std::chrono::nanoseconds(count & INT64_MAX);
+  };
+  report_.pages = summary.pages;
+  report_.bytes.payload = summary.payload;
+  report_.faults.blocked = time_of(summary.blocked_nanoseconds);
+  for (const Complete::Bucket& bucket : summary.faults) {
+    report_.faults.histogram.push_back({time_of(bucket.below_nanoseconds), bucket.count});
+  }
+}
+
 void Meter::stop() {
   if (!stopped_) stopped_ = Clock::now();
 }
 
 Report Meter::conclude(Status status, const Result<>& outcome) {
   stop();
-  const Time pause = paused_.value_or(*stopped_);
-  const Time first_round = first_round_.value_or(pause);
+  const Time postcopy = postcopy_.value_or(*stopped_);
+  const Time pause = paused_.value_or(postcopy);
+  const Time first_round = std::min(first_round_.value_or(pause), pause);
   const Time start = connected_.value_or(first_round);
-  report_.phases = {first_round - start, pause - first_round, *stopped_ - pause};
+  report_.phases = {first_round - start, pause - first_round, postcopy - pause,
+                    *stopped_ - postcopy};
   report_.total = *stopped_ - start;
   report_.status = status;
   if (status != Status::kCompleted) {

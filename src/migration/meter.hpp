@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "memory/region.hpp"
 #include "migration/session.hpp"
@@ -32,9 +33,22 @@ class Meter {
   Time show_progress();
 
   void paused();
+  void resumed() { paused_.reset(); }
+  // Again after each break, with the bytes that are still missing.
+  void begin_postcopy(std::uint64_t size);
+  [[nodiscard]] Complete postcopy_summary() const;
+  void take_postcopy_summary(const Complete& summary);
   [[nodiscard]] Clock::duration time_paused() const { return Clock::now() - paused_.value(); }
   // Ends the last phase; only the first call counts.
   void stop();
+
+  // These tell the application.
+  void notice(const std::string& text) const;
+  void link_broke(const Error& cause) const;
+  void link_restored();
+  [[nodiscard]] std::optional<std::string> report_outage(const Error& cause) const;
+  // Whether any page has landed since the last call.
+  bool take_advance() { return std::exchange(has_advanced_, false); }
 
   [[nodiscard]] Report conclude(Status status, const Result<>& outcome);
 
@@ -44,7 +58,9 @@ class Meter {
   std::optional<Time> connected_;
   std::optional<Time> first_round_;
   std::optional<Time> paused_;
+  std::optional<Time> postcopy_;
   std::optional<Time> stopped_;
+  bool has_advanced_ = false;
 
   Progress progress_;
   bool is_round_counted_ = false;

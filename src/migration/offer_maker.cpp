@@ -17,15 +17,22 @@ constexpr std::uint64_t kMostExamined = 64 << 20;
 // Looking at the first bytes of each page is all cache misses, so they are overlapped.
 constexpr std::uint64_t kPrefetchPages = 8;
 
+// Under a bandwidth limit, offers are small enough to leave this often.
+constexpr std::uint64_t kOffersPerSecond = 100;
+
 static_assert(kSlotSize >= kMaxPageSize);
+
+// An offer carries at least one page all the same.
+std::uint64_t largest_payload(std::uint64_t max_bandwidth) {
+  if (max_bandwidth == 0) return kStretch;
+  return std::clamp<std::uint64_t>(max_bandwidth / kOffersPerSecond, 1, kStretch);
+}
 
 }  // namespace
 
 OfferMaker::OfferMaker(const rdma::Domain& domain, std::span<const memory::Region> regions,
-                       std::uint64_t largest_payload)
-    : domain_(domain),
-      regions_(regions),
-      largest_payload_(std::max<std::uint64_t>(largest_payload, 1)) {
+                       std::uint64_t max_bandwidth)
+    : domain_(domain), regions_(regions), largest_payload_(largest_payload(max_bandwidth)) {
   for (const memory::Region& region : regions) {
     chunks_.emplace_back(domain, region.memory, rdma::Access::kRemoteRead);
   }
@@ -86,14 +93,27 @@ Result<std::uint64_t> OfferMaker::add_data(std::uint32_t index, PageRun pages,
   if (region.is_file() || (pins && !is_first_round_)) return add_staged(index, pages);
 
   const std::byte* start = region.bytes_of(pages).data();
-  const std::span<std::byte> bytes = chunks_[index].around(start);
-  const PageRun chunk = region.grid.pages_touching(
-      {static_cast<std::uint64_t>(bytes.data() - region.memory.data()), bytes.size()});
+  const PageRun chunk = chunk_around(index, pages.first);
   pages = pages.within(chunk);
   const bool would_fill_holes = pins && !pin_all_ && !data.contains(chunk);
   const ibv_mr* registration = would_fill_holes ? nullptr : chunks_[index].registration_at(start);
   if (registration == nullptr) return add_staged(index, pages);
   return add_readable(index, pages, region.bytes_of(pages), registration->rkey);
+}
+
+PageRun OfferMaker::chunk_around(std::uint32_t index, std::uint64_t page) const {
+  const memory::Region& region = regions_[index];
+  const std::span<std::byte> bytes = chunks_[index].around(region.bytes_of({page, 1}).data());
+  return region.grid.pages_touching(
+      {static_cast<std::uint64_t>(bytes.data() - region.memory.data()), bytes.size()});
+}
+
+std::optional<Extent> OfferMaker::key_for(std::uint32_t region, PageRun chunk) {
+  const std::byte* start = regions_[region].bytes_of(chunk).data();
+  const ibv_mr* registration = chunks_[region].registration_at(start);
+  if (registration == nullptr) return std::nullopt;
+  return Extent{Extent::Kind::kData, region, chunk, reinterpret_cast<std::uintptr_t>(start),
+                registration->rkey};
 }
 
 Result<std::uint64_t> OfferMaker::add_staged(std::uint32_t index, PageRun pages) {
@@ -149,7 +169,7 @@ void OfferMaker::append(const Extent& extent) {
 }
 
 Offer OfferMaker::take() {
-  in_flight_[offer_.number] = {Tally::of(offer_, regions_), std::exchange(slot_, {})};
+  in_flight_[offer_.number] = {offer_, std::exchange(slot_, {})};
   payload_ = examined_ = slot_used_ = 0;
   return std::exchange(offer_, {.number = offer_.number + 1});
 }
@@ -158,7 +178,20 @@ Result<Tally> OfferMaker::acknowledge(std::uint64_t number) {
   const auto entry = in_flight_.extract(number);
   if (entry.empty()) return violation("an acknowledgement of no offer");
   if (!entry.mapped().slot.empty()) free_slots_.push_back(entry.mapped().slot);
-  return entry.mapped().tally;
+  return Tally::of(entry.mapped().offer, regions_);
+}
+
+std::uint64_t OfferMaker::take_back(memory::Tracker& tracker) const {
+  const auto make_dirty = [&tracker](const Offer& offer) {
+    for (const Extent& extent : offer.extents) tracker.dirty(extent.region).add(extent.pages);
+  };
+  make_dirty(offer_);
+  std::uint64_t payload = 0;
+  for (const auto& [number, sent] : in_flight_) {
+    make_dirty(sent.offer);
+    payload += Tally::of(sent.offer, regions_).payload;
+  }
+  return payload;
 }
 
 }  // namespace verbena::migration

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "memory/region.hpp"
+#include "memory/tracker.hpp"
 #include "migration/messages.hpp"
 #include "migration/meter.hpp"
 #include "rdma/chunks.hpp"
@@ -20,9 +21,8 @@ namespace verbena::migration {
 // otherwise copied to a small staging area. The migrating thread uses it.
 class OfferMaker {
  public:
-  // An offer carries at most `largest_payload` bytes, or one page if that is more.
   OfferMaker(const rdma::Domain& domain, std::span<const memory::Region> regions,
-             std::uint64_t largest_payload);
+             std::uint64_t max_bandwidth);
 
   // Call it once writes are watched: a page discarded before that would be pinned and stale.
   Result<> prepare(bool pin_all);
@@ -40,10 +40,18 @@ class OfferMaker {
 
   Result<Tally> acknowledge(std::uint64_t number);
   [[nodiscard]] bool is_idle() const { return in_flight_.empty(); }
+  [[nodiscard]] std::size_t in_flight() const { return in_flight_.size(); }
+  // The link has broken: makes dirty again what was not acknowledged, and returns its payload.
+  std::uint64_t take_back(memory::Tracker& tracker) const;
+
+  // For memory that no longer changes: the pages that are registered along with `page`, and where
+  // they can be read, if the device takes them.
+  [[nodiscard]] memory::PageRun chunk_around(std::uint32_t region, std::uint64_t page) const;
+  std::optional<Extent> key_for(std::uint32_t region, memory::PageRun chunk);
 
  private:
   struct InFlight {
-    Tally tally;
+    Offer offer;
     std::span<std::byte> slot;
   };
 

@@ -5,21 +5,8 @@
 #include "base/try.hpp"
 
 namespace verbena::migration {
-namespace {
 
 using memory::PageRun;
-
-// Whole huge pages, so that two lanes seldom fault on the same one.
-constexpr std::uint64_t kLargestOffer = 4 << 20;
-// Under a bandwidth limit, offers are small enough to leave this often.
-constexpr std::uint64_t kOffersPerSecond = 100;
-
-std::uint64_t largest_offer(std::uint64_t max_bandwidth) {
-  return max_bandwidth == 0 ? kLargestOffer
-                            : std::min(kLargestOffer, max_bandwidth / kOffersPerSecond);
-}
-
-}  // namespace
 
 Outflow::Outflow(Session& session, const rdma::Waiter& waiter, Meter& meter,
                  memory::Tracker& tracker, std::span<const memory::Region> regions,
@@ -28,7 +15,7 @@ Outflow::Outflow(Session& session, const rdma::Waiter& waiter, Meter& meter,
       waiter_(waiter),
       meter_(meter),
       tracker_(tracker),
-      offers_(*session.domain(), regions, largest_offer(max_bandwidth)),
+      offers_(*session.domain(), regions, max_bandwidth),
       pacer_(max_bandwidth) {}
 
 void Outflow::begin_round(const Round& round) {
@@ -40,10 +27,11 @@ Result<> Outflow::offer(std::uint32_t region, PageRun part) {
   memory::PageSet& dirty = tracker_.dirty(region);
   for (PageRun run = dirty.first_run(part); !run.empty(); run = dirty.first_run(part)) {
     part = PageRun::between(run.end(), part.end());
-    dirty.remove(run);
     while (!run.empty()) {
       if (offers_.is_empty()) VERBENA_TRY(wait_for([&] { return offers_.has_room(); }));
+      const std::uint64_t first = run.first;
       VERBENA_TRY(offers_.add(region, run, tracker_.data(region)));
+      dirty.remove(PageRun::between(first, run.first));
       if (offers_.is_full()) VERBENA_TRY(flush());
     }
   }
@@ -64,23 +52,20 @@ Result<> Outflow::end_round() {
   return wait_for([&] { return offers_.is_idle(); });
 }
 
-Result<> Outflow::send_state(std::span<const std::byte> state) {
-  while (!state.empty()) {
-    const std::span<const std::byte> part = state.first(std::min(state.size(), kMaxStatePart));
-    VERBENA_TRY(wait_for([&] { return session_.backlog() < rdma::MessageChannel::kWindow; }));
-    VERBENA_TRY(sleep_until(pacer_.schedule(part.size(), Clock::now())));
-    session_.send(StatePart{{part.begin(), part.end()}});
-    state = state.subspan(part.size());
-  }
+Result<> Outflow::send(const Message& message) {
+  VERBENA_TRY(wait_for([&] { return session_.backlog() < rdma::MessageChannel::kWindow; }));
+  session_.send(message);
   return {};
 }
 
-Result<std::optional<Message>> Outflow::receive(Time until) {
-  while (true) {
-    const bool is_last_look = Clock::now() >= until;
-    std::optional<Message> message = VERBENA_TRY(step(until));
-    if (message || is_last_look) return message;
+Result<> Outflow::send_state(std::span<const std::byte> state) {
+  while (!state.empty()) {
+    const std::span<const std::byte> part = state.first(std::min(state.size(), kMaxStatePart));
+    VERBENA_TRY(sleep_until(pacer_.schedule(part.size(), Clock::now())));
+    VERBENA_TRY(send(StatePart{{part.begin(), part.end()}}));
+    state = state.subspan(part.size());
   }
+  return {};
 }
 
 Result<> Outflow::sleep_until(Time time) {

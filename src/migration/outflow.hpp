@@ -31,14 +31,17 @@ class Outflow {
   Result<> flush();
   // Returns once every page that was offered has landed.
   Result<> end_round();
+  // Waits while too many messages lack credit.
+  Result<> send(const Message& message);
   Result<> send_state(std::span<const std::byte> state);
 
-  // The next message that is not an acknowledgement; nothing if none has come by `until`.
-  Result<std::optional<Message>> receive(Time until = Time::max());
+  // Takes an acknowledgement, or returns any other message, or sleeps until `until` at most.
+  Result<std::optional<Message>> step(Time until);
   Result<> sleep_until(Time time);
+  // The link has broken. Returns the payload that was in flight.
+  std::uint64_t take_back() { return offers_.take_back(tracker_); }
 
  private:
-  Result<std::optional<Message>> step(Time until);
   Result<> wait_for(const std::function<bool()>& is_done, Time check_at = Time::max());
 
   Session& session_;

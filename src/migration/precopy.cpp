@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/try.hpp"
+#include "migration/guarded.hpp"
 #include "migration/text.hpp"
 
 namespace verbena::migration {
@@ -17,37 +18,44 @@ constexpr std::chrono::milliseconds kDirtyRateSample(20);
 
 }  // namespace
 
-Precopy::Precopy(Outflow& outflow, memory::Tracker& tracker,
-                 std::span<const memory::Region> regions, Meter& meter, const SendOptions& options)
-    : outflow_(outflow),
-      tracker_(tracker),
+Precopy::Precopy(memory::Tracker& tracker, std::span<const memory::Region> regions, Meter& meter,
+                 const Source& source, const SendOptions& options)
+    : tracker_(tracker),
       regions_(regions),
       meter_(meter),
+      source_(source),
       options_(options),
       convergence_(options) {}
 
-Result<> Precopy::converge() {
+Result<bool> Precopy::converge(Outflow& outflow, bool may_switch) {
+  convergence_.start({.throttle = source_.throttle != nullptr, .postcopy = may_switch});
+  left_by_last_round_ = 0;
   Result<Verdict> verdict = Verdict::kAnotherRound;
-  while (verdict == Verdict::kAnotherRound) {
-    outflow_.set_deadline(convergence_.deadline());
-    verdict = run_round();
+  while (verdict == Verdict::kAnotherRound || verdict == Verdict::kThrottle) {
+    if (verdict == Verdict::kThrottle) source_.throttle(convergence_.share());
+    outflow.set_deadline(convergence_.deadline());
+    verdict = run_round(outflow);
   }
-  outflow_.set_deadline(Time::max());
-  if (verdict == Verdict::kPause) return {};
+  outflow.set_deadline(Time::max());
+  if (verdict == Verdict::kPause || verdict == Verdict::kSwitch) return verdict == Verdict::kPause;
   if (!verdict && verdict.error().code != ErrorCode::kNotConverging) {
     return tl::unexpected(verdict.error());
   }
-  return tl::unexpected(VERBENA_TRY(explain_divergence()));
+  return tl::unexpected(VERBENA_TRY(explain_divergence(outflow)));
 }
 
-Result<Verdict> Precopy::run_round() {
+void Precopy::lift_throttle() {
+  if (convergence_.share() < 1) call_resume([this] { source_.throttle(1); }, options_);
+}
+
+Result<Verdict> Precopy::run_round(Outflow& outflow) {
   const Time start = Clock::now();
   const std::uint64_t payload_before = meter_.report().bytes.payload;
-  outflow_.begin_round(next_round(false));
+  outflow.begin_round(next_round(false));
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
-    VERBENA_TRY(outflow_.offer(region, regions_[region].grid.all()));
+    VERBENA_TRY(outflow.offer(region, regions_[region].grid.all()));
   }
-  VERBENA_TRY(outflow_.end_round());
+  VERBENA_TRY(outflow.end_round());
   if (!tracker_.expects_writes()) return Verdict::kPause;
 
   const Time landed = Clock::now();
@@ -60,31 +68,32 @@ Result<Verdict> Precopy::run_round() {
   return convergence_.handle_round({moved, left_by_last_round_, landed - start, now - landed}, now);
 }
 
-Result<> Precopy::offer_rest() {
-  outflow_.begin_round(next_round(true));
+Result<> Precopy::offer_rest(Outflow& outflow) {
+  outflow.begin_round(next_round(true));
   VERBENA_TRY(tracker_.begin_last());
   if (!tracker_.expects_writes()) return {};
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
     const memory::PageGrid& grid = regions_[region].grid;
     for (PageRun part{0, kScanPart / grid.page_size}; part.first < grid.all().end();
          part.first = part.end()) {
-      if (part.first != 0) VERBENA_TRY(outflow_.flush());
+      if (part.first != 0) VERBENA_TRY(outflow.flush());
       VERBENA_TRY(tracker_.collect_last(region, part.within(grid.all())));
-      VERBENA_TRY(outflow_.offer(region, part.within(grid.all())));
+      VERBENA_TRY(outflow.offer(region, part.within(grid.all())));
     }
   }
-  return outflow_.flush();
+  return outflow.flush();
 }
 
 // A long round hides the dirty rate, since a page counts once however often it is written. So a
 // short sample is taken.
-Result<Error> Precopy::explain_divergence() {
+Result<Error> Precopy::explain_divergence(Outflow& outflow) {
   VERBENA_TRY(tracker_.collect());
   const Time start = Clock::now();
   for (std::size_t region = 0; region < regions_.size(); ++region) {
     tracker_.dirty(region).remove(regions_[region].grid.all());
   }
-  VERBENA_TRY(outflow_.sleep_until(start + kDirtyRateSample));
+  // What was dirty is forgotten now, so a broken link must not lead to another try.
+  std::ignore = outflow.sleep_until(start + kDirtyRateSample);
   VERBENA_TRY(tracker_.collect());
   const double sampled =
       static_cast<double>(dirty_data_bytes()) / Seconds(Clock::now() - start).count();
@@ -92,7 +101,7 @@ Result<Error> Precopy::explain_divergence() {
       ErrorCode::kNotConverging,
       fmt::format("not converging after {}: the dirty rate is at least {}/s and the bandwidth "
                   "{}/s, so the pause would take {}, not {}; slow the workload, or allow more "
-                  "downtime or bandwidth",
+                  "downtime, more bandwidth or postcopy",
                   duration_text(options_.timeout),
                   size_text(std::max(sampled, convergence_.dirty_rate())),
                   size_text(convergence_.bandwidth()), duration_text(convergence_.expected_pause()),

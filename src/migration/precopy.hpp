@@ -10,25 +10,27 @@ namespace verbena::migration {
 // The rounds of a migration, as the source runs them.
 class Precopy {
  public:
-  Precopy(Outflow& outflow, memory::Tracker& tracker, std::span<const memory::Region> regions,
-          Meter& meter, const SendOptions& options);
+  Precopy(memory::Tracker& tracker, std::span<const memory::Region> regions, Meter& meter,
+          const Source& source, const SendOptions& options);
 
-  // Runs rounds beside the workload, and returns when it is time to pause it.
-  Result<> converge();
+  // Runs rounds beside the workload. True when it is time to pause it, and false when it is time
+  // for postcopy.
+  Result<bool> converge(Outflow& outflow, bool may_switch);
   // With the workload paused: offers the rest, and does not wait for it to land.
-  Result<> offer_rest();
+  Result<> offer_rest(Outflow& outflow);
+  void lift_throttle();
 
  private:
-  Result<Convergence::Verdict> run_round();
-  Result<Error> explain_divergence();
+  Result<Convergence::Verdict> run_round(Outflow& outflow);
+  Result<Error> explain_divergence(Outflow& outflow);
   [[nodiscard]] std::uint64_t dirty_bytes() const;
   [[nodiscard]] std::uint64_t dirty_data_bytes() const;
   [[nodiscard]] Round next_round(bool is_paused) const;
 
-  Outflow& outflow_;
   memory::Tracker& tracker_;
   const std::span<const memory::Region> regions_;
   Meter& meter_;
+  const Source& source_;
   const SendOptions& options_;
   Convergence convergence_;
   std::uint64_t left_by_last_round_ = 0;

@@ -1,21 +1,21 @@
 // The destination's side of a migration, from the sender's arrival to the outcome.
 
+#include <future>
+
 #include <fmt/format.h>
 
 #include "base/try.hpp"
 #include "migration/arguments.hpp"
-#include "migration/door.hpp"
+#include "migration/backfill.hpp"
 #include "migration/guarded.hpp"
 #include "migration/inflow.hpp"
-#include "rdma/reader.hpp"
+#include "migration/pager.hpp"
+#include "migration/reception.hpp"
 #include "verbena/destination.hpp"
 
 namespace verbena {
 namespace migration {
 namespace {
-
-// With the workload running here, a source in doubt is only untidy: it is not waited for long.
-constexpr std::chrono::milliseconds kLingerAfterCommit(2000);
 
 class Arrival {
  public:
@@ -23,206 +23,289 @@ class Arrival {
 
   Report run() {
     Result<> outcome = guarded([&] { return migrate(); });
-    const bool is_committed = handover_ != nullptr && handover_->is_committed();
     meter_.stop();
-    if (session_ && handover_ != nullptr) {
-      if (!is_committed) {
-        handover_->give_up();
-        outcome = tl::unexpected(session_->fail_with(outcome.error(), abort_reason_));
-      }
-      std::ignore = guarded([&] { return linger(); });
-      meter_.report().bytes.control = session_->bytes_carried();
+    if (!link_) return meter_.conclude(Status::kFailed, outcome);
+
+    const DestinationHandover& handover = link_->handover();
+    if (!handover.is_complete()) {
+      outcome = tl::unexpected(link_->fail_with(outcome.error(), abort_reason_));
     }
-    return meter_.conclude(is_committed ? Status::kCompleted : Status::kFailed, outcome);
+    leave_link();
+    Status status = handover.is_complete() ? Status::kCompleted : Status::kFailed;
+    if (handover.is_committed() && !handover.is_complete()) {
+      status = Status::kIncomplete;
+      arrivals_->placer().abandon();
+      outcome.error().message = fmt::format(
+          "the source is lost, with {} pages missing that only it has ({}); the workload cannot go "
+          "on here",
+          meter_.report().pages.missing, outcome.error().message);
+    }
+    link_->linger();
+    return meter_.conclude(status, outcome);
   }
 
  private:
+  // What the source has sent for one attempt.
+  struct Attempt {
+    bool has_switched = false;
+    bool is_paused = false;
+    std::vector<std::byte> state;
+    std::optional<Finish> finish;
+  };
+
   Result<> migrate() {
+    VERBENA_TRY(meet_sender());
+    VERBENA_TRY(across_breaks([this] { return reach_commit(); }));
+    if (!attempt_.has_switched) {
+      link_->handover().handle_complete();
+      meter_.report().downtime = resume(options_);
+      meter_.stop();
+      link_->session().send_last(Confirm{attempt_.finish->attempt});
+      return {};
+    }
+    // From here on an Abort must not pass for a refusal of the commit, so this goes first. And the
+    // hook may wait for pages, so another thread sees to them.
+    link_->session().send(Confirm{attempt_.finish->attempt});
+    meter_.begin_postcopy(arrivals_->placer().missing_pages() * memory::page_size());
+    auto rest = std::async(std::launch::async, [this] {
+      return guarded([&] { return across_breaks([this] { return fetch_rest(); }); });
+    });
+    std::string complaint;  // The meter and the other hooks are that thread's meanwhile.
+    const auto downtime = resume({.on_notice = [&](const std::string& text) { complaint = text; }});
+    Result<> outcome = rest.get();
+    meter_.report().downtime = downtime;
+    if (!complaint.empty()) meter_.notice(complaint);
+    return outcome;
+  }
+
+  Result<> across_breaks(const std::function<Result<>()>& work_on_link) {
+    for (Result<> outcome = work_on_link(); !outcome; outcome = work_on_link()) {
+      VERBENA_TRY(link_->rejoin(outcome.error(), [this] { return leave_link(); }));
+    }
+    return {};
+  }
+
+  // Returns the payload that was in flight.
+  std::uint64_t leave_link() {
+    const std::uint64_t in_flight = (inflow_ ? inflow_->payload_in_flight() : 0) +
+                                    (backfill_ ? backfill_->payload_in_flight() : 0);
+    inflow_.reset();
+    backfill_.reset();
+    pager_.reset();
+    if (arrivals_) {
+      count_arrivals();
+      meter_.report().faults = arrivals_->placer().faults();
+    }
+    if (!link_->handover().is_committed()) {
+      arrivals_.reset();
+      meter_.resumed();
+    }
+    return in_flight;
+  }
+
+  Result<> meet_sender() {
     if (!destination_.place) {
       return fail(ErrorCode::kInvalidArgument, "Destination::place is not set");
     }
     waiter_ = VERBENA_TRY(rdma::Waiter::create(options_.cancel));
     Caller sender = VERBENA_TRY(door_.await_sender(*waiter_));
-    migration_ = sender.migration;
-    handover_ = &door_.open_record(migration_);
-    session_.emplace(door_.manager(), *waiter_, std::move(sender.control), "sender",
-                     options_.timeout);
-    meter_.report().page_size = sender.hello->page_size;
-    meter_.connected(session_->control(), sender.since);
+    hello_ = *sender.hello;
+    link_.emplace(door_, *waiter_, meter_, sender);
+    meter_.report().page_size = hello_.page_size;
+    meter_.connected(link_->session().control(), sender.since);
 
     abort_reason_ = Abort::Reason::kRefused;
-    VERBENA_TRY(place(sender));
-    abort_reason_ = Abort::Reason::kFailed;
-    VERBENA_TRY(welcome(options_.pin_all || sender.hello->pin_all));
-    const std::uint32_t attempt = VERBENA_TRY(take_everything());
-    if (destination_.load_state) VERBENA_TRY(destination_.load_state(state_));
-    VERBENA_TRY(waiter_->check_cancelled());
-    return take_over(attempt);
-  }
-
-  Result<> place(const Caller& sender) {
     std::vector<RegionInfo> wanted;
     wanted.reserve(sender.regions.size());
     for (const RegionEntry& entry : sender.regions) wanted.push_back({entry.name, entry.size});
     const std::vector<DestinationRegion> places = VERBENA_TRY(destination_.place(wanted));
-    auto regions =
-        VERBENA_TRY(destination_regions(places, sender.regions, sender.hello->page_size));
-    inflow_.emplace(*session_, *waiter_, meter_, std::move(regions), places);
+    holdings_.emplace(VERBENA_TRY(destination_regions(places, sender.regions, hello_.page_size)),
+                      places);
+    welcome_ = {Lanes::suitable_count(), options_.pin_all || hello_.pin_all};
+    if (hello_.postcopy != Hello::Postcopy::kNever) {
+      const Result<> able = check_postcopy_destination(holdings_->regions(), sender.regions,
+                                                       destination_, options_.mode);
+      if (!able && hello_.postcopy == Hello::Postcopy::kAtOnce) {
+        return fail(able.error().code, "postcopy is not possible: " + able.error().message);
+      }
+      welcome_.allows_postcopy = able.has_value();
+      if (!able) welcome_.obstacle = able.error().message.substr(0, kMaxErrorText);
+    }
+    abort_reason_ = Abort::Reason::kFailed;
     return {};
   }
 
-  Result<> welcome(bool pin_all) {
-    lanes_wanted_ = Lanes::suitable_count();
-    session_->send(Welcome{lanes_wanted_, pin_all});
-    const Time deadline = Clock::now() + options_.timeout;
-    // The source may be sending before this end has seen its last connection complete.
-    while (!session_->has_return_path() || session_->lanes().size() < lanes_wanted_ ||
-           !session_->is_established()) {
-      if (Clock::now() >= deadline) {
-        return fail(ErrorCode::kTimedOut, "timed out: the sender did not open its connections");
-      }
-      VERBENA_TRY(waiter_->check_cancelled());
-      VERBENA_TRY(session_->await_event(deadline));
-      VERBENA_TRY(serve_door());
+  Result<> reach_commit() {
+    attempt_ = {};
+    VERBENA_TRY(link_->welcome(welcome_));
+    if (hello_.postcopy != Hello::Postcopy::kAtOnce) {
+      inflow_.emplace(link_->session(), *waiter_, meter_, *holdings_);
+      VERBENA_TRY(inflow_->start(welcome_.pin_all, options_.timeout));
     }
-    return inflow_->start(pin_all, options_.timeout);
-  }
-
-  // A connection that the migration has no place for is dropped.
-  Result<> serve_door() {
-    while (std::optional<Door::Addition> addition = door_.serve(migration_)) {
-      rdma::Connection& connection = *addition->connection;
-      if (addition->purpose == Greeting::Purpose::kReturnPath && !session_->has_return_path()) {
-        session_->add_return_path(VERBENA_TRY(
-            rdma::MessageChannel::create(std::move(addition->connection), session_->domain())));
-      } else if (addition->purpose == Greeting::Purpose::kLane &&
-                 session_->lanes().size() < lanes_wanted_) {
-        VERBENA_TRY(connection.create_queues(session_->domain(), rdma::Reader::kDepth, 1));
-        session_->add_lane(std::move(addition->connection));
-      } else {
-        continue;
-      }
-      VERBENA_TRY(connection.accept(encode(Answer::kAccepted)));
-    }
-    return {};
-  }
-
-  Result<std::optional<Message>> next_message() {
-    const Time next_progress = meter_.show_progress();
-    VERBENA_TRY(serve_door());
-    VERBENA_TRY(waiter_->check_cancelled());
-    if (handover_->was_asked()) {
-      return fail(ErrorCode::kPeerFailed, "the link broke before the handover was committed");
-    }
-    return session_->receive(next_progress);
-  }
-
-  // Returns the number of the attempt, once its memory and state are all here.
-  Result<std::uint32_t> take_everything() {
-    while (!finish_ || !inflow_->is_idle()) {
-      const std::optional<Message> message = VERBENA_TRY(next_message());
+    while (!attempt_.finish || (inflow_ && !inflow_->is_idle())) {
+      const std::optional<Message> message = VERBENA_TRY(link_->next_message());
       if (message) VERBENA_TRY(take(*message));
-      VERBENA_TRY(inflow_->acknowledge_landed());
+      if (inflow_) VERBENA_TRY(inflow_->acknowledge_landed());
     }
-    if (finish_->state_size != state_.size() || !inflow_->is_whole()) {
+    if (attempt_.finish->state_size != attempt_.state.size() ||
+        (!attempt_.has_switched && !holdings_->is_whole())) {
       return violation("only part of the workload");
     }
-    return finish_->attempt;
+    VERBENA_TRY(load());
+    return await_commit(attempt_.finish->attempt);
   }
 
   Result<> take(const Message& message) {
-    if (const auto* offer = std::get_if<Offer>(&message); offer != nullptr && !finish_) {
+    if (const auto* offer = std::get_if<Offer>(&message); offer && inflow_ && !attempt_.finish) {
       return inflow_->take(*offer);
     }
-    if (const auto* round = std::get_if<Round>(&message); round != nullptr && !is_paused_) {
-      is_paused_ = round->is_paused;
-      VERBENA_TRY(inflow_->take(*round));
-      if (is_paused_) meter_.paused();
+    if (const auto* round = std::get_if<Round>(&message); round != nullptr && !attempt_.is_paused) {
+      attempt_.is_paused = round->is_paused;
+      if (inflow_) VERBENA_TRY(inflow_->take(*round));
+      if (attempt_.is_paused) meter_.paused();
       return {};
     }
-    if (is_paused_ && !finish_) {
+    const bool may_switch = welcome_.allows_postcopy && (!inflow_ || inflow_->is_idle()) &&
+                            attempt_.is_paused == attempt_.has_switched && !attempt_.finish;
+    if (const auto* stale = std::get_if<Stale>(&message); stale != nullptr && may_switch) {
+      inflow_.reset();  // A device that pins must let go of the pages before they are dropped.
+      return holdings_->forget(*stale);
+    }
+    if (std::holds_alternative<Switch>(message) && may_switch && !attempt_.has_switched) {
+      inflow_.reset();
+      VERBENA_TRY(holdings_->drop_missing());
+      attempt_.has_switched = true;
+      link_->session().send(Switched{});
+      return {};
+    }
+    if (attempt_.is_paused && !attempt_.finish) {
       if (const auto* part = std::get_if<StatePart>(&message)) return take_state(*part);
       if (const auto* finish = std::get_if<Finish>(&message)) {
-        finish_ = *finish;
+        attempt_.finish = *finish;
         return {};
       }
     }
-    return tl::unexpected(session_->error_for(message));
+    return tl::unexpected(link_->session().error_for(message));
   }
 
   Result<> take_state(const StatePart& part) {
-    if (part.bytes.size() > destination_.max_state_size - state_.size()) {
+    if (part.bytes.size() > destination_.max_state_size - attempt_.state.size()) {
       abort_reason_ = Abort::Reason::kRefused;
       return fail(ErrorCode::kRefused,
                   fmt::format("the state is longer than the {} bytes that the receiver takes",
                               destination_.max_state_size));
     }
-    state_.insert(state_.end(), part.bytes.begin(), part.bytes.end());
+    attempt_.state.insert(attempt_.state.end(), part.bytes.begin(), part.bytes.end());
     return {};
   }
 
-  Result<> take_over(std::uint32_t attempt) {
-    // A sender that left during the load can never commit. Once Ready is said, it must be awaited.
-    if (const std::optional<Message> early = VERBENA_TRY(session_->receive(Clock::now()))) {
-      return tl::unexpected(session_->error_for(*early));
+  Result<> load() {
+    if (attempt_.has_switched) {
+      arrivals_.emplace(VERBENA_TRY(holdings_->watch()));
+      VERBENA_TRY(start_pager());
     }
-    if (!handover_->handle_loaded(attempt)) return violation("an attempt that is over");
-    session_->send(Ready{attempt});
+    const Result<> loaded = destination_.load_state
+                                ? guarded([&] { return destination_.load_state(attempt_.state); })
+                                : Result<>();
+    // If the pager has failed, the hook may have met zeros, and its verdict is worth nothing.
+    if (pager_) VERBENA_TRY(link_->session().blame_link(pager_->health()));
+    VERBENA_TRY(loaded);
+    return waiter_->check_cancelled();
+  }
+
+  Result<> start_pager() {
+    pager_ = VERBENA_TRY(Pager::start(link_->session(), *waiter_, holdings_->regions(), *arrivals_,
+                                      options_.timeout, link_->handover().is_committed()));
+    return {};
+  }
+
+  Result<> await_commit(std::uint32_t attempt) {
+    Session& session = link_->session();
+    // A sender that gave up during the load can never commit. Once Ready is said, it is awaited.
+    if (const std::optional<Message> early = VERBENA_TRY(link_->next_message(Time()))) {
+      return tl::unexpected(session.error_for(*early));
+    }
+    if (!link_->handover().handle_loaded(attempt)) return violation("an attempt that is over");
+    session.send(Ready{attempt});
     std::optional<Message> message;
-    while (!message) message = VERBENA_TRY(next_message());
+    while (!message) message = VERBENA_TRY(link_->next_message());
     const auto* commit = std::get_if<Commit>(&*message);
-    if (commit == nullptr || !handover_->handle_commit(commit->attempt)) {
-      return tl::unexpected(session_->error_for(*message));
+    if (commit == nullptr) return tl::unexpected(session.error_for(*message));
+    if (pager_ && !pager_->commit()) return session.blame_link(pager_->health());
+    if (!link_->handover().handle_commit(commit->attempt)) {
+      return session.lost("it has left this link");  // And has asked, or the commit would count.
     }
-    const Time committed = Clock::now();
-    call_resume(destination_.resume, options_);
-    meter_.stop();
-    const std::chrono::microseconds paused_there(
+    committed_ = Clock::now();
+    paused_at_source_ = std::chrono::microseconds(
         std::min<std::uint64_t>(commit->paused_microseconds, std::uint64_t{1} << 50));
-    meter_.report().downtime = paused_there + (Clock::now() - committed);
-    session_->send_last(Confirm{attempt});
     return {};
   }
 
-  // A source that has sent its commit and heard nothing will come back to ask. Whatever it says on
-  // the old link shows that it knows the outcome.
-  Result<> linger() {
-    const bool is_committed = handover_->is_committed();
-    const Time deadline =
-        Clock::now() +
-        (is_committed ? std::min(options_.timeout, kLingerAfterCommit) : options_.timeout);
-    bool is_linked = true;
-    while (handover_->may_be_asked() && !session_->has_peer_aborted() && Clock::now() < deadline) {
-      if (!is_committed) VERBENA_TRY(waiter_->check_cancelled());
-      if (is_linked) {
-        const Result<std::optional<Message>> message = session_->receive(deadline);
-        if (message && *message && !std::holds_alternative<Commit>(**message)) break;
-        is_linked = message.has_value();
-      } else {
-        waiter_->wait(std::array{door_.manager().fd()}, deadline);
-        door_.manager().poll();
-      }
-      VERBENA_TRY(serve_door());
+  // Returns the downtime.
+  [[nodiscard]] Clock::duration resume(const Options& options) const {
+    call_resume(destination_.resume, options);
+    return paused_at_source_ + (Clock::now() - committed_);
+  }
+
+  Result<> fetch_rest() {
+    if (!pager_) {
+      VERBENA_TRY(link_->welcome(welcome_));
+      VERBENA_TRY(start_pager());
     }
+    Session& session = link_->session();
+    backfill_.emplace(session, *waiter_, holdings_->regions(), *arrivals_);
+    VERBENA_TRY(backfill_->start(options_.timeout));
+    for (Time deadline = Clock::now() + options_.timeout;
+         arrivals_->placer().missing_pages() != 0;) {
+      const std::optional<Message> message = VERBENA_TRY(link_->next_message(deadline));
+      if (const Offer* offer = message ? std::get_if<Offer>(&*message) : nullptr) {
+        VERBENA_TRY(backfill_->take(*offer));
+      } else if (message) {
+        return tl::unexpected(session.error_for(*message));
+      }
+      VERBENA_TRY(backfill_->acknowledge_landed());
+      VERBENA_TRY(session.blame_link(pager_->health()));
+      if (count_arrivals() || message) deadline = Clock::now() + options_.timeout;
+      if (Clock::now() >= deadline) return session.lost("no page came within the time-out");
+    }
+    meter_.stop();
+    link_->handover().handle_complete();
+    leave_link();
+    arrivals_.reset();
+    session.send_last(meter_.postcopy_summary());
     return {};
+  }
+
+  // True if there were any.
+  bool count_arrivals() {
+    const Tally tally = arrivals_->take_tally();
+    if (tally.covered != 0) meter_.landed(tally);
+    if (link_->handover().is_committed()) {
+      meter_.report().pages.missing = arrivals_->placer().missing_pages();
+    }
+    return tally.covered != 0;
   }
 
   Door& door_;
   const Destination& destination_;
   const Options& options_ = door_.options();
   Meter meter_{options_};
-  MigrationId migration_{};
-  DestinationHandover* handover_ = nullptr;  // The door's record; set before `session_`.
   Abort::Reason abort_reason_ = Abort::Reason::kFailed;
-  std::uint8_t lanes_wanted_ = 0;
-  bool is_paused_ = false;
-  std::vector<std::byte> state_;
-  std::optional<Finish> finish_;
+  Hello hello_;
+  Welcome welcome_;
+  Attempt attempt_;
+  Time committed_;
+  std::chrono::microseconds paused_at_source_{};
 
   // Made in this order as the migration gets that far, and destroyed in reverse.
   std::unique_ptr<rdma::Waiter> waiter_;
-  std::optional<Session> session_;
+  std::optional<Reception> link_;
+  std::optional<Holdings> holdings_;
+  std::optional<Arrivals> arrivals_;
+  // These last as long as one link.
   std::optional<Inflow> inflow_;
+  std::unique_ptr<Pager> pager_;
+  std::optional<Backfill> backfill_;
 };
 
 }  // namespace

@@ -8,6 +8,9 @@
 #include "migration/guarded.hpp"
 #include "migration/handover.hpp"
 #include "migration/precopy.hpp"
+#include "migration/reconnection.hpp"
+#include "migration/supplier.hpp"
+#include "migration/switchover.hpp"
 #include "migration/text.hpp"
 #include "verbena/source.hpp"
 
@@ -15,20 +18,13 @@ namespace verbena {
 namespace migration {
 namespace {
 
-constexpr std::chrono::milliseconds kBetweenQuestions(100);
-
 class Departure {
  public:
   Departure(const Source& source, SendOptions options)
       : source_(source), options_(with_bounded_timeout(std::move(options))) {}
 
   Report run(std::string_view address) {
-    Result<> outcome = guarded([&] { return migrate(address); });
-    if (!outcome && handover_.is_waiting()) {
-      handover_.handle_break(Clock::now());
-      std::ignore = guarded([&] { return ask_until_answered(); });
-    }
-    return conclude(std::move(outcome));
+    return conclude(guarded([&] { return migrate(address); }));
   }
 
  private:
@@ -36,22 +32,12 @@ class Departure {
 
   Result<> migrate(std::string_view address) {
     VERBENA_TRY(connect(address));
-    const Welcome welcome = VERBENA_TRY(introduce());
-    VERBENA_TRY(dialer_->widen(*session_, welcome.lanes));
-    VERBENA_TRY(tracker_->collect());
-    VERBENA_TRY(outflow_->prepare(options_.pin_all || welcome.pin_all));
-
-    Precopy precopy(*outflow_, *tracker_, regions_, meter_, options_);
-    VERBENA_TRY(precopy.converge());
-    VERBENA_TRY(pause());
-    // The state is saved first, in case saving it writes to a region.
-    std::vector<std::byte> state;
-    if (source_.save_state) state = VERBENA_TRY(source_.save_state());
-    VERBENA_TRY(precopy.offer_rest());
-    VERBENA_TRY(outflow_->send_state(state));
-    session_->send(Finish{handover_.attempt(), state.size()});
-    VERBENA_TRY(commit());
-    return await_confirmation();
+    introduce();
+    while (handover_.state() != State::kReleased) {
+      const Result<> outcome = guarded([&] { return work_on_link(); });
+      if (!outcome) VERBENA_TRY(recover(session_->cause_of(outcome.error())));
+    }
+    return {};
   }
 
   // What can fail without the receiver does so before it is disturbed.
@@ -59,33 +45,94 @@ class Departure {
     meter_.report().page_size = memory::page_size();
     VERBENA_TRY(check_options(options_));
     regions_ = VERBENA_TRY(source_regions(source_.regions));
-    tracker_.emplace(VERBENA_TRY(memory::Tracker::create(source_, regions_)));
+    if (const Result<> able = check_postcopy_source(regions_); !able && mode_ != Mode::kPrecopy) {
+      if (mode_ == Mode::kPostcopy) {
+        return fail(able.error().code, "postcopy is not possible: " + able.error().message);
+      }
+      keep_to_precopy(able.error().message);
+    }
+    is_switching_ = mode_ == Mode::kPostcopy;
+    tracker_.emplace(VERBENA_TRY(memory::Tracker::create(
+        source_, regions_, is_switching_ ? Tracking::kNone : source_.tracking)));
     meter_.report().tracker = tracker_->name();
+    precopy_.emplace(*tracker_, regions_, meter_, source_, options_);
     waiter_ = VERBENA_TRY(rdma::Waiter::create(options_.cancel));
     VERBENA_TRY(waiter_->check_cancelled());
     dialer_.emplace(*waiter_, options_.timeout);
     session_ = VERBENA_TRY(dialer_->open(address, options_.device));
-    outflow_.emplace(*session_, *waiter_, meter_, *tracker_, regions_, options_.max_bandwidth);
     meter_.connected(session_->control(), dialer_->opened());
     return {};
   }
 
-  Result<Welcome> introduce() {
+  void keep_to_precopy(std::string_view why) {
+    mode_ = Mode::kPrecopy;
+    meter_.notice(fmt::format("keeping to precopy: {}", printable(why)));
+  }
+
+  void introduce() {
+    using enum Hello::Postcopy;
     session_->send(Hello{.page_size = static_cast<std::uint32_t>(memory::page_size()),
                          .region_count = static_cast<std::uint32_t>(regions_.size()),
-                         .pin_all = options_.pin_all});
+                         .pin_all = options_.pin_all,
+                         .postcopy = mode_ == Mode::kPrecopy ? kNever
+                                     : mode_ == Mode::kAuto  ? kIfNeeded
+                                                             : kAtOnce});
     Regions list;
     for (std::size_t i = 0; i < regions_.size(); ++i) {
       const memory::PageGrid& grid = regions_[i].grid;
-      list.entries.push_back(
-          {source_.regions[i].name, grid.size, static_cast<std::uint32_t>(grid.skew)});
+      list.entries.push_back({source_.regions[i].name, grid.size,
+                              static_cast<std::uint32_t>(grid.skew),
+                              static_cast<std::uint32_t>(regions_[i].granule_pages())});
       if (list.entries.size() == kMaxRegionsPerMessage || i + 1 == regions_.size()) {
         session_->send(std::exchange(list, {}));
       }
     }
-    const Message answer = VERBENA_TRY(outflow_->receive()).value();
-    if (const auto* welcome = std::get_if<Welcome>(&answer)) return *welcome;
-    return tl::unexpected(session_->error_for(answer));
+  }
+
+  Result<> work_on_link() {
+    const Welcome welcome = VERBENA_TRY(await_welcome());
+    if (mode_ == Mode::kAuto && !welcome.allows_postcopy) keep_to_precopy(welcome.obstacle);
+    VERBENA_TRY(session_->blame_link(dialer_->widen(*session_, welcome.lanes)));
+    const bool pin_all = options_.pin_all || welcome.pin_all;
+    if (handover_.state() == State::kOwner) VERBENA_TRY(hand_over(pin_all));
+    return handover_.state() == State::kServing ? supply(pin_all) : Result<>();
+  }
+
+  Result<Welcome> await_welcome() {
+    std::optional<Message> answer;
+    while (!answer) {
+      if (!handover_.is_waiting()) VERBENA_TRY(waiter_->check_cancelled());
+      answer = VERBENA_TRY(session_->receive());
+    }
+    if (const auto* welcome = std::get_if<Welcome>(&*answer)) return *welcome;
+    return tl::unexpected(session_->error_for(*answer));
+  }
+
+  Result<> hand_over(bool pin_all) {
+    outflow_.emplace(*session_, *waiter_, meter_, *tracker_, regions_, options_.max_bandwidth);
+    if (mode_ != Mode::kPostcopy) VERBENA_TRY(tracker_->collect());
+    if (!is_switching_) {
+      VERBENA_TRY(outflow_->prepare(pin_all));
+      is_switching_ = !VERBENA_TRY(precopy_->converge(*outflow_, mode_ == Mode::kAuto));
+    }
+    std::optional<Switchover> switchover;
+    if (is_switching_) {
+      meter_.report().mode = Mode::kPostcopy;
+      // A new one, so that a device that pins has its locked memory back.
+      outflow_.emplace(*session_, *waiter_, meter_, *tracker_, regions_, options_.max_bandwidth);
+      supplier_.emplace(*session_, meter_, *tracker_, regions_, options_.max_bandwidth);
+      VERBENA_TRY(switchover.emplace(*session_, *outflow_, *tracker_, regions_).before_pause());
+    }
+
+    VERBENA_TRY(pause());
+    // The state is saved first, in case saving it writes to a region.
+    std::vector<std::byte> state;
+    if (source_.save_state) state = VERBENA_TRY(source_.save_state());
+    VERBENA_TRY(switchover ? switchover->during_pause() : precopy_->offer_rest(*outflow_));
+    VERBENA_TRY(outflow_->send_state(state));
+    session_->send(Finish{handover_.attempt(), state.size()});
+    VERBENA_TRY(commit());
+    return await_confirmation();
   }
 
   Result<> pause() {
@@ -97,14 +144,29 @@ class Departure {
     return {};
   }
 
+  void resume() {
+    if (!std::exchange(is_paused_, false)) return;
+    call_resume(source_.resume, options_);
+    meter_.report().downtime = meter_.time_paused();
+    meter_.resumed();
+  }
+
+  // From the end of the state on. The hooks at the destination may touch pages meanwhile.
+  Result<std::optional<Message>> receive(Time until) {
+    return supplier_ ? supplier_->serve(until) : session_->receive(until);
+  }
+
   // Heartbeats show only that the receiver lives. One that is stuck in its hook must not keep a
   // workload paused for ever; with nothing to pause, as when a file is synced, it may take its
   // time.
   Result<Message> await_load() {
     VERBENA_TRY(outflow_->end_round());
     const Time deadline = source_.pause ? Clock::now() + options_.timeout : Time::max();
-    std::optional<Message> message = VERBENA_TRY(outflow_->receive(deadline));
-    if (message) return std::move(*message);
+    for (bool is_last_look = false; !is_last_look;) {
+      is_last_look = Clock::now() >= deadline;
+      VERBENA_TRY(waiter_->check_cancelled());
+      if (std::optional<Message> message = VERBENA_TRY(receive(deadline))) return *message;
+    }
     return fail(ErrorCode::kTimedOut,
                 fmt::format("timed out: the receiver has not loaded the state after {}; see what "
                             "holds it up, or allow a longer time-out",
@@ -123,78 +185,164 @@ class Departure {
     return {};
   }
 
-  // After the commit a cancel cannot undo anything; it only shortens the wait.
-  void pass_time() {
-    if (!waiter_->check_cancelled()) handover_.handle_cancel(Clock::now());
-    handover_.handle_tick(Clock::now());
-  }
-
+  // A cancel can undo nothing now. In precopy it shortens the wait; postcopy must go on.
   Result<> await_confirmation() {
-    for (pass_time(); handover_.is_waiting(); pass_time()) {
-      const std::optional<Message> message = VERBENA_TRY(session_->receive(handover_.deadline()));
-      if (!message) continue;
-      if (const auto* confirm = std::get_if<Confirm>(&*message)) {
-        handover_.handle_answer(confirm->attempt, Answer::kCommitted);
-      } else if (std::holds_alternative<Abort>(*message)) {
-        handover_.handle_answer(handover_.attempt(), Answer::kNotCommitted);
+    Time deadline = Time::max();
+    std::optional<Message> message;
+    while (!message) {
+      if (!supplier_ && !waiter_->check_cancelled()) {
+        deadline = std::min(deadline, Clock::now() + Reconnection::kCancelGrace);
+        if (Clock::now() >= deadline) return waiter_->check_cancelled();
       }
-      if (handover_.state() == State::kReleased) return {};
-      return tl::unexpected(session_->error_for(*message));
+      message = VERBENA_TRY(receive(deadline));
     }
-    return waiter_->check_cancelled();
-  }
-
-  Result<> ask_until_answered() {
-    const auto past_cancel = VERBENA_TRY(rdma::Waiter::create({}));
-    for (pass_time(); handover_.is_waiting(); pass_time()) {
-      const rdma::Waiter& waiter = waiter_->check_cancelled() ? *waiter_ : *past_cancel;
-      if (const auto answer = dialer_->ask(handover_.attempt(), waiter, handover_.deadline())) {
-        handover_.handle_answer(handover_.attempt(), *answer);
-      }
-      if (!handover_.is_waiting()) break;
-      waiter.wait({}, std::min(handover_.deadline(), Clock::now() + kBetweenQuestions));
+    if (const auto* confirm = std::get_if<Confirm>(&*message)) {
+      handover_.handle_answer(confirm->attempt,
+                              supplier_ ? Answer::kCommitted : Answer::kCompleted);
+    } else if (std::holds_alternative<Abort>(*message)) {
+      handover_.handle_answer(handover_.attempt(), Answer::kNotCommitted);
     }
+    if (handover_.state() < State::kServing) return tl::unexpected(session_->error_for(*message));
+    note_downtime();
     return {};
   }
 
+  void note_downtime() {
+    if (std::exchange(is_paused_, false)) meter_.report().downtime = meter_.time_paused();
+  }
+
+  Result<> supply(bool pin_all) {
+    if (!supplier_)
+      supplier_.emplace(*session_, meter_, *tracker_, regions_, options_.max_bandwidth);
+    VERBENA_TRY(supplier_->start_streaming(pin_all));
+    std::optional<Message> message;
+    while (!message) message = VERBENA_TRY(supplier_->serve(Time::max()));
+    const auto* complete = std::get_if<Complete>(&*message);
+    if (complete == nullptr) return tl::unexpected(session_->error_for(*message));
+    meter_.take_postcopy_summary(*complete);
+    handover_.handle_answer(handover_.attempt(), Answer::kCompleted);
+    return {};
+  }
+
+  // Fails unless the link is back, or the outcome is known without it. Once the workload is given
+  // up, this end's own failures are treated as a break too: only the receiver can settle it.
+  Result<> recover(const Error& cause) {
+    const std::optional<Reconnection::Break> broken = session_->find_break(cause);
+    const bool must_ask = handover_.state() == State::kConfirming &&
+                          !session_->has_peer_aborted() && cause.code != ErrorCode::kCancelled;
+    if (!broken && !must_ask) return tl::unexpected(cause);
+    handover_.handle_break();
+    if (handover_.state() == State::kOwner) resume();
+    reconnection_.handle_break(broken.value_or(Reconnection::Break{Clock::now()}),
+                               meter_.take_advance(), Clock::now());
+    leave_link();
+    meter_.link_broke(cause);
+
+    const auto past_cancel = VERBENA_TRY(rdma::Waiter::create({}));
+    while (!session_ && handover_.state() != State::kReleased) {
+      const bool is_cancelled = !waiter_->check_cancelled();
+      if (is_cancelled && !handover_.is_waiting()) return waiter_->check_cancelled();
+      if (is_cancelled) reconnection_.handle_cancel(Clock::now());
+      if (Clock::now() >= reconnection_.deadline() && (is_cancelled || !hold_on(cause))) {
+        return tl::unexpected(cause);
+      }
+      if (!try_link(is_cancelled ? *past_cancel : *waiter_)) return tl::unexpected(cause);
+    }
+    if (session_) meter_.link_restored();
+    return {};
+  }
+
+  void leave_link() {
+    if (outflow_) meter_.report().bytes.resent += outflow_->take_back();
+    if (supplier_) meter_.report().bytes.resent += supplier_->take_back();
+    supplier_.reset();
+    outflow_.reset();
+    meter_.report().bytes.control += session_->bytes_carried();
+    session_.reset();
+  }
+
+  // False if the receiver no longer knows the migration.
+  bool try_link(const rdma::Waiter& waiter) {
+    const Time end = reconnection_.end_of_try(Clock::now());
+    const std::optional<Answer> answer = handover_.state() == State::kAsking
+                                             ? dialer_->ask(handover_.attempt(), waiter, end)
+                                             : dialer_->reopen(session_, waiter, end);
+    if (!answer || answer == Answer::kBusy) {
+      waiter.wait({}, reconnection_.handle_failed_try(Clock::now()));
+      return true;
+    }
+    handover_.handle_answer(handover_.attempt(), *answer);
+    if (handover_.state() == State::kOwner) resume();
+    if (handover_.state() >= State::kServing) note_downtime();
+    return answer != Answer::kUnknownMigration && answer != Answer::kOtherVersion;
+  }
+
+  // Only the application can tell whether a workload that may need us is worth waiting for.
+  bool hold_on(const Error& cause) {
+    if (!is_switching_ || !handover_.is_waiting()) return false;
+    meter_.report().pages.missing = tracker_->dirty_pages();
+    const std::optional<std::string> address = meter_.report_outage(cause);
+    if (!address) return false;
+    if (!address->empty()) {
+      const Result<> turned = dialer_->turn_to(*address, options_.device);
+      if (!turned) meter_.notice(turned.error().message);
+    }
+    reconnection_.handle_extension(Clock::now());
+    return true;
+  }
+
   Report conclude(Result<> outcome) {
-    handover_.handle_break(Clock::now());
-    const bool is_owner = handover_.state() == State::kOwner;
-    if (is_owner && is_paused_) call_resume(source_.resume, options_);
-    if (is_paused_) meter_.report().downtime = meter_.time_paused();
+    const bool was_serving = handover_.state() == State::kServing;
+    handover_.give_up();
+    if (handover_.state() == State::kOwner) resume();
+    if (precopy_) precopy_->lift_throttle();
+    note_downtime();
     meter_.stop();
 
     Status status = Status::kCompleted;
     if (handover_.state() == State::kReleased) {
-      session_->send_last(Close{});
-      session_->flush();
-    } else if (is_owner) {
+      meter_.report().pages.missing = 0;
+      if (session_) session_->send_last(Close{});
+      if (session_) session_->flush();
+    } else if (handover_.state() == State::kOwner) {
       status = Status::kFailed;
       if (session_) outcome = tl::unexpected(session_->fail_with(outcome.error()));
     } else {
       status = Status::kInDoubt;
       outcome.error().message = fmt::format(
-          "in doubt: the handover was committed but not confirmed ({}); the workload is paused and "
-          "whole here, so resume it only if it does not run at the receiver",
+          was_serving
+              ? fmt::runtime(
+                    "in doubt: the workload began to run at the receiver, which may lack "
+                    "pages ({}); it is paused here and whole as of the handover, so resume "
+                    "it only if it does not run at the receiver")
+              : fmt::runtime("in doubt: the handover was committed but not confirmed ({}); the "
+                             "workload is paused and whole here, so resume it only if it does not "
+                             "run at the receiver"),
           outcome.error().message);
     }
-    if (session_) meter_.report().bytes.control = session_->bytes_carried();
+    if (session_) meter_.report().bytes.control += session_->bytes_carried();
     return meter_.conclude(status, outcome);
   }
 
   const Source& source_;
   const SendOptions options_;
   Meter meter_{options_};
-  SourceHandover handover_{options_.timeout};
-  bool is_paused_ = false;
+  SourceHandover handover_;
+  Reconnection reconnection_{options_.timeout};
+  Mode mode_ = options_.mode;
+  bool is_switching_ = false;  // To postcopy; there is no way back.
+  bool is_paused_ = false;     // And the outcome of the pause not yet known.
 
   // Made in this order as the migration gets that far, and destroyed in reverse.
   std::vector<memory::Region> regions_;
   std::optional<memory::Tracker> tracker_;
+  std::optional<Precopy> precopy_;
   std::unique_ptr<rdma::Waiter> waiter_;
   std::optional<Dialer> dialer_;
+  // These last as long as one link.
   std::unique_ptr<Session> session_;
   std::optional<Outflow> outflow_;
+  std::optional<Supplier> supplier_;
 };
 
 }  // namespace

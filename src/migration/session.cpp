@@ -11,6 +11,9 @@ namespace verbena::migration {
 namespace {
 
 constexpr std::chrono::milliseconds kSlowestHeartbeat(100);
+// After this much silence, or half the time-out, the rest of it is spent on reconnecting.
+constexpr std::chrono::seconds kLongestSilence(5);
+constexpr std::chrono::seconds kSudden(1);
 constexpr std::chrono::milliseconds kLongestFlush(500);
 // Connections are not ordered against each other: when another one fails, the message that explains
 // it may still be on its way on the control connection.
@@ -28,7 +31,7 @@ Session::Session(rdma::Manager& manager, const rdma::Waiter& waiter,
     : manager_(manager),
       waiter_(waiter),
       peer_name_(fmt::format("the {} at {}", peer_role, control->connection().peer().text())),
-      timeout_(timeout),
+      longest_silence_(std::min<Clock::duration>(kLongestSilence, Clock::duration(timeout) / 2)),
       heartbeat_(std::min<Clock::duration>(kSlowestHeartbeat, Clock::duration(timeout) / 8)) {
   channels_.push_back(std::move(control));
   keeper_ = std::jthread([this](const std::stop_token& stop) { keep_alive(stop); });
@@ -50,7 +53,22 @@ bool Session::is_established() const {
 
 void Session::send(const Message& message) {
   const std::scoped_lock lock(mutex_);
-  (takes_return_path(message) ? channels_.back() : channels_.front())->send(encode(message));
+  (takes_return_path(message) ? own_channels().back() : channels_.front())->send(encode(message));
+}
+
+void Session::send_on_return_path(const Message& message) {
+  const std::scoped_lock lock(mutex_);
+  channels_.back()->send(encode(message));
+}
+
+rdma::MessageChannel& Session::lend_return_path() {
+  const std::scoped_lock lock(mutex_);
+  has_lent_return_path_ = true;
+  return *channels_.back();
+}
+
+std::span<const std::unique_ptr<rdma::MessageChannel>> Session::own_channels() const {
+  return std::span(channels_).first(has_lent_return_path_ ? 1 : channels_.size());
 }
 
 std::size_t Session::backlog() {
@@ -88,7 +106,7 @@ Result<> Session::await_event(Time until) {
 }
 
 std::optional<rdma::MessageChannel::Bytes> Session::take_message() {
-  for (const auto& channel : channels_) {
+  for (const auto& channel : own_channels()) {
     if (auto message = channel->receive()) return message;
   }
   return std::nullopt;
@@ -96,13 +114,32 @@ std::optional<rdma::MessageChannel::Bytes> Session::take_message() {
 
 void Session::exchange() {
   last_exchange_ = Clock::now();
-  for (const auto& channel : channels_) channel->poll_and_arm();
+  for (const auto& channel : own_channels()) channel->poll_and_arm();
   channels_.front()->send_heartbeat(last_exchange_ - heartbeat_);
+  if (!channels_.front()->health() && !first_failure_) first_failure_ = last_exchange_;
 }
 
-tl::unexpected<Error> Session::lost(std::string_view how) const {
+tl::unexpected<Error> Session::lost(std::string_view how) {
+  is_broken_ = true;
   return fail(ErrorCode::kPeerFailed,
               fmt::format("lost {}: {}; check that it still runs, and the link", peer_name_, how));
+}
+
+Result<> Session::blame_link(const Result<>& outcome) {
+  const bool is_links = !outcome && (outcome.error().code == ErrorCode::kPeerFailed ||
+                                     outcome.error().code == ErrorCode::kUnreachable ||
+                                     outcome.error().code == ErrorCode::kTimedOut);
+  return is_links ? lost(outcome.error().message) : outcome;
+}
+
+std::optional<Reconnection::Break> Session::find_break(const Error& cause) {
+  const bool is_links = cause.code == ErrorCode::kPeerFailed || cause.code == ErrorCode::kTimedOut;
+  if (!is_broken_ || has_peer_aborted_ || !is_links) return std::nullopt;
+  const std::scoped_lock lock(mutex_);
+  const Time last_heard = channels_.front()->last_heard();
+  const bool was_sudden =
+      is_control_down() && first_failure_.value_or(Clock::now()) - last_heard < kSudden;
+  return Reconnection::Break{last_heard, was_sudden && control().link() == "local"};
 }
 
 bool Session::is_control_down() const {
@@ -111,7 +148,7 @@ bool Session::is_control_down() const {
 
 Result<> Session::check_link() {
   Result<> state;
-  for (const auto& channel : channels_) {
+  for (const auto& channel : own_channels()) {
     if (state && !channel->health()) state = lost(channel->health().error().message);
   }
   if (any_connection([](const rdma::Connection& it) { return it.is_closed(); })) {
@@ -121,11 +158,12 @@ Result<> Session::check_link() {
     if (!first_failure_) first_failure_ = last_exchange_;
     if (is_control_down() || last_exchange_ >= *first_failure_ + kLastWords) return state;
   }
-  if (last_exchange_ - channels_.front()->last_heard() > timeout_) {
-    return fail(ErrorCode::kTimedOut,
-                fmt::format("timed out: {} has been silent for {}; check that it still runs, and "
-                            "the link",
-                            peer_name_, duration_text(timeout_)));
+  if (last_exchange_ - channels_.front()->last_heard() > longest_silence_) {
+    is_broken_ = true;
+    return fail(
+        ErrorCode::kTimedOut,
+        fmt::format("timed out: {} has fallen silent; check that it still runs, and the link",
+                    peer_name_));
   }
   return {};
 }
@@ -133,7 +171,7 @@ Result<> Session::check_link() {
 // Events are taken last, so that a closing is acted on only after one more look for messages.
 void Session::sleep(Time until) {
   std::vector<int> descriptors{manager_.fd()};
-  for (const auto& channel : channels_)
+  for (const auto& channel : own_channels())
     descriptors.push_back(channel->connection().completion_fd());
   waiter_.wait(descriptors, std::min(until, Clock::now() + heartbeat_));
   manager_.poll();
@@ -193,23 +231,19 @@ Error Session::error_for(const Message& message) {
 }
 
 Error Session::cause_of(Error error) {
-  const bool may_be_an_effect =
-      error.code == ErrorCode::kPeerFailed || error.code == ErrorCode::kUnreachable;
-  if (has_peer_aborted_ || !may_be_an_effect) return error;
+  if (has_peer_aborted_ || error.code != ErrorCode::kPeerFailed) return error;
   const std::scoped_lock lock(mutex_);
-  const Time deadline = first_failure_.value_or(Clock::now()) + kLastWords;
+  if (!first_failure_) first_failure_ = Clock::now();
+  const Time deadline = *first_failure_ + kLastWords;
   while (true) {
     exchange();
     while (const auto bytes = take_message()) {
       const Result<Message> message = decode(*bytes);
       if (message && std::holds_alternative<Abort>(*message)) return error_for(*message);
     }
-    if (is_control_down() || Clock::now() >= deadline) break;
+    if (is_control_down() || Clock::now() >= deadline) return error;
     sleep(deadline);
   }
-  // A connection that could not be added may only be a sign that the peer has gone.
-  const Result<> link = check_link();
-  return !link && error.code == ErrorCode::kUnreachable ? link.error() : error;
 }
 
 }  // namespace verbena::migration

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "migration/messages.hpp"
+#include "migration/reconnection.hpp"
 #include "rdma/message_channel.hpp"
 
 namespace verbena::migration {
@@ -38,6 +39,9 @@ class Session {
 
   // Never blocks; a failure shows in `receive`.
   void send(const Message& message);
+  void send_on_return_path(const Message& message);
+  // From now on it is the borrower's alone, and all else goes on the control connection.
+  rdma::MessageChannel& lend_return_path();
   // Messages that wait for credit.
   [[nodiscard]] std::size_t backlog();
   // The next message. Without one it sleeps, until `until` at most, and returns nothing as soon as
@@ -57,35 +61,43 @@ class Session {
 
   // The error for a message that is out of place: for an Abort, the peer's reason.
   [[nodiscard]] Error error_for(const Message& message);
-  [[nodiscard]] tl::unexpected<Error> lost(std::string_view how) const;
+  // The error for a broken link; and the same, if `outcome` is a connection's failure.
+  [[nodiscard]] tl::unexpected<Error> lost(std::string_view how);
+  [[nodiscard]] Result<> blame_link(const Result<>& outcome);
+  // If `error` was only the effect of the peer's stopping, the peer's reason.
+  [[nodiscard]] Error cause_of(Error error);
+  // Nothing, unless that cause is a broken link, which is worth making again.
+  [[nodiscard]] std::optional<Reconnection::Break> find_break(const Error& cause);
   [[nodiscard]] bool has_peer_aborted() const { return has_peer_aborted_; }
   [[nodiscard]] std::uint64_t bytes_carried();
 
  private:
   // These need `mutex_`.
   std::optional<rdma::MessageChannel::Bytes> take_message();
+  [[nodiscard]] std::span<const std::unique_ptr<rdma::MessageChannel>> own_channels() const;
   void exchange();
   [[nodiscard]] bool is_control_down() const;
   [[nodiscard]] Result<> check_link();
   void sleep(Time until);
 
-  [[nodiscard]] Error cause_of(Error error);
   [[nodiscard]] bool any_connection(bool (*test)(const rdma::Connection&)) const;
   void keep_alive(const std::stop_token& stop);
 
   rdma::Manager& manager_;
   const rdma::Waiter& waiter_;
   const std::string peer_name_;
-  const std::chrono::milliseconds timeout_;
+  const Clock::duration longest_silence_;
   const Clock::duration heartbeat_;
   bool has_peer_aborted_ = false;
-  std::optional<Time> first_failure_;  // Of any connection.
+  bool is_broken_ = false;
   std::vector<std::unique_ptr<rdma::Connection>> lanes_;
 
   // Guards what is in the channels, and changes to their list. Held while the migrating thread
   // sleeps in `receive`, which then beats for itself.
   std::mutex mutex_;
   std::vector<std::unique_ptr<rdma::MessageChannel>> channels_;  // Control, then the return path.
+  bool has_lent_return_path_ = false;
+  std::optional<Time> first_failure_;  // Of any connection.
   Time last_exchange_ = Clock::now();
   std::jthread keeper_;
 };

@@ -65,10 +65,20 @@ Result<Owned<ibv_mr>> Domain::register_memory(std::span<std::byte> memory, Acces
                           error == ENOMEM ? "; raise the locked-memory limit (ulimit -l)" : ""));
 }
 
-Result<Buffer> Buffer::create(const Domain& domain, std::size_t size, Access access) {
-  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) return cannot("allocate a buffer");
-  Buffer buffer(static_cast<std::byte*>(memory), size);
+Result<Buffer> Buffer::create(const Domain& domain, std::size_t size, Access access,
+                              std::size_t huge_page) {
+  void* mapped =
+      mmap(nullptr, size + huge_page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return cannot("allocate a buffer");
+  auto* memory = static_cast<std::byte*>(mapped);
+  if (huge_page != 0) {
+    const std::size_t before = -reinterpret_cast<std::uintptr_t>(mapped) % huge_page;
+    if (before != 0) munmap(mapped, before);
+    memory += before;
+    munmap(memory + size, huge_page - before);
+    madvise(memory, size, MADV_HUGEPAGE);
+  }
+  Buffer buffer(memory, size);
   // After a fork, copy-on-write would part this process from the pages that an adapter holds.
   madvise(memory, size, MADV_DONTFORK);
   buffer.registration_ = VERBENA_TRY(domain.register_memory(buffer.bytes(), access));

@@ -53,7 +53,9 @@ class Domain {
 // Registered memory of the engine's own.
 class Buffer {
  public:
-  static Result<Buffer> create(const Domain& domain, std::size_t size, Access access);
+  // With `huge_page`, it is aligned to that size, and asks for transparent huge pages.
+  static Result<Buffer> create(const Domain& domain, std::size_t size, Access access,
+                               std::size_t huge_page = 0);
 
   [[nodiscard]] std::span<std::byte> bytes() const {
     return {memory_.get(), memory_.get_deleter().size};

@@ -14,12 +14,13 @@ constexpr std::uint16_t kCreditsForMessage = 2;
 constexpr std::uint16_t kCreditsForUpdate = 1;
 // Past this many unread messages, arrivals stay in their frames and the peer runs out of credit.
 constexpr std::size_t kInboxLimit = 256;
+constexpr std::uint64_t kReadId = 1;  // A frame's is 0.
 
 }  // namespace
 
 Result<std::unique_ptr<MessageChannel>> MessageChannel::create(
     std::unique_ptr<Connection> connection, std::shared_ptr<Domain> domain) {
-  VERBENA_TRY(connection->create_queues(std::move(domain), kWindow, kWindow));
+  VERBENA_TRY(connection->create_queues(std::move(domain), kWindow + kMaxReads, kWindow));
   Buffer frames =
       VERBENA_TRY(Buffer::create(*connection->domain(), 2 * kWindow * kFrameSize, Access::kLocal));
   auto channel = std::make_unique<MessageChannel>(std::move(connection), std::move(frames));
@@ -58,6 +59,20 @@ std::optional<MessageChannel::Bytes> MessageChannel::receive() {
   return message;
 }
 
+void MessageChannel::read(std::span<std::byte> target, std::uint32_t local_key,
+                          RemoteAddress source) {
+  ibv_sge space{reinterpret_cast<std::uintptr_t>(target.data()),
+                static_cast<std::uint32_t>(target.size()), local_key};
+  ibv_send_wr request{.wr_id = kReadId,
+                      .sg_list = &space,
+                      .num_sge = 1,
+                      .opcode = IBV_WR_RDMA_READ,
+                      .send_flags = IBV_SEND_SIGNALED,
+                      .wr = {.rdma = {.remote_addr = source.address, .rkey = source.key}}};
+  ++reads_posted_;
+  if (health_) health_ = connection_->post(request);
+}
+
 void MessageChannel::poll() {
   // Even after a failed send, the peer's last words may be waiting.
   const Result<> arrivals = take_arrivals();
@@ -70,7 +85,8 @@ void MessageChannel::poll_and_arm() {
   connection_->arm(Queue::kReceive);
   poll();
   // A send's completion is worth waking for only when something waits for it.
-  if (posted_ - completed_ == kWindow || (is_closing_ && !is_flushed())) {
+  if (posted_ - completed_ == kWindow || reads_done_ < reads_posted_ ||
+      (is_closing_ && !is_flushed())) {
     connection_->arm(Queue::kSend);
     if (health_) health_ = flush();
   }
@@ -141,11 +157,13 @@ Result<> MessageChannel::take_arrivals() {
 }
 
 Result<> MessageChannel::flush() {
-  if (completed_ < posted_) {
-    std::array<ibv_wc, kWindow> space;
+  if (completed_ < posted_ || reads_done_ < reads_posted_) {
+    std::array<ibv_wc, kWindow + kMaxReads> space;
     const std::span<ibv_wc> sent = VERBENA_TRY(connection_->poll(Queue::kSend, space));
-    for (const ibv_wc& completion : sent) VERBENA_TRY(connection_->check(completion));
-    completed_ += sent.size();
+    for (const ibv_wc& completion : sent) {
+      VERBENA_TRY(connection_->check(completion));
+      ++(completion.wr_id == kReadId ? reads_done_ : completed_);
+    }
   }
   for (; !outbox_.empty() && can_post(kCreditsForMessage); outbox_.pop_front()) {
     VERBENA_TRY(post_frame(outbox_.front()));

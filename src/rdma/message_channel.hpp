@@ -9,6 +9,7 @@
 
 #include "base/big_endian.hpp"
 #include "rdma/connection.hpp"
+#include "rdma/reader.hpp"
 
 namespace verbena::rdma {
 
@@ -21,6 +22,7 @@ class MessageChannel {
   static constexpr std::size_t kFrameSize = 16 << 10;
   static constexpr std::size_t kMaxMessage = kFrameSize - sizeof(Be16);
   static constexpr std::uint16_t kWindow = 16;
+  static constexpr std::uint16_t kMaxReads = 16;
 
   // Creates the connection's queues and posts its receives. The caller then connects or accepts.
   static Result<std::unique_ptr<MessageChannel>> create(std::unique_ptr<Connection> connection,
@@ -36,6 +38,10 @@ class MessageChannel {
   // Drops what is queued, sends `message`, and after it nothing: no heartbeat and no credit.
   void send_last(Bytes message);
   std::optional<Bytes> receive();
+
+  // Starts an RDMA READ, of which at most `kMaxReads` may be under way. They end in order.
+  void read(std::span<std::byte> target, std::uint32_t local_key, RemoteAddress source);
+  [[nodiscard]] std::uint64_t reads_done() const { return reads_done_; }
 
   // Takes in what has arrived, and sends what there is credit for.
   void poll();
@@ -70,6 +76,8 @@ class MessageChannel {
   std::uint16_t owed_ = 0;           // Receives posted here that the peer has not heard of.
   std::uint64_t posted_ = 0;
   std::uint64_t completed_ = 0;
+  std::uint64_t reads_posted_ = 0;
+  std::uint64_t reads_done_ = 0;
   bool is_closing_ = false;
   Time last_heard_ = Clock::now();
   Time last_sent_ = last_heard_;

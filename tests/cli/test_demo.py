@@ -6,6 +6,7 @@ import pty
 import re
 import select
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ from harness.files import write_noise
 from harness.process import PATIENCE_S, wait_until
 
 SMALL = ["--size=32M", "--dirty-set=4M", "--dirty-rate=20M"]
+OUTRUNNING = ["--size=8M", "--dirty-rate=1G", "--max-bandwidth=64M", "--max-downtime=5ms"]
 ENDLESS = ["--size=32M", "--max-bandwidth=100K"]
 
 
@@ -37,6 +39,10 @@ def destination_of(process):
 def is_receiving(pid):
     with open(f"/proc/{pid}/smaps") as maps:  # Only the workload's memory asks for huge pages.
         return re.search(r"Rss: +[1-9].*\n(?:\w+: .*\n)*?VmFlags:.* hg", maps.read())
+
+
+def threads_named(pid, name):
+    return [task for task in Path(f"/proc/{pid}/task").glob("*/comm") if name in task.read_text()]
 
 
 def has_ended(pid):
@@ -108,6 +114,40 @@ def test_a_workload_that_never_converges_stays_at_the_source(demo):
                    "--timeout=1s", "--mode=precopy").fails("dirt.*/s.*/s")
     assert (process.json["status"], process.json["source_intact"]) == ("failed", True)
     assert "still running" in process.stderr
+
+
+@pytest.mark.parametrize("prefix", [[], UNPRIVILEGED], ids=["as is", "unprivileged"])
+@pytest.mark.parametrize("link", ["auto", "tcp"])
+@pytest.mark.parametrize("mode", ["auto", "postcopy"])
+def test_such_a_workload_moves_by_postcopy(demo, mode, link, prefix):
+    result = verified(demo(*OUTRUNNING, "--mode", mode, "--link", link, prefix=prefix))
+    assert result["mode"] == "postcopy" and result["pages"]["requested"] > 0
+    assert 0 < result["fault_us"]["p50"] <= result["fault_us"]["p99"]
+    assert sum(bucket["count"] for bucket in result["fault_us"]["histogram"]) == result["faults"]
+    assert sum(result["phases_ms"].values()) == pytest.approx(result["total_ms"], abs=0.01)
+
+
+def test_or_by_precopy_once_it_is_throttled(demo):
+    assert verified(demo(*OUTRUNNING, "--mode=precopy", "--throttle"))["mode"] == "precopy"
+
+
+def test_without_userfaultfd_postcopy_is_refused_and_auto_says_why(demo):
+    refused = demo(*SMALL, "--mode=postcopy", prefix=CONTAINED).fails("userfaultfd.*allow it")
+    assert refused.json["source_intact"] and refused.json["downtime_ms"] == 0
+    assert re.search("keeping to precopy.*userfaultfd", demo(*SMALL, prefix=CONTAINED).exits().stderr)
+
+
+@pytest.mark.parametrize("victim", ["source", "destination"])
+def test_a_death_in_postcopy_is_reported_as_what_it_is(demo, victim):
+    process = demo(*ENDLESS, "--mode=postcopy", "--dirty-rate=40K", "--timeout=2s")
+    destination, _ = destination_of(process)
+    process.wait_until(lambda: threads_named(destination, "verbena-lane"), "the stream")
+    os.kill(process.pid if victim == "source" else destination, signal.SIGKILL)
+    wait_until(lambda: has_ended(destination), "the destination's end")
+    if victim == "source":
+        process.fails(r"source is lost, with \d+ pages missing", status=-signal.SIGKILL)
+    else:
+        assert process.fails("died", status=3).json["status"] == "in-doubt"
 
 
 def test_more_than_the_machine_holds_is_refused_at_once(demo):

@@ -49,7 +49,7 @@ def test_nobody_listens(send):
     address = f"127.0.0.1:{free_port()}"
     result = send(address).fails(f"listen.*{address}|{address}.*listen").json
     assert result["status"] == "failed" and address in result["error"]
-    assert result["bytes"] == {"payload": 0, "control": 0, "total": 0}
+    assert result["bytes"] == {"payload": 0, "control": 0, "resent": 0, "total": 0}
 
 
 def test_the_listener_is_not_verbena(send):
@@ -176,7 +176,7 @@ def test_the_sender_is_another_program(start, receive, regions, complaint):
 @pytest.mark.parametrize("link", ["auto", "tcp"])
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
 def test_one_side_is_killed(under_way, victim, link):
-    sides = under_way("--link", link)
+    sides = under_way("--link", link, "--timeout=2s")
     sides[victim].signal(signal.SIGKILL)
     assert sides[1 - victim].fails(PEER_IS_GONE).json["status"] == "failed"
 
@@ -186,6 +186,18 @@ def test_one_side_freezes(under_way, victim):
     sides = under_way("--timeout=2s")
     sides[victim].signal(signal.SIGSTOP)
     assert sides[1 - victim].fails("time|progress|silent").json["status"] == "failed"
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
+def test_one_side_freezes_for_a_while(under_way, victim):
+    sides = under_way("--timeout=4s")
+    sides[victim].signal(signal.SIGSTOP)
+    sides[1 - victim].says("reconnecting")
+    sides[victim].signal(signal.SIGCONT)
+    for side in sides:
+        side.says("the link is back")
+    sides[0].signal(signal.SIGINT)
+    assert all(side.fails("cancel").json["reconnections"] >= 1 for side in sides)
 
 
 @pytest.mark.parametrize("victim, number", [(0, signal.SIGINT), (1, signal.SIGTERM)])

@@ -219,6 +219,7 @@ TEST(Manager, FreesAClientsPortWithItsId) {
   const std::uint16_t port = port_of(connection.client);
   must(rdma_disconnect(connection.server.get()));
   connection.client_events.expect(RDMA_CM_EVENT_DISCONNECTED);
+  must(rdma_disconnect(connection.client.get()));
   connection.server_events.expect(RDMA_CM_EVENT_DISCONNECTED);
   connection.client.reset();
   EXPECT_EQ(rdma_bind_addr(connection.client_events.make_id().get(), Address(port).get()), 0);

@@ -15,7 +15,7 @@ class Mirror {
     region_.memory = bytes;
     region_.grid = {kPage, reinterpret_cast<std::uintptr_t>(bytes.data()) % kPage, bytes.size()};
     region_.mapping = memory::AddressSpace().describe(bytes).value();
-    tracker_.emplace(memory::Tracker::create(source, {&region_, 1}).value());
+    tracker_.emplace(memory::Tracker::create(source, {&region_, 1}, source.tracking).value());
   }
 
   // Returns the number of dirty pages.

@@ -7,8 +7,14 @@ set_target_properties(doomed_peer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_
 target_include_directories(doomed_peer PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(doomed_peer PRIVATE verbena::verbena)
 
+# For tests/interop.
+add_executable(live_peer live_peer.cpp)
+set_target_properties(live_peer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+target_link_libraries(live_peer PRIVATE verbena_cli)
+
 verbena_test_program(migration_tests
-  SOURCES accounting_test.cpp failure_test.cpp live_test.cpp regions_test.cpp scripted_test.cpp
+  SOURCES accounting_test.cpp failure_test.cpp live_test.cpp postcopy_test.cpp regions_test.cpp
+    resume_test.cpp scripted_test.cpp
   USES verbena::verbena)
 target_compile_definitions(migration_tests PRIVATE VERBENA_DOOMED_PEER="$<TARGET_FILE:doomed_peer>")
 add_dependencies(migration_tests doomed_peer verbena_device)

@@ -7,6 +7,7 @@
 
 #include "migration/convergence.hpp"
 #include "migration/handover.hpp"
+#include "migration/reconnection.hpp"
 
 namespace verbena::migration {
 namespace {
@@ -15,9 +16,10 @@ using namespace std::chrono_literals;
 using State = SourceHandover::State;
 using Verdict = Convergence::Verdict;
 
-// The two machines, joined by a network that loses, repeats and reorders.
+// The two machines, joined by a network that loses, repeats and reorders. In postcopy the
+// destination starts with pages missing, and gets one only from a source that still has them.
 struct World {
-  enum class Kind { kFinish, kReady, kCommit, kQuestion, kAnswer };
+  enum class Kind { kFinish, kReady, kCommit, kQuestion, kAnswer, kPage };
   struct Packet {
     Kind kind;
     std::uint32_t attempt;
@@ -41,7 +43,28 @@ struct World {
     } else if (packet.kind == Kind::kCommit && destination.handle_commit(attempt)) {
       ++starts;
       RC_ASSERT(loaded == source.attempt());  // What runs is the latest state.
-      network.push_back({Kind::kAnswer, attempt, Answer::kCommitted});
+      report_progress();
+    } else if (packet.kind == Kind::kPage && missing != 0) {
+      RC_ASSERT(destination.is_committed());
+      --missing;
+      report_progress();
+    }
+  }
+
+  void report_progress() {
+    if (missing == 0) destination.handle_complete();
+    network.push_back(
+        {Kind::kAnswer, loaded, missing == 0 ? Answer::kCompleted : Answer::kCommitted});
+  }
+
+  void act_at_source(unsigned which) {
+    if (source.state() == State::kOwner) {
+      source.handle_paused();
+      network.push_back({Kind::kFinish, source.attempt()});
+    } else if (source.state() == State::kServing && which % 2 == 0) {
+      network.push_back({Kind::kPage, source.attempt()});
+    } else if (source.state() == State::kAsking || source.state() == State::kServing) {
+      network.push_back({Kind::kQuestion, source.attempt()});
     }
   }
 
@@ -51,53 +74,75 @@ struct World {
       const Packet packet = *place;
       if (choice != 0) network.erase(place);
       if (choice != 1) deliver(packet);
-    } else if (choice < 13 && source.state() == State::kOwner) {
-      source.handle_paused();
-      network.push_back({Kind::kFinish, source.attempt()});
-    } else if (choice < 13 && source.state() == State::kAsking) {
-      network.push_back({Kind::kQuestion, source.attempt()});
+    } else if (choice < 13) {
+      act_at_source(which);
     } else if (choice == 13) {
-      which % 4 == 0 ? source.handle_cancel(now) : source.handle_break(now);
+      source.handle_break();
+      reconnection.handle_break({now}, which % 2 == 0, now);
+      if (which % 4 == 0) reconnection.handle_cancel(now);
     } else if (choice == 14) {
-      source.handle_tick(now += std::chrono::seconds(which % 4));
-    } else if (choice == 15 && which % 8 == 0) {
+      now += std::chrono::seconds(which % 4);
+      if (now >= reconnection.deadline()) source.give_up();
+    } else if (which % 8 == 0) {
       has_restarted = true;
-    } else if (choice == 15 && !destination.is_committed()) {
+    } else if (!destination.is_committed()) {  // It fails, or is cancelled.
       destination.give_up();
       network.push_back({Kind::kAnswer, loaded, Answer::kNotCommitted});
     }
   }
 
-  SourceHandover source{10s};
+  int missing;
+  SourceHandover source;
   DestinationHandover destination;
+  Reconnection reconnection{10s};
   std::deque<Packet> network;
-  SourceHandover::Time now;
+  Reconnection::Time now;
   std::uint32_t loaded = 0;
   int starts = 0;
   bool has_restarted = false;
 };
 
 TEST(Handover, NeverTwoOwnersAndNeverADroppedOnlyCopy) {
-  std::set<State> seen;
+  std::set<std::pair<bool, State>> seen;
   EXPECT_TRUE(rc::check([&] {
     const auto scripts = *rc::gen::container<std::vector<std::vector<std::uint8_t>>>(
-        10, rc::gen::resize(100, rc::gen::arbitrary<std::vector<std::uint8_t>>()));
+        20, rc::gen::resize(100, rc::gen::arbitrary<std::vector<std::uint8_t>>()));
     for (const std::vector<std::uint8_t>& script : scripts) {
-      World world;
+      const bool is_postcopy = script.size() % 2 == 0;
+      World world{.missing = is_postcopy ? 2 : 0};
       for (const unsigned step : script) {
         world.step(step % 16, step / 16);
         const State state = world.source.state();
-        seen.insert(state);
+        seen.emplace(is_postcopy, state);
         RC_ASSERT(world.starts <= (state == State::kOwner || state == State::kOffering ? 0 : 1));
-        RC_ASSERT(state != State::kReleased || world.starts == 1);
+        RC_ASSERT(state != State::kReleased || (world.starts == 1 && world.missing == 0));
       }
-      // However it stands, a broken link leads to an outcome.
-      world.source.handle_break(world.now);
-      world.source.handle_tick(world.now + 10s);
+      world.source.give_up();
       RC_ASSERT(!world.source.is_waiting());
     }
   }));
-  EXPECT_EQ(seen.size(), 6);
+  EXPECT_EQ(seen.size(), 7 + 6);  // Only postcopy serves.
+}
+
+TEST(Reconnection, BacksOffAndEndsATimeOutAfterTheLastAdvance) {
+  EXPECT_TRUE(rc::check([](const std::vector<std::uint8_t>& flaps) {
+    Reconnection reconnection(30s);
+    const Reconnection::Time start(1h);
+    Reconnection::Time now = start + 5s;
+    reconnection.handle_break({start}, true, now);
+    for (const std::uint8_t flap : flaps) {
+      now += flap * 1ms;
+      reconnection.handle_break({now}, false, now);
+    }
+    int tries = 0;
+    for (; now < reconnection.deadline(); ++tries) {
+      RC_ASSERT(reconnection.end_of_try(now) <= reconnection.deadline());
+      const Reconnection::Time next = reconnection.handle_failed_try(now);
+      RC_ASSERT(next > now && next <= now + 500ms);
+      now = next;
+    }
+    RC_ASSERT(reconnection.deadline() == start + 30s && tries < 60);
+  }));
 }
 
 // A link of fixed bandwidth, and a workload that dirties a set of pages at a fixed rate.
@@ -106,19 +151,21 @@ struct Simulation {
     SendOptions options;
     options.timeout = 10s;
     Convergence convergence(options);
+    convergence.start(remedies);
     for (double moved = size;; moved = remaining, ++rounds) {
       const Seconds took(moved / bandwidth);
       const auto end = now + std::chrono::ceil<std::chrono::nanoseconds>(took);
       now = std::min(end, convergence.deadline());
       if (now < end) return Verdict::kGiveUp;
-      remaining = std::floor(std::min(dirty_set, dirty_rate * took.count()));
+      remaining = std::floor(std::min(dirty_set, dirty_rate * convergence.share() * took.count()));
       const Verdict verdict = convergence.handle_round(
           {static_cast<std::uint64_t>(moved), static_cast<std::uint64_t>(remaining), took}, now);
-      if (verdict != Verdict::kAnotherRound) return verdict;
+      if (verdict != Verdict::kAnotherRound && verdict != Verdict::kThrottle) return verdict;
     }
   }
 
   double size, bandwidth, dirty_set, dirty_rate;
+  Convergence::Remedies remedies;
   double remaining = 0;
   int rounds = 1;
   Convergence::Time now;
@@ -148,6 +195,20 @@ TEST(Convergence, AFasterOneIsGivenUpATimeOutAfterItsLastGain) {
     const Seconds after_first = simulation.now.time_since_epoch() - Seconds(size / bandwidth);
     RC_ASSERT(std::abs(after_first.count() - 10) < 0.001 ||
               std::abs(after_first.count() - dirty_set / bandwidth) < 0.001);
+  }));
+}
+
+TEST(Convergence, AFasterOneIsThrottledUntilItFitsOrElseSwitchedAtOnce) {
+  EXPECT_TRUE(rc::check([](bool throttles) {
+    const double bandwidth = between(1 << 20, 1ULL << 34);
+    const double dirty_set = std::floor(bandwidth * between(4, 2000) / 100);
+    Simulation simulation{dirty_set * between(1, 10),
+                          bandwidth,
+                          dirty_set,
+                          bandwidth * between(2, 100),
+                          {.throttle = throttles, .postcopy = true}};
+    RC_ASSERT(simulation.run() == (throttles ? Verdict::kPause : Verdict::kSwitch));
+    RC_ASSERT(throttles || simulation.rounds <= 2);
   }));
 }
 

@@ -178,6 +178,7 @@ TEST(Peer, AReceiverKilledBeforeTheCommitLeavesTheSourceRunning) {
   for (const std::string_view hook : {"place", "progress", "load_state"}) {
     const DoomedPeer peer(hook, SIGKILL, kAnyPort);
     Trip trip;
+    trip.send_options.timeout = 1s;
     if (hook == "progress") trip.send_options.max_bandwidth = kMiB;
     const Report report = send(trip.source, peer.address(), trip.send_options);
     EXPECT_TRUE(ended(report, Status::kFailed, ErrorCode::kPeerFailed, "lost the receiver"))
@@ -209,6 +210,7 @@ TEST(Peer, AReceiverKilledAfterTheCommitLeavesTheSourcePausedAndInDoubt) {
 TEST(Peer, AKilledSenderNeverStartsTheDestination) {
   for (const std::string_view hook : {"sending", "save_state"}) {
     Trip trip;
+    trip.receive_options.timeout = 2s;
     const DoomedPeer peer(hook, SIGKILL, trip.start_receiving());
     EXPECT_TRUE(
         ended(trip.receiving.get(), Status::kFailed, ErrorCode::kPeerFailed, "lost the sender"));

@@ -53,15 +53,9 @@ TEST_P(Live, ArrivesAsItWasWhenPaused) {
   EXPECT_GT(trip.sent.pages.zero, 0);
 }
 
-Result<> all_dirty(std::size_t /*region*/, std::span<std::uint64_t> bitmap) {
-  std::ranges::fill(bitmap, ~std::uint64_t{0});
-  return {};
-}
-
 TEST(Rounds, AWorkloadThatNeverConvergesEndsAtTheTimeOutUnpaused) {
   Trip trip;
-  trip.source.tracking = Tracking::kBitmap;
-  trip.source.collect_dirty = all_dirty;
+  trip.never_converge();
   trip.send_options.max_bandwidth = 40 * kMiB;
   trip.send_options.timeout = 1s;
   trip.run();

@@ -29,7 +29,14 @@ const std::vector<Message> kOneOfEach{Hello{4096, 2, true},
                                       Commit{1, 250},
                                       Confirm{1},
                                       Close{},
-                                      Abort{Abort::Reason::kRefused, "no"}};
+                                      Abort{Abort::Reason::kRefused, "no"},
+                                      Stale{{{1, {2, 3}}}},
+                                      Switch{},
+                                      Switched{},
+                                      Keys{{kExtent}},
+                                      Request{{1, {2, 1}}},
+                                      Hint{{1, {2, 1}}},
+                                      Complete{{1, 2, 3}, 4, 5, {{6, 7}}}};
 
 TEST(Messages, TheLayoutIsAsDocumented) {
   EXPECT_EQ(encode(Offer{9, {kExtent}}),
@@ -66,17 +73,22 @@ TEST(Messages, DamageIsRefusedOrIsExactlyAnotherMessage) {
 TEST(Messages, TheLargestFitAFrameAndLargerOnesAreRefused) {
   for (const std::size_t over : {0, 1}) {
     const RegionEntry longest{std::string(kMaxNameSize, 'x')};
-    const std::vector<Message> messages{Hello{kMaxPageSize << over},
-                                        Hello{4096, static_cast<std::uint32_t>(kMaxRegions + over)},
-                                        Regions{std::vector(kMaxRegionsPerMessage + over, longest)},
-                                        Regions{{{std::string(kMaxNameSize + over, 'x')}}},
-                                        Regions{{{"ram", kMaxTotalSize + over}}},
-                                        Welcome{static_cast<std::uint8_t>(kMaxLanes + over)},
-                                        Offer{0, std::vector(kMaxExtents + over, kExtent)},
-                                        Offer{0, {{.pages = {UINT64_MAX - 1, 1 + over}}}},
-                                        Ack{std::vector<std::uint64_t>(kMaxOffersInFlight + over)},
-                                        StatePart{Bytes(kMaxStatePart + over)},
-                                        Abort{.text = std::string(kMaxErrorText + over, 'x')}};
+    const std::vector<Message> messages{
+        Hello{kMaxPageSize << over},
+        Hello{4096, static_cast<std::uint32_t>(kMaxRegions + over)},
+        Regions{std::vector(kMaxRegionsPerMessage + over, longest)},
+        Regions{{{std::string(kMaxNameSize + over, 'x')}}},
+        Regions{{{"ram", kMaxTotalSize + over}}},
+        Welcome{static_cast<std::uint8_t>(kMaxLanes + over)},
+        Offer{0, std::vector(kMaxExtents + over, kExtent)},
+        Offer{0, {{.pages = {UINT64_MAX - 1, 1 + over}}}},
+        Ack{std::vector<std::uint64_t>(kMaxOffersInFlight + over)},
+        Stale{std::vector(kMaxPlaces + over, Place{0, {0, 1}})},
+        Keys{std::vector(kMaxExtents + over, kExtent)},
+        Request{{0, {0, 1 - over}}},
+        Complete{.faults = std::vector<Complete::Bucket>(kMaxBuckets + over)},
+        StatePart{Bytes(kMaxStatePart + over)},
+        Abort{.text = std::string(kMaxErrorText + over, 'x')}};
     for (const Message& message : messages) {
       EXPECT_LE(encode(message).size(), rdma::MessageChannel::kMaxMessage);
       EXPECT_EQ(decode(encode(message)).has_value(), over == 0) << message.index();

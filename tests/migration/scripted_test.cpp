@@ -39,15 +39,11 @@ class ScriptedSender : public Script {
     EXPECT_TRUE(dialer.widen(*session, await<Welcome>().lanes));
   }
 
-  void send_everything() {
+  void reach_ready() {
     introduce();
     session->send(Round{.is_paused = true});
     session->send(Offer{.extents = {{.pages = {0, 1024}}}});
     session->send(Finish{.attempt = 1});
-  }
-
-  void reach_ready() {
-    send_everything();
     await<Ready>();
   }
 
@@ -65,7 +61,10 @@ TEST(Strangers, NeitherEndNorBlockAWaitingReceiver) {
   const auto waiter = rdma::Waiter::create({}).value();
   std::vector<std::byte> other_version = encode(Greeting{});
   other_version[5] = std::byte{99};
-  for (const auto& greeting : {{}, other_version, encode(Greeting{Greeting::Purpose::kLane})}) {
+  for (const auto& greeting : {{},
+                               other_version,
+                               encode(Greeting{Greeting::Purpose::kLane}),
+                               encode(Greeting{Greeting::Purpose::kResume, {1, 2}, 1})}) {
     const Time deadline = Clock::now() + 10s;
     const auto stranger = rdma::Connection::towards(*manager, peer, *waiter, deadline).value();
     ASSERT_TRUE(stranger->create_queues(nullptr, 1, 1));
@@ -105,7 +104,9 @@ TEST(BadSender, IsCaughtBeforeAnythingIsWrittenOrRun) {
       {last, Offer{.extents = {{.pages = {1, 1023}}}}, Finish{.attempt = 1}},
       {last, Offer{.extents = {{.pages = {0, 1024}}}}, Finish{.attempt = 1, .state_size = 1}},
       {Round{}, Finish{.attempt = 1}},
-      {Commit{.attempt = 1}}};
+      {Commit{.attempt = 1}},
+      {Stale{{{0, {0, 1}}}}},
+      {Switch{}}};
   for (const std::vector<Message>& script : scripts) {
     Trip trip;
     ScriptedSender sender(trip.start_receiving());
@@ -117,27 +118,10 @@ TEST(BadSender, IsCaughtBeforeAnythingIsWrittenOrRun) {
   }
 }
 
-TEST(Question, NoneIsAwaitedFromASenderThatLeftDuringTheLoad) {
-  Trip trip;
-  trip.receive_options.timeout = 1h;
-  std::promise<void> loading;
-  trip.destination.load_state = [&](auto) {
-    loading.set_value();
-    std::this_thread::sleep_for(1s);  // A long load, such as the sync of a large file.
-    return Result<>();
-  };
-  ScriptedSender sender(trip.start_receiving());
-  sender.send_everything();
-  loading.get_future().wait();
-  sender.session.reset();
-  EXPECT_EQ(trip.receiving.wait_for(30s), std::future_status::ready);
-  trip.cancel_receiver.request_stop();
-  EXPECT_TRUE(ended(trip.receiving.get(), Status::kFailed, ErrorCode::kPeerFailed, "lost the"));
-}
-
 TEST(Question, BeforeTheCommitArrivesTheAnswerIsNoForGood) {
   for (const bool link_survives : {false, true}) {
     Trip trip;
+    trip.receive_options.timeout = 2s;
     ScriptedSender sender(trip.start_receiving());
     sender.reach_ready();
     if (!link_survives) sender.session.reset();
@@ -155,10 +139,10 @@ TEST(Question, AfterTheCommitTheAnswerIsYesAlsoInALaterWait) {
   sender.session->send(Commit{.attempt = 1});
   sender.await<Confirm>();
   sender.session.reset();
-  EXPECT_EQ(sender.ask(), Answer::kCommitted);
+  EXPECT_EQ(sender.ask(), Answer::kCompleted);
   EXPECT_TRUE(completed(trip.receiving.get()));
   trip.start_receiving();
-  EXPECT_EQ(sender.ask(), Answer::kCommitted);
+  EXPECT_EQ(sender.ask(), Answer::kCompleted);
 }
 
 // Takes a migration of no memory as far as the commit, and hangs up.
@@ -185,7 +169,7 @@ class ScriptedReceiver : public Script {
  private:
   void accept(Door::Addition addition) {
     rdma::Connection& connection = *addition.connection;
-    if (addition.purpose == Greeting::Purpose::kLane) {
+    if (addition.greeting.purpose == Greeting::Purpose::kLane) {
       EXPECT_TRUE(connection.create_queues(session->domain(), 1, 1));
       session->add_lane(std::move(addition.connection));
     } else {
@@ -211,6 +195,7 @@ TEST(Question, TheSourceActsOnTheAnswer) {
     DestinationHandover& record = receiver.hang_up_at_commit();
     if (expected == Status::kCompleted) {
       EXPECT_TRUE(record.handle_commit(1));
+      record.handle_complete();
     } else if (expected == Status::kInDoubt) {
       // It forgets, as a restart would make it.
       for (std::uint64_t other = 0; other < 1000; ++other) receiver.door.open_record({other, 0});

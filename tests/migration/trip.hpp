@@ -33,7 +33,7 @@ inline testing::AssertionResult ended(const Report& report, Status status, Error
 
 // One migration between two threads. By default it moves 4 MiB at rest and counts the hooks' calls.
 struct Trip {
-  Trip() {
+  explicit Trip(Mode mode = Mode::kPrecopy) {
     fill(from.bytes());
     source.regions = {{"ram", from.bytes()}};
     source.tracking = Tracking::kNone;
@@ -42,6 +42,8 @@ struct Trip {
     places = {{.memory = to.bytes()}};
     destination.place = [this](std::span<const RegionInfo>) { return places; };
     destination.resume = [this] { ++resumes_at_destination; };
+    destination.touches_only_in_user_mode = true;
+    send_options.mode = receive_options.mode = mode;
     send_options.device = receive_options.device = kDevice;
     receive_options.cancel = cancel_receiver.get_token();
     send_options.cancel = cancel_sender.get_token();
@@ -50,8 +52,17 @@ struct Trip {
   Trip& operator=(const Trip&) = delete;
   ~Trip() { cancel_receiver.request_stop(); }
 
+  // Every page is dirty again after each round, and no pause is short enough.
+  void never_converge() {
+    source.tracking = Tracking::kBitmap;
+    source.collect_dirty = [](std::size_t, std::span<std::uint64_t> bitmap) {
+      return std::ranges::fill(bitmap, ~std::uint64_t{0}), Result<>();
+    };
+    send_options.max_downtime = {};
+  }
+
   std::string listen() {
-    if (!receiver) receiver.emplace(Receiver::listen(kAnyPort, receive_options).value());
+    if (!receiver) receiver.emplace(Receiver::listen(listen_at, receive_options).value());
     return receiver->address();
   }
 
@@ -64,7 +75,7 @@ struct Trip {
   }
 
   void run() {
-    sent = send(source, start_receiving(), send_options);
+    sent = send(source, detour(start_receiving()), send_options);
     if (sent.device.empty()) cancel_receiver.request_stop();  // No one is coming.
     received = receiving.get();
   }
@@ -87,6 +98,8 @@ struct Trip {
   std::vector<DestinationRegion> places;
   SendOptions send_options;
   Options receive_options;
+  std::string listen_at = kAnyPort;
+  std::function<std::string(const std::string&)> detour = std::identity();
   std::stop_source cancel_sender;
   std::stop_source cancel_receiver;
   std::atomic<int> pauses = 0;
@@ -96,6 +109,14 @@ struct Trip {
   Report received;
   std::optional<Receiver> receiver;
   std::future<Report> receiving;
+};
+
+template <class Base>
+class WithPostcopy : public Base {
+ protected:
+  void SetUp() override {
+    if (!memory::probe_features().userfaultfd) GTEST_SKIP() << "the kernel forbids userfaultfd";
+  }
 };
 
 }  // namespace verbena::test

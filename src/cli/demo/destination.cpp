@@ -47,6 +47,18 @@ Result<Receiver> listen_on_this_host(const Options& options) {
   return fail(ErrorCode::kUnsupported, "no address belongs to a system RDMA device: " + cause);
 }
 
+ExitStatus report_to_source(const Result<std::string>& result) {
+  const bool heard = result ? tell_source(News::kVerified, *result)
+                            : tell_source(News::kFailed, result.error().message);
+  // A dying source may close its link a moment before its socket.
+  if (!heard || wait_for_input(STDIN_FILENO, std::chrono::seconds(1))) {
+    console::error("the demo's source process died, so its destination ends too" +
+                   (result ? "" : ": " + result.error().message));
+    return kExitFailed;
+  }
+  return result ? kExitDone : kExitFailed;
+}
+
 // Returns the text of News::kVerified.
 Result<std::string> take_workload(const DemoCommand& command, const Options& options) {
   // Only addresses so far: the pages are allocated as they arrive, within the migration's time.
@@ -76,7 +88,10 @@ Result<std::string> take_workload(const DemoCommand& command, const Options& opt
             });
           },
       .resume = [&] { workload.resume(); },
+      .touches_only_in_user_mode = true,
   });
+  // The writers may be waiting for pages that will never come, and cannot be ended.
+  if (report.status == Status::kIncomplete) _exit(report_to_source(tl::unexpected(*report.error)));
   if (report.error) return tl::unexpected(*report.error);
 
   const std::chrono::nanoseconds downtime = workload.downtime();
@@ -96,15 +111,7 @@ ExitStatus be_destination(const DemoCommand& command) {
   Options options = command.options;
   options.cancel = interrupt.token();
 
-  const Result<std::string> result = take_workload(command, options);
-  const bool heard = result ? tell_source(News::kVerified, *result)
-                            : tell_source(News::kFailed, result.error().message);
-  // A dying source may close its link a moment before its socket.
-  if (!heard || wait_for_input(STDIN_FILENO, std::chrono::seconds(1))) {
-    console::error("the demo's source process died, so its destination ends too");
-    return kExitFailed;
-  }
-  return result ? kExitDone : kExitFailed;
+  return report_to_source(take_workload(command, options));
 }
 
 }  // namespace verbena::cli::demo

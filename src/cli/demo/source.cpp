@@ -39,7 +39,7 @@ void introduce(const DemoCommand& command) {
   console::note(fmt::format("Process {} fills {} {}", getpid(), size_text(command.size), activity));
 }
 
-Source source_of(Workload& workload, const Memory& memory, Tracking tracking) {
+Source source_of(Workload& workload, const Memory& memory, const DemoCommand& command) {
   Source source{
       .regions = {{kRegionName, memory.bytes()}},
       .pause =
@@ -49,10 +49,11 @@ Source source_of(Workload& workload, const Memory& memory, Tracking tracking) {
           },
       .save_state = [&] { return workload.save(); },
       .resume = [&] { workload.resume(); },
-      .tracking = tracking,
+      .tracking = command.tracking,
       .writes_only_in_user_mode = true,
   };
-  if (tracking == Tracking::kBitmap) {
+  if (command.throttle) source.throttle = [&](double share) { workload.throttle(share); };
+  if (command.tracking == Tracking::kBitmap) {
     source.collect_dirty = [&](std::size_t, std::span<std::uint64_t> bitmap) {
       workload.collect_dirty(bitmap);
       return Result<>();
@@ -124,8 +125,8 @@ Outcome migrate(const DemoCommand& command, const std::stop_token& cancel) {
     char typed = 0;
     std::ignore = read(STDIN_FILENO, &typed, 1);
   }
-  Report report = send(source_of(workload, *memory, command.tracking), *address,
-                       console_options(command, cancel));
+  Report report =
+      send(source_of(workload, *memory, command), *address, console_options(command, cancel));
   return report.status == Status::kCompleted
              ? after_arrival(std::move(report), destination, command, cancel)
              : after_failure(std::move(report), destination, workload);

@@ -164,14 +164,15 @@ void Workload::rewrite_until_paused(std::size_t writer) {
     while (running_) rest(1h);
     return;
   }
-  const double rate =
+  const double full_rate =
       pages_per_second_ * static_cast<double>(walk.length()) / static_cast<double>(dirty_pages_);
-  const double most_owed = std::max(rate / 20, 1.0);  // No long burst after having been starved.
   double owed = 1;
   for (Clock::time_point counted = Clock::now(); running_;) {
     for (; owed >= 1 && running_; --owed) rewrite_next_page(writer, walk);
     if (Clock::now() - counted < 1ms) rest(1ms);
     const Clock::time_point before = std::exchange(counted, Clock::now());
+    const double rate = full_rate * share_;
+    const double most_owed = std::max(rate / 20, 1.0);  // No long burst after having been starved.
     owed =
         std::min(owed + rate * std::chrono::duration<double>(counted - before).count(), most_owed);
   }

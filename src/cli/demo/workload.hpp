@@ -26,6 +26,8 @@ class Workload {
 
   void resume();
   void pause();
+  // As Source::throttle.
+  void throttle(double share) { share_ = share; }
   [[nodiscard]] bool is_running() const { return running_; }
   // From the last `pause`, in whichever process, until every writer ran again. Waits for that.
   std::chrono::nanoseconds downtime();
@@ -62,6 +64,7 @@ class Workload {
   Clock::time_point paused_at_;
 
   std::vector<std::atomic<std::uint64_t>> dirty_log_;
+  std::atomic<double> share_ = 1;
   static constexpr std::uint64_t kNoPage = ~std::uint64_t{0};
   std::atomic<std::uint64_t> wrong_page_ = kNoPage;
 

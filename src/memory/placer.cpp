@@ -1,0 +1,300 @@
+#include "memory/placer.hpp"
+
+#include <linux/userfaultfd.h>
+#include <unistd.h>
+
+#include <array>
+#include <thread>
+
+#include "base/system_error.hpp"
+#include "base/try.hpp"
+
+namespace verbena::memory {
+namespace {
+
+// Faults are not heard of during a copy, so it is kept short.
+constexpr std::uint64_t kLongestCopy = 256 << 10;
+// The kernel would have each of these put together in the engine's own memory first.
+constexpr std::size_t kLargestGranule = 32 << 20;
+
+Result<> check_mapping(const Region& region) {
+  const auto unsupported = [&](const char* what) {
+    return region.named(Result<>(fail(ErrorCode::kUnsupported, what)));
+  };
+  const Mapping& mapping = region.mapping;
+  const bool is_huge = mapping.granule > page_size();
+  VERBENA_TRY(region.check_whole_pages());
+  if (mapping.backing == Backing::kOther || (mapping.backing == Backing::kSharedFile && !is_huge)) {
+    return unsupported("is not anonymous, shared or hugetlb memory of one kind; map it so");
+  }
+  if (mapping.granule > kLargestGranule) return unsupported("has too large pages; use 2 MiB ones");
+  return {};
+}
+
+Result<Userfault> watch_regions(std::span<const Region> regions) {
+  Result<Userfault> userfault = Userfault::open(UFFD_FEATURE_EVENT_REMOVE);
+  if (!userfault) userfault.error().message += "; allow it in the seccomp profile";
+  for (const Region& region : regions) {
+    if (!userfault || region.grid.size == 0) continue;
+    VERBENA_TRY(region.named(userfault->watch(region.memory, UFFDIO_REGISTER_MODE_MISSING)));
+  }
+  return userfault;
+}
+
+}  // namespace
+
+Result<> Placer::check(std::span<const Region> regions, bool is_user_mode_enough) {
+  for (const Region& region : regions) {
+    if (region.grid.size != 0) VERBENA_TRY(check_mapping(region));
+  }
+  const Userfault trial = VERBENA_TRY(watch_regions(regions));
+  for (const Region& region : regions) trial.unwatch(region.memory);
+  if (trial.sees_kernel_faults() || is_user_mode_enough) return {};
+  return fail(ErrorCode::kUnsupported,
+              "without privilege, a system call that touches a missing page would fail; grant "
+              "access to /dev/userfaultfd, or set Destination::touches_only_in_user_mode");
+}
+
+Result<std::unique_ptr<Placer>> Placer::watch(std::span<const Region> regions,
+                                              std::vector<PageSet> settled) {
+  std::vector<Area> areas;
+  areas.reserve(regions.size());
+  for (const Region& region : regions) {
+    areas.push_back({reinterpret_cast<std::uintptr_t>(region.memory.data()),
+                     region.grid.all().count, region.granule_pages(),
+                     region.mapping.backing == Backing::kAnonymous});
+  }
+  return std::make_unique<Placer>(VERBENA_TRY(watch_regions(regions)), std::move(areas),
+                                  std::move(settled));
+}
+
+Placer::Placer(Userfault userfault, std::vector<Area> areas, std::vector<PageSet> settled)
+    : userfault_(std::move(userfault)), areas_(std::move(areas)), settled_(std::move(settled)) {
+  for (std::uint32_t index = 0; index < areas_.size(); ++index) {
+    if (areas_[index].pages != 0) by_address_.push_back(index);
+    missing_ += areas_[index].pages - settled_[index].count();
+  }
+  std::ranges::sort(by_address_, {}, [this](std::uint32_t index) { return areas_[index].address; });
+}
+
+Placer::~Placer() {
+  if (is_abandoned_) {
+    userfault_.keep_open();
+  } else {
+    release();
+  }
+}
+
+// Closing the descriptor would not do: a forked child may hold a copy.
+void Placer::release() {
+  for (const std::uint32_t index : by_address_) {
+    userfault_.unwatch(addresses_of({index, {0, areas_[index].pages}}));
+  }
+}
+
+std::span<std::byte> Placer::addresses_of(const Spot& spot) const {
+  return {reinterpret_cast<std::byte*>(areas_[spot.area].address + spot.pages.first * page_size()),
+          spot.pages.count * page_size()};
+}
+
+Result<> Placer::read_events() {
+  std::vector<Spot> absent;
+  VERBENA_TRY(read_events(absent));
+  for (const Spot& spot : absent) VERBENA_TRY(fill_with_zeros(spot));
+  return {};
+}
+
+Result<> Placer::read_events(std::vector<Spot>& absent) {
+  std::array<uffd_msg, 32> events;
+  const std::scoped_lock turn(turnstile_);
+  const std::scoped_lock exclusive(order_);
+  const ssize_t size = read(fd(), events.data(), sizeof events);
+  if (size < 0 && errno != EAGAIN) {
+    return fail(ErrorCode::kSystem, "cannot read page faults: " + error_text());
+  }
+  for (const uffd_msg& event : std::span(events).first(size < 0 ? 0 : size / sizeof(uffd_msg))) {
+    if (event.event == UFFD_EVENT_PAGEFAULT) note_fault(event.arg.pagefault.address, absent);
+    if (event.event == UFFD_EVENT_REMOVE)
+      note_discard(event.arg.remove.start, event.arg.remove.end);
+  }
+  return {};
+}
+
+void Placer::note_fault(std::uintptr_t address, std::vector<Spot>& absent) {
+  const auto above = std::ranges::upper_bound(
+      by_address_, address, {}, [this](std::uint32_t index) { return areas_[index].address; });
+  const std::uint32_t index = *std::prev(above);
+  const Area& area = areas_[index];
+  const std::uint64_t page = (address - area.address) / page_size();
+  const Spot spot{index, PageRun{page, 1}.widened(area.granule)};
+  const std::scoped_lock lock(mutex_);
+  if (settled_[index].contains(spot.pages)) {
+    absent.push_back(spot);
+  } else {
+    waiting_.push_back({spot, std::chrono::steady_clock::now()});
+  }
+}
+
+void Placer::note_discard(std::uintptr_t start, std::uintptr_t end) {
+  for (const std::uint32_t index : by_address_) {
+    const Area& area = areas_[index];
+    if (end <= area.address) break;
+    const std::uint64_t unit = area.granule * page_size();
+    const std::uint64_t first = (std::max(start, area.address) - area.address + unit - 1) / unit;
+    const Spot spot{
+        index, PageRun::between(first * area.granule, (end - area.address) / unit * area.granule)
+                   .within({0, area.pages})};
+    if (spot.pages.empty()) continue;
+    settle(spot);
+    userfault_.wake(addresses_of(spot));
+  }
+}
+
+// If it is there by now, or a discard is pending, the thread only has to try again.
+Result<> Placer::fill_with_zeros(const Spot& spot) {
+  const std::span<std::byte> target = addresses_of(spot);
+  std::vector<std::byte> zeros(spot.pages.count > 1 ? target.size() : 0);
+  const int error =
+      (zeros.empty() ? userfault_.zero(target) : userfault_.copy(target, zeros)).error;
+  if (error == EEXIST || error == EAGAIN) {
+    userfault_.wake(target);
+  } else if (error != 0) {
+    return fail(ErrorCode::kSystem, "cannot give the workload a page: " + error_text(error));
+  }
+  return {};
+}
+
+Result<> Placer::place(const Spot& spot, std::span<std::byte> bytes, Handing handing) {
+  const std::uint64_t granule = areas_[spot.area].granule;
+  for (PageRun rest = spot.pages; !rest.empty();) {
+    const std::uint64_t into = rest.first % granule;
+    const bool is_whole = into == 0 && rest.count >= granule;
+    const std::uint64_t count =
+        is_whole ? rest.count - rest.count % granule : std::min(rest.count, granule - into);
+    const Spot part{spot.area, {rest.first, count}};
+    const std::span<std::byte> front = bytes.first(count * page_size());
+    VERBENA_TRY(is_whole ? place_granules(part, front, handing) : assemble(part, front));
+    bytes = bytes.subspan(front.size());
+    rest = PageRun::between(part.pages.end(), rest.end());
+  }
+  return {};
+}
+
+Result<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Handing handing) {
+  const Area& area = areas_[spot.area];
+  bool moves = handing == Handing::kMove && area.takes_moves && can_move_;
+  for (PageRun rest = spot.pages; !rest.empty();) {
+    std::unique_lock turn(turnstile_);
+    std::shared_lock shared(order_);
+    turn.unlock();
+    PageRun run = first_missing({spot.area, rest});
+    if (run.empty()) break;
+    moves = moves && run == spot.pages;  // Moving part of a huge page would split it.
+    if (!moves) run.count = std::min(run.count, std::max(area.granule, kLongestCopy / page_size()));
+    const std::span<std::byte> target = addresses_of({spot.area, run});
+    const std::span<std::byte> source =
+        bytes.subspan((run.first - spot.pages.first) * page_size(), target.size());
+    const Userfault::Filled filled =
+        moves ? userfault_.move(target, source) : userfault_.copy(target, source);
+    // What exists was placed by another thread, which has not said so yet.
+    run.count = filled.error == EEXIST ? area.granule : filled.bytes / page_size();
+    if (!run.empty()) settle({spot.area, run});
+    shared.unlock();
+
+    rest = PageRun::between(run.end(), rest.end());
+    if (filled.error == EAGAIN && filled.bytes == 0) {  // A discard waits to be heard of.
+      VERBENA_TRY(read_events());
+      tell_listener();
+      std::this_thread::yield();
+    } else if (filled.error != 0 && filled.error != EAGAIN && filled.error != EEXIST) {
+      if (!moves) {
+        return fail(ErrorCode::kSystem, "cannot place a page: " + error_text(filled.error));
+      }
+      can_move_ = moves = false;
+    }
+  }
+  return {};
+}
+
+// Empty `bytes` are zeros.
+Result<> Placer::assemble(const Spot& spot, std::span<const std::byte> bytes) {
+  const std::uint64_t granule = areas_[spot.area].granule;
+  const std::uint64_t into = spot.pages.first % granule;
+  const Spot whole{spot.area, {spot.pages.first - into, granule}};
+  std::unique_lock lock(mutex_);
+  if (settled_[spot.area].contains(whole.pages)) return {};
+  const auto [entry, is_new] = partials_.try_emplace({whole.area, whole.pages.first});
+  Partial& partial = entry->second;
+  if (is_new) partial = {std::vector<std::byte>(granule * page_size()), PageSet(granule)};
+  std::ranges::copy(bytes, partial.bytes.data() + into * page_size());
+  partial.pages.add({into, spot.pages.count});
+  if (!partial.pages.contains({0, granule})) return {};
+  auto complete = partials_.extract(entry);
+  lock.unlock();
+  return place_granules(whole, complete.mapped().bytes, Handing::kCopy);
+}
+
+Result<> Placer::place_zeros(const Spot& spot) {
+  const std::uint64_t granule = areas_[spot.area].granule;
+  const std::uint64_t first =
+      std::min((spot.pages.first + granule - 1) / granule * granule, spot.pages.end());
+  const std::uint64_t end = std::max(first, spot.pages.end() / granule * granule);
+  for (const PageRun edge :
+       {PageRun::between(spot.pages.first, first), PageRun::between(end, spot.pages.end())}) {
+    if (!edge.empty()) VERBENA_TRY(assemble({spot.area, edge}, {}));
+  }
+  if (first == end) return {};
+  const Spot whole{spot.area, PageRun::between(first, end)};
+  settle(whole);
+  userfault_.wake(addresses_of(whole));
+  return {};
+}
+
+void Placer::settle(const Spot& spot) {
+  const auto now = std::chrono::steady_clock::now();
+  const std::scoped_lock lock(mutex_);
+  PageSet& settled = settled_[spot.area];
+  settled.for_each_gap(spot.pages, [this](PageRun gap) { missing_ -= gap.count; });
+  settled.add(spot.pages);
+  partials_.erase(partials_.lower_bound({spot.area, spot.pages.first}),
+                  partials_.lower_bound({spot.area, spot.pages.end()}));
+  std::erase_if(waiting_, [&](const Waiting& waiting) {
+    if (waiting.spot.area != spot.area || !settled.contains(waiting.spot.pages)) return false;
+    times_.add(now - std::min(now, waiting.since));
+    return true;
+  });
+}
+
+void Placer::listen(std::function<void()> listener) {
+  const std::scoped_lock lock(mutex_);
+  listener_ = std::move(listener);
+}
+
+void Placer::tell_listener() const {
+  const std::scoped_lock lock(mutex_);
+  if (listener_) listener_();
+}
+
+std::vector<Placer::Spot> Placer::awaited() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Spot> spots(waiting_.size());
+  std::ranges::transform(waiting_, spots.begin(), &Waiting::spot);
+  return spots;
+}
+
+PageRun Placer::first_missing(const Spot& within) const {
+  const std::scoped_lock lock(mutex_);
+  return settled_[within.area].first_gap(within.pages);
+}
+
+std::uint64_t Placer::missing_pages() const {
+  const std::scoped_lock lock(mutex_);
+  return missing_;
+}
+
+Faults Placer::faults() const {
+  const std::scoped_lock lock(mutex_);
+  return times_.summary();
+}
+
+}  // namespace verbena::memory

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <span>
+#include <vector>
+
+#include "memory/fault_times.hpp"
+#include "memory/region.hpp"
+#include "memory/userfault.hpp"
+
+namespace verbena::memory {
+
+// Puts pages into memory that a workload is already using. A thread that touches a missing page
+// waits until it has been placed. Any thread may call.
+//
+// A page is settled once it has been placed, found to be zeros, or discarded by the workload.
+// Nothing is ever placed over a settled page, and if it is absent it reads as zeros.
+class Placer {
+ public:
+  // Addresses are those of the userfaultfd's process, which need not be this one.
+  struct Area {
+    std::uintptr_t address = 0;
+    std::uint64_t pages = 0;
+    std::uint64_t granule = 1;  // The pages that the kernel places as one.
+    bool takes_moves = false;   // Private anonymous memory of this process.
+  };
+  struct Spot {
+    std::uint32_t area = 0;
+    PageRun pages;
+    friend bool operator==(const Spot&, const Spot&) = default;
+  };
+  // Whether `place` may take the very pages that it is given, and leave zeros there.
+  enum class Handing { kCopy, kMove };
+
+  // Why these regions' pages could not be placed, if so. Changes nothing.
+  static Result<> check(std::span<const Region> regions, bool is_user_mode_enough);
+  // From now on the pages outside `settled` are missing. They must have been dropped.
+  static Result<std::unique_ptr<Placer>> watch(std::span<const Region> regions,
+                                               std::vector<PageSet> settled);
+  // The userfaultfd watches the areas for missing pages, and reports discards.
+  Placer(Userfault userfault, std::vector<Area> areas, std::vector<PageSet> settled);
+  ~Placer();
+
+  // Readable when `read_events` has something to do.
+  [[nodiscard]] int fd() const { return userfault_.fd(); }
+  Result<> read_events();
+  // Placing may have to read events too, and then calls this.
+  void listen(std::function<void()> listener);
+  // The granules for which threads are waiting, oldest first.
+  [[nodiscard]] std::vector<Spot> awaited() const;
+
+  [[nodiscard]] const Area& area(std::uint32_t index) const { return areas_[index]; }
+  [[nodiscard]] PageRun first_missing(const Spot& within) const;
+  [[nodiscard]] std::uint64_t missing_pages() const;
+  [[nodiscard]] Faults faults() const;
+
+  // Both leave settled pages alone.
+  Result<> place(const Spot& spot, std::span<std::byte> bytes, Handing handing = Handing::kCopy);
+  Result<> place_zeros(const Spot& spot);
+
+  // Wakes every waiting thread, and lets missing pages read as zeros. So does the destructor.
+  void release();
+  // Instead keeps them missing for as long as the process lives.
+  void abandon() { is_abandoned_ = true; }
+
+ private:
+  struct Waiting {
+    Spot spot;
+    std::chrono::steady_clock::time_point since;
+  };
+  // Part of a granule, kept until the rest has come.
+  struct Partial {
+    std::vector<std::byte> bytes;
+    PageSet pages;
+  };
+
+  [[nodiscard]] std::span<std::byte> addresses_of(const Spot& spot) const;
+  Result<> read_events(std::vector<Spot>& absent);
+  void note_fault(std::uintptr_t address, std::vector<Spot>& absent);
+  void note_discard(std::uintptr_t start, std::uintptr_t end);
+  Result<> fill_with_zeros(const Spot& spot);
+  Result<> place_granules(const Spot& spot, std::span<std::byte> bytes, Handing handing);
+  Result<> assemble(const Spot& spot, std::span<const std::byte> bytes);
+  void tell_listener() const;
+  void settle(const Spot& spot);
+
+  Userfault userfault_;
+  const std::vector<Area> areas_;
+  std::vector<std::uint32_t> by_address_;
+  std::atomic<bool> can_move_ = true;
+  bool is_abandoned_ = false;
+
+  // A discard goes ahead as soon as its event is read. So events are read under this lock, and it
+  // is shared from seeing that a page is missing until it has been placed. The turnstile keeps
+  // placers from shutting the reader out.
+  std::mutex turnstile_;
+  std::shared_mutex order_;
+
+  mutable std::mutex mutex_;  // Guards the rest, and comes last.
+  std::vector<PageSet> settled_;
+  std::uint64_t missing_ = 0;
+  std::vector<Waiting> waiting_;
+  std::map<std::pair<std::uint32_t, std::uint64_t>, Partial> partials_;
+  FaultTimes times_;
+  std::function<void()> listener_;
+};
+
+}  // namespace verbena::memory

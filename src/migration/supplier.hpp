@@ -1,0 +1,55 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <span>
+
+#include "memory/tracker.hpp"
+#include "migration/convergence.hpp"
+#include "migration/offer_maker.hpp"
+#include "migration/session.hpp"
+
+namespace verbena::migration {
+
+// The source's side of postcopy, on one link. The tracker's dirty pages are those that it owes.
+// Requests are answered first; once the handover is committed, the rest streams out behind them.
+class Supplier {
+ public:
+  Supplier(Session& session, Meter& meter, memory::Tracker& tracker,
+           std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
+
+  // Serves until another message comes, and returns that; or nothing, at `until` or a wake-up.
+  Result<std::optional<Message>> serve(Time until);
+  Result<> start_streaming(bool pin_all);
+  // The link has broken. Returns the payload that was in flight.
+  std::uint64_t take_back() { return offers_.take_back(tracker_); }
+
+ private:
+  Result<> prepare();
+  Result<bool> take(const Message& message);
+  Result<> answer_requests();
+  Result<> give_keys();
+  std::optional<Extent> key_for(std::uint32_t index, memory::PageRun chunk);
+  Result<bool> offer_next();
+  Result<> fill_offer(Place place);
+  [[nodiscard]] Place stretch_around(const Place& place) const;
+  [[nodiscard]] std::optional<Place> next_stretch();
+
+  Session& session_;
+  Meter& meter_;
+  memory::Tracker& tracker_;
+  const std::span<const memory::Region> regions_;
+  OfferMaker offers_;
+  Pacer pacer_;
+  bool is_prepared_ = false;
+  bool is_streaming_ = false;
+
+  std::deque<Place> requests_;
+  std::deque<Place> hints_;  // The latest last.
+  Place key_cursor_;         // The first page of each is where to go on.
+  Place stream_cursor_;
+  std::optional<Offer> paced_;
+  Time paced_until_;
+};
+
+}  // namespace verbena::migration
