@@ -52,7 +52,8 @@ Result<> Region::drop(PageRun pages) const {
 }
 
 void Region::prefer_huge_pages(bool is_preferred) const {
-  if (memory.size() < kHugePage) return;
+  // A small region has no use for one, but could be covered by a neighbour's.
+  if (is_preferred && memory.size() < kHugePage) return;
   const std::size_t page = page_size();
   const auto whole = memory.subspan(-reinterpret_cast<std::uintptr_t>(memory.data()) % page);
   madvise(whole.data(), whole.size() / page * page, is_preferred ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);

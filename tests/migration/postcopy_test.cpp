@@ -159,6 +159,20 @@ TEST_F(Postcopy, TheStreamKeepsHugePages) {
   EXPECT_GE(huge_kib_at(to.data()), 16 << 10);  // The kernel may be short of some.
 }
 
+TEST_F(Postcopy, AHugePageForItsNeighbourDoesNotFillASmallRegion) {
+  const Memory padded(4 * kMiB);
+  const std::span huge_page = padded.bytes().subspan(
+      -reinterpret_cast<std::uintptr_t>(padded.bytes().data()) % (2 * kMiB), 2 * kMiB);
+  madvise(huge_page.data(), huge_page.size(), MADV_HUGEPAGE);
+  Trip trip(Mode::kPostcopy);
+  trip.source.regions = {{"ram", trip.from.bytes().first(kMiB)}};
+  trip.places = {{.memory = huge_page.first(kMiB)}};
+  // The region has been emptied by now, and is not yet watched.
+  trip.source.pause = [&] { return huge_page.back() = std::byte{1}, Result<>(); };
+  ASSERT_TRUE(trip.succeeds());
+  EXPECT_TRUE(same(huge_page.first(kMiB), trip.from.bytes().first(kMiB)));
+}
+
 TEST_F(Postcopy, ACancelAfterTheCommitDoesNotCostTheWorkload) {
   Trip trip(Mode::kPostcopy);
   trip.send_options.max_bandwidth = 40 * kMiB;
