@@ -1,6 +1,7 @@
 #include "memory/placer.hpp"
 
 #include <linux/userfaultfd.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <array>
@@ -28,6 +29,10 @@ Result<> check_mapping(const Region& region) {
     return unsupported("is not anonymous, shared or hugetlb memory of one kind; map it so");
   }
   if (mapping.granule > kLargestGranule) return unsupported("has too large pages; use 2 MiB ones");
+  // Locked pages cannot be dropped. This call does nothing but fail for them.
+  if (msync(region.memory.data(), region.memory.size(), MS_INVALIDATE) != 0 && errno == EBUSY) {
+    return unsupported("is locked in memory; lock it only afterwards");
+  }
   return {};
 }
 

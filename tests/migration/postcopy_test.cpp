@@ -1,5 +1,7 @@
 // Postcopy on a link that holds. resume_test.cpp breaks it.
 
+#include <sys/syscall.h>
+
 #include <fstream>
 
 #include "migration/trip.hpp"
@@ -213,7 +215,11 @@ const std::vector<std::pair<std::function<void(Trip&)>, std::string_view>> kObst
                       MAP_PRIVATE | MAP_FIXED, file.get(), 0),
                  MAP_FAILED);
      },
-     "map it so"}};
+     "map it so"},
+    {[](Trip& trip) {  // The sanitizers turn the C library's mlock into nothing.
+       ASSERT_EQ(syscall(SYS_mlock, &trip.to.bytes()[kMiB], kPage), 0);
+     },
+     "lock it only afterwards"}};
 
 TEST_F(Postcopy, WhereItCannotWorkIsRefusedBeforeThePause) {
   for (const auto& [spoil, remedy] : kObstacles) {
