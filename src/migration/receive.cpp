@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "base/try.hpp"
+#include "memory/stand_in.hpp"
 #include "migration/arguments.hpp"
 #include "migration/backfill.hpp"
 #include "migration/guarded.hpp"
@@ -99,6 +100,8 @@ class Arrival {
     if (!link_->handover().is_committed()) {
       arrivals_.reset();
       meter_.resumed();
+    } else if (!link_->handover().is_complete()) {
+      stand_in_.emplace(arrivals_->placer());
     }
     return in_flight;
   }
@@ -214,6 +217,7 @@ class Arrival {
   }
 
   Result<> start_pager() {
+    stand_in_.reset();
     pager_ = VERBENA_TRY(Pager::start(link_->session(), *waiter_, holdings_->regions(), *arrivals_,
                                       options_.timeout, link_->handover().is_committed()));
     return {};
@@ -302,6 +306,7 @@ class Arrival {
   std::optional<Reception> link_;
   std::optional<Holdings> holdings_;
   std::optional<Arrivals> arrivals_;
+  std::optional<memory::StandIn> stand_in_;  // Between one link's pager and the next.
   // These last as long as one link.
   std::optional<Inflow> inflow_;
   std::unique_ptr<Pager> pager_;

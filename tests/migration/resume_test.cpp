@@ -98,6 +98,34 @@ TEST_F(Resume, AnOutageInPostcopyIsToldAndCanEndAtANewAddress) {
   EXPECT_THAT(missing, testing::Contains(testing::Gt(0)));
 }
 
+TEST_F(Resume, AnOutageHoldsUpOnlyThreadsThatNeedAMissingPageAndCountsTheirWait) {
+  RelayedTrip trip(Mode::kPostcopy, 1s);
+  trip.send_options.max_bandwidth = 1;
+  trip.destination.resume = [&] { trip.relay->cut(); };
+  trip.send_options.on_outage = [](const Outage&) { return ""; };
+  std::future<void> independent;
+  std::future<testing::AssertionResult> dependent;
+  int calls = 0;
+  trip.receive_options.on_outage = [&](const Outage&) {
+    if (++calls == 1) {
+      dependent = std::async(std::launch::async, [&] {
+        return same(trip.to.bytes().subspan(kPage), trip.from.bytes().subspan(kPage));
+      });
+      independent = std::async(std::launch::async, [&] {
+        trip.to.discard(0, kPage);
+        EXPECT_EQ(trip.to.bytes()[0], std::byte{});
+      });
+      EXPECT_EQ(independent.wait_for(10s), std::future_status::ready);
+    } else {
+      trip.relay->cut(false);
+    }
+    return "";
+  };
+  ASSERT_TRUE(trip.succeeds());
+  EXPECT_TRUE(dependent.get());
+  EXPECT_GT(trip.received.faults.percentile(1), 500ms);  // The outage lasted another time-out.
+}
+
 TEST_F(Resume, ASourceThatIsGoneIsReportedAndItsPagesStayMissing) {
   RelayedTrip trip(Mode::kPostcopy, 1s);
   trip.send_options.max_bandwidth = 1;
