@@ -127,6 +127,8 @@ bool Reception::hold_on(const Error& cause) {
 
 Error Reception::fail_with(Error error, Abort::Reason reason) {
   handover_.give_up();
+  // An Abort drops what is queued. In place of Confirm, it would have the source resume too.
+  if (session_ && handover_.is_committed() && session_->backlog() != 0) return error;
   return session_ ? session_->fail_with(std::move(error), reason) : error;
 }
 

@@ -145,6 +145,55 @@ TEST(Question, AfterTheCommitTheAnswerIsYesAlsoInALaterWait) {
   EXPECT_EQ(sender.ask(), Answer::kCompleted);
 }
 
+// Sends by hand, since a session would return credits.
+TEST(Abort, NeverTakesThePlaceOfAConfirmationThatWaitsForCredit) {
+  if (!memory::probe_features().userfaultfd) GTEST_SKIP() << "the kernel forbids userfaultfd";
+  using enum Greeting::Purpose;
+  Trip trip(Mode::kPostcopy);
+  const SocketAddress peer = rdma::resolve(trip.start_receiving()).value().front();
+  const auto manager = rdma::Manager::open(*rdma::choose_library(kDevice, peer).value()).value();
+  const auto waiter = rdma::Waiter::create({}).value();
+  std::vector<std::unique_ptr<rdma::MessageChannel>> channels;
+  const auto open = [&](Greeting::Purpose purpose) -> rdma::MessageChannel& {
+    const Time deadline = Clock::now() + 10s;
+    auto connection = rdma::Connection::towards(*manager, peer, *waiter, deadline).value();
+    auto channel = rdma::MessageChannel::create(std::move(connection), nullptr).value();
+    EXPECT_TRUE(channel->connection().connect(encode(Greeting{purpose}), *waiter, deadline));
+    return *channels.emplace_back(std::move(channel));
+  };
+  rdma::MessageChannel& control = open(kControl);
+  const auto next = [&]() -> std::optional<Message> {
+    for (; control.health() && !control.connection().is_closed(); manager->poll()) {
+      control.poll();
+      if (const auto bytes = control.receive()) return decode(*bytes).value();
+    }
+    return std::nullopt;
+  };
+
+  control.send(encode(Hello{.page_size = static_cast<std::uint32_t>(kPage),
+                            .region_count = 1,
+                            .postcopy = Hello::Postcopy::kAtOnce}));
+  control.send(encode(Regions{{{.name = "ram", .size = 4 * kMiB}}}));
+  const std::size_t lanes = std::get<Welcome>(next().value()).lanes;
+  open(kReturnPath);
+  for (std::size_t lane = 0; lane < lanes; ++lane) open(kLane);
+  control.send(encode(Switch{}));
+  control.send(encode(Round{.is_paused = true}));
+  control.send(encode(Finish{.attempt = 1}));
+  ASSERT_TRUE(std::holds_alternative<Switched>(next().value()));
+  ASSERT_TRUE(std::holds_alternative<Ready>(next().value()));
+
+  control.send_heartbeat(Clock::now());  // So that the commit has no credit to return.
+  std::this_thread::sleep_for(2s);       // The receiver spends its credits on heartbeats.
+  control.send(encode(Commit{.attempt = 1}));
+  control.send(encode(Switch{}));      // Out of turn, so it fails at once.
+  std::this_thread::sleep_for(500ms);  // Past its wait for last words, within that for credit.
+  const std::optional<Message> answer = next();
+  EXPECT_FALSE(answer && std::holds_alternative<Abort>(*answer)) << "both ends would run";
+  EXPECT_EQ(trip.receiving.get().status, Status::kIncomplete);
+  EXPECT_EQ(trip.resumes_at_destination, 1);
+}
+
 // Takes a migration of no memory as far as the commit, and hangs up.
 class ScriptedReceiver : public Script {
  public:
