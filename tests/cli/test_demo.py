@@ -150,6 +150,14 @@ def test_a_death_in_postcopy_is_reported_as_what_it_is(demo, victim):
         assert process.fails("died", status=3).json["status"] == "in-doubt"
 
 
+def test_ctrl_c_in_postcopy_lets_it_finish_and_says_so(demo):
+    process = demo("--size=8M", "--max-bandwidth=8M", "--dirty-rate=40K", "--mode=postcopy")
+    destination, _ = destination_of(process)
+    process.wait_until(lambda: threads_named(destination, "verbena-lane"), "the stream")
+    os.killpg(process.pid, signal.SIGINT)
+    assert verified(process)["status"] == "completed"
+
+
 def test_more_than_the_machine_holds_is_refused_at_once(demo):
     assert demo("--size=1P").fails("smaller --size").json["verified"] is False
 

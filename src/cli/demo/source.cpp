@@ -66,7 +66,9 @@ Outcome after_arrival(Report report, DestinationProcess& destination, const Demo
                       const std::stop_token& cancel) {
   const pid_t id = destination.id();
   summarize(report);
-  const Result<std::string> verdict = destination.await(News::kVerified, cancel);
+  // A cancel that came too late to stop the migration does not stop its check either.
+  const Result<std::string> verdict =
+      destination.await(News::kVerified, cancel.stop_requested() ? std::stop_token() : cancel);
   if (!verdict) {
     report.status = failure_report(verdict.error()).status;
     report.error = verdict.error();
