@@ -188,6 +188,7 @@ Result<> Placer::place(const Spot& spot, std::span<std::byte> bytes, Handing han
 Result<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Handing handing) {
   const Area& area = areas_[spot.area];
   bool moves = handing == Handing::kMove && area.takes_moves && can_move_;
+  std::uint64_t longest = std::max(area.granule, kLongestCopy / page_size());
   for (PageRun rest = spot.pages; !rest.empty();) {
     std::unique_lock turn(turnstile_);
     std::shared_lock shared(order_);
@@ -195,7 +196,7 @@ Result<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Ha
     PageRun run = first_missing({spot.area, rest});
     if (run.empty()) break;
     moves = moves && run == spot.pages;  // Moving part of a huge page would split it.
-    if (!moves) run.count = std::min(run.count, std::max(area.granule, kLongestCopy / page_size()));
+    if (!moves) run.count = std::min(run.count, longest);
     const std::span<std::byte> target = addresses_of({spot.area, run});
     const std::span<std::byte> source =
         bytes.subspan((run.first - spot.pages.first) * page_size(), target.size());
@@ -211,6 +212,8 @@ Result<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Ha
       VERBENA_TRY(read_events());
       tell_listener();
       std::this_thread::yield();
+    } else if (filled.error == ENOENT && !moves && longest > area.granule) {
+      longest = area.granule;  // One call cannot cross from one mapping into the next.
     } else if (filled.error != 0 && filled.error != EAGAIN && filled.error != EEXIST) {
       if (!moves) {
         return fail(ErrorCode::kSystem, "cannot place a page: " + error_text(filled.error));

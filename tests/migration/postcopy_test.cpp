@@ -96,6 +96,26 @@ TEST_P(EveryKind, PagesThatTheWorkloadWritesOrDiscardsAreNotRefilled) {
   EXPECT_TRUE(same(to.bytes(), expected));
 }
 
+TEST_P(EveryKind, ARegionMayBeSeveralMappingsOrBecomeSo) {
+  const auto [kind, mode] = GetParam();
+  const Memory from(8 * kMiB, kind);
+  const Memory to(8 * kMiB, kind);
+  if (to.bytes().empty()) GTEST_SKIP() << "the kernel has too few hugetlb pages";
+  fill(from.bytes());
+  Trip trip(mode);
+  trip.never_converge();
+  trip.source.regions = {{"ram", from.bytes()}};
+  trip.places = {{.memory = to.bytes()}};
+  ASSERT_EQ(madvise(&to.bytes()[to.granule()], to.granule(), MADV_DONTDUMP), 0);
+  trip.destination.load_state = [&](auto) {
+    EXPECT_EQ(mprotect(to.bytes().last(to.granule()).data(), to.granule(), PROT_READ), 0);
+    return Result<>();
+  };
+  ASSERT_TRUE(trip.succeeds());
+  EXPECT_EQ(trip.sent.mode, Mode::kPostcopy);
+  EXPECT_TRUE(same(to.bytes(), from.bytes()));
+}
+
 TEST_F(Postcopy, AFaultDoesNotWaitForTheStreamEvenBeforeTheCommit) {
   Trip trip(Mode::kPostcopy);
   trip.send_options.max_bandwidth = 1;  // The stream would take for ever.
