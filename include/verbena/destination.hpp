@@ -5,12 +5,14 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "verbena/options.hpp"
+#include "verbena/qemu.hpp"
 #include "verbena/source.hpp"
 
 namespace verbena {
@@ -30,7 +32,7 @@ struct DestinationRegion {
 };
 
 // The workload as the receiving end sees it. Hooks are called on the thread that called `receive`;
-// all but `place` may be left empty.
+// any may be left empty, but without `place` only a QEMU is let in.
 struct Destination {
   // Supplies a place for each region, in order, or refuses with an error that the sender is shown.
   std::function<Result<std::vector<DestinationRegion>>(std::span<const RegionInfo>)> place;
@@ -45,6 +47,9 @@ struct Destination {
   bool touches_only_in_user_mode = false;
   // The state is gathered in memory. A sender that sends more bytes than this is refused.
   std::size_t max_state_size = std::numeric_limits<std::size_t>::max();
+
+  // With this a QEMU may be the sender. Its guest goes to the file, and no hook above is called.
+  std::optional<QemuFile> qemu;
 };
 
 // A listening address. Use it from one thread at a time.

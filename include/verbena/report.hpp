@@ -26,6 +26,8 @@ enum class Mode {
   kAuto,      // Precopy while it gains; then postcopy, if both ends allow it and can do it.
 };
 
+enum class Protocol { kVerbena, kQemu };
+
 // Each page counts once for each time that it was moved.
 struct PageCounts {
   std::uint64_t normal = 0;
@@ -68,7 +70,8 @@ struct Faults {
   [[nodiscard]] std::chrono::nanoseconds percentile(double share) const {
     double rest = share * static_cast<double>(count());
     for (const Bucket& bucket : histogram) {
-      if ((rest -= static_cast<double>(bucket.count)) <= 0) return bucket.below;
+      rest -= static_cast<double>(bucket.count);
+      if (rest <= 0) return bucket.below;
     }
     return {};
   }
@@ -88,6 +91,7 @@ struct Progress {
 struct Report {
   Status status = Status::kFailed;
   std::optional<Error> error;  // Present unless the status is kCompleted.
+  Protocol protocol = Protocol::kVerbena;
   Mode mode = Mode::kPrecopy;  // As it ended, so never kAuto.
   std::string device;          // Its verbs name, such as "verbena0"; empty if none was opened.
   std::string link;     // "local" or "tcp" on that device, else "roce", "infiniband" or "iwarp".

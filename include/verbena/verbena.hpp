@@ -3,4 +3,5 @@
 // The whole C++ API.
 
 #include "verbena/destination.hpp"
+#include "verbena/qemu.hpp"
 #include "verbena/source.hpp"

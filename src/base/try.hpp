@@ -15,9 +15,13 @@ T unwrap(tl::expected<T, E>&& result) {
 }  // namespace verbena
 
 // The value of a tl::expected; its error is returned from the enclosing function instead.
-#define VERBENA_TRY(...)                                                   \
-  ({                                                                       \
-    auto try_result = (__VA_ARGS__);                                       \
-    if (!try_result) return tl::unexpected(std::move(try_result.error())); \
-    ::verbena::unwrap(std::move(try_result));                              \
+#define VERBENA_TRY(...) VERBENA_TRY_NUMBERED(__COUNTER__, __VA_ARGS__)
+
+// Each use has a name of its own, so that they can be nested.
+#define VERBENA_TRY_NUMBERED(number, ...) VERBENA_TRY_NAMED(number, __VA_ARGS__)
+#define VERBENA_TRY_NAMED(number, ...)                                             \
+  ({                                                                               \
+    auto tried_##number = (__VA_ARGS__);                                           \
+    if (!tried_##number) return tl::unexpected(std::move(tried_##number.error())); \
+    ::verbena::unwrap(std::move(tried_##number));                                  \
   })

@@ -59,6 +59,14 @@ Result<std::chrono::milliseconds> parse_timeout(const std::string& text) {
   return std::chrono::ceil<std::chrono::milliseconds>(*time);
 }
 
+Result<std::chrono::microseconds> parse_grace(const std::string& text) {
+  Result<std::chrono::microseconds> time = parse_time(text);
+  if (time && *time > std::chrono::minutes(1)) {
+    return fail(ErrorCode::kInvalidArgument, "must be at most 60s");
+  }
+  return time;
+}
+
 void add_link(CLI::App& app, std::string& link) {
   add_choice(app, "--link", link, {{"auto", "auto"}, {"tcp", "tcp"}},
              "tcp forbids the device's same-host path");
@@ -129,15 +137,18 @@ void describe(CLI::App& app, DemoCommand& command) {
 }
 
 void describe(CLI::App& app, SendCommand& command) {
-  app.description("Send a file at rest, such as a guest's memory image");
-  app.footer("Example: verbena send guest.mem rdma:host-b:4444");
+  app.description("Send a file at rest, or start a saved guest in a waiting QEMU");
+  app.footer(
+      "Examples: verbena send guest.mem rdma:host-b:4444\n"
+      "          verbena send --qemu --mode postcopy guest.state rdma:host-b:4444");
   app.add_option("FILE", command.file, "The file to send")->type_name("")->required();
-  add_address(app, command.address, "rdma:HOST:PORT, where `verbena receive` listens");
+  add_address(app, command.address, "rdma:HOST:PORT, where the receiver listens");
+  app.add_flag("--qemu", command.qemu, "FILE is a saved guest, and the receiver a QEMU");
   add_sending_options(app, command);
 }
 
 void describe(CLI::App& app, ReceiveCommand& command) {
-  app.description("Wait for one `verbena send`, and store its file");
+  app.description("Wait for one `verbena send` or one migrating QEMU, and store what it sends");
   app.footer("Example: verbena receive rdma:0.0.0.0:4444 --output guest.mem");
   add_address(app, command.address, "rdma:HOST:PORT to listen on; port 0 takes a free one");
   app.add_option("-o,--output", command.output, "Appears whole and synced, or not at all")
@@ -157,6 +168,8 @@ void describe(CLI::App& app, RunCommand& command) {
   add_link(app, command.link);
   add_value(app, "--address", command.address, parse_ip, "IP",
             "This host's address, for queue pairs that other hosts connect by hand");
+  add_value(app, "--rnr-grace", command.rnr_grace, parse_grace, "TIME",
+            "Hold a SEND that finds no receive for this long (0)");
   const auto ignore = [](const std::string&) {};
   app.add_option_function<std::string>("COMMAND", ignore, "The program and its arguments, after --")
       ->required();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -44,6 +45,7 @@ struct DemoCommand : MigrationSettings {
 struct SendCommand : MigrationSettings {
   std::string file;
   std::string address;
+  bool qemu = false;
 };
 
 struct ReceiveCommand : MigrationSettings {
@@ -54,6 +56,7 @@ struct ReceiveCommand : MigrationSettings {
 struct RunCommand {
   std::string link;
   std::string address;
+  std::optional<std::chrono::microseconds> rnr_grace;
   std::vector<std::string> words;
 };
 

@@ -10,9 +10,9 @@
 
 #include <fmt/format.h>
 
+#include "account/text.hpp"
 #include "base/system_error.hpp"
 #include "cli/units.hpp"
-#include "migration/text.hpp"
 
 namespace verbena::cli::console {
 namespace {
@@ -76,14 +76,14 @@ std::string painted(std::string_view text, Colour colour, int stream) {
   return fmt::format("\x1b[{}m{}\x1b[0m", static_cast<int>(colour), text);
 }
 
-void note(std::string_view text) { print_line(migration::printable(text)); }
+void note(std::string_view text) { print_line(printable(text)); }
 
 void success(std::string_view text) {
-  print_line(painted(migration::printable(text), Colour::kGreen, STDERR_FILENO));
+  print_line(painted(printable(text), Colour::kGreen, STDERR_FILENO));
 }
 
 void error(std::string_view text) {
-  print_line(painted("verbena:", Colour::kRed, STDERR_FILENO) + " " + migration::printable(text));
+  print_line(painted("verbena:", Colour::kRed, STDERR_FILENO) + " " + printable(text));
 }
 
 void progress(const Progress& progress) {

@@ -6,11 +6,11 @@
 
 #include <fmt/format.h>
 
+#include "account/text.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
 #include "cli/findings.hpp"
 #include "cli/json.hpp"
-#include "migration/text.hpp"
 
 namespace verbena::cli {
 namespace {
@@ -25,8 +25,8 @@ std::string verdict_on(const Finding& finding) {
 std::string table_of(const std::vector<Finding>& findings, bool usable) {
   std::string table;
   for (const Finding& finding : findings) {
-    table += fmt::format("{}  {:16} {}\n", verdict_on(finding), finding.name,
-                         migration::printable(finding.detail));
+    table +=
+        fmt::format("{}  {:16} {}\n", verdict_on(finding), finding.name, printable(finding.detail));
     if (!finding.ok) table += fmt::format("{:26}remedy: {}\n", "", finding.remedy);
   }
   return table + (usable ? "\nVerbena works here." : "\nVerbena cannot work here yet.");

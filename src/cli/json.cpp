@@ -57,6 +57,7 @@ std::string json_text(const Outcome& outcome) {
       {"version", kFormatVersion},
       {"status", name_of(report.status)},
       {"error", report.error ? Json(report.error->message) : Json()},
+      {"protocol", report.protocol == Protocol::kQemu ? "qemu" : "verbena"},
       {"mode", report.mode == Mode::kPostcopy ? "postcopy" : "precopy"},
       {"device", text_or_null(report.device)},
       {"link", text_or_null(report.link)},
@@ -82,7 +83,8 @@ std::string json_text(const Outcome& outcome) {
         {"resent", report.bytes.resent}}},
       {"reconnections", report.reconnections},
   };
-  if (report.mode == Mode::kPostcopy) {
+  // QEMU keeps the times of its guest's faults to itself.
+  if (report.mode == Mode::kPostcopy && report.protocol == Protocol::kVerbena) {
     json["fault_us"] = latencies(report.faults);
     json["faults"] = report.faults.count();
     json["blocked_ms"] = milliseconds(report.faults.blocked);

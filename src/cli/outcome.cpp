@@ -30,7 +30,11 @@ void summarize(const Report& report) {
   console::note(fmt::format("  pages   {} with data and {} zero, in {} round{}",
                             report.pages.normal, report.pages.zero, report.rounds,
                             report.rounds == 1 ? "" : "s"));
-  if (report.mode == Mode::kPostcopy) {
+  if (report.mode == Mode::kPostcopy && report.protocol == Protocol::kQemu) {
+    console::note(fmt::format("  started {} after the connection, and asked for {} pages",
+                              duration_text(report.total - report.phases.postcopy),
+                              report.pages.requested));
+  } else if (report.mode == Mode::kPostcopy) {
     console::note(fmt::format("  faults  {} in postcopy; half took under {}, and 99% under {}",
                               report.faults.count(), duration_text(report.faults.percentile(0.5)),
                               duration_text(report.faults.percentile(0.99))));

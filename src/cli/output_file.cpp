@@ -76,8 +76,12 @@ Result<> OutputFile::resize(std::uint64_t size) {
     return cannot_write(error_text(EFBIG));
   }
   if (ftruncate(fd(), static_cast<off_t>(size)) != 0) return cannot_write(error_text());
-  size_ = size;
   return {};
+}
+
+std::uint64_t OutputFile::size() const {
+  struct stat status{};
+  return fstat(fd(), &status) == 0 ? status.st_size : 0;
 }
 
 void OutputFile::start_writeback() const { sync_file_range(fd(), 0, 0, SYNC_FILE_RANGE_WRITE); }

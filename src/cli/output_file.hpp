@@ -12,7 +12,7 @@
 namespace verbena::cli {
 
 // A file that appears at its path whole and synced, or not at all. Until `publish`, whatever is at
-// the path stays untouched. Call open, resize, seal and publish in that order.
+// the path stays untouched. Call open, fill it, then seal and publish.
 class OutputFile {
  public:
   explicit OutputFile(std::string path) : path_(std::move(path)) {}
@@ -32,7 +32,7 @@ class OutputFile {
   Result<> publish();
 
   [[nodiscard]] int fd() const { return file_.get(); }
-  [[nodiscard]] std::uint64_t size() const { return size_; }
+  [[nodiscard]] std::uint64_t size() const;
 
  private:
   Result<> check_target() const;
@@ -44,7 +44,6 @@ class OutputFile {
   std::filesystem::path target_;  // With symbolic links followed.
   std::filesystem::path draft_;   // Its name beside the target, while it has one.
   UniqueFd file_;
-  std::uint64_t size_ = 0;
   mode_t umask_ = 0;
 };
 

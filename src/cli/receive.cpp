@@ -1,4 +1,6 @@
-// `verbena receive`: waits for a `verbena send`, and stores its file.
+// `verbena receive`: waits for a `verbena send` or a QEMU, and stores what it sends.
+
+#include <sys/stat.h>
 
 #include <fmt/format.h>
 
@@ -54,6 +56,13 @@ Report receive_file(const ReceiveCommand& command, const std::stop_token& cancel
           },
       .resume = [&] { published = output.publish(); },
       .max_state_size = kMaxStateSize,
+      // A guest's memory holds its secrets, so only the owner may read a new file.
+      .qemu = QemuFile{output.fd(),
+                       [&] {
+                         return output.seal(S_IRUSR | S_IWUSR).and_then([&] {
+                           return output.publish();
+                         });
+                       }},
   });
   if (!published) return failure_report(published.error());
   if (report.status == Status::kCompleted) {

@@ -81,6 +81,9 @@ ExitStatus execute(const RunCommand& command) {
   append_to_list("ASAN_OPTIONS", "verify_asan_link_order=0");
   choose_link(command.link);
   if (!command.address.empty()) setenv("VERBENA_ADDRESS", command.address.c_str(), 1);
+  if (command.rnr_grace) {
+    setenv("VERBENA_RNR_GRACE_US", std::to_string(command.rnr_grace->count()).c_str(), 1);
+  }
 
   const std::vector<char*> words = argument_vector(command.words);
   execvp(words.front(), words.data());

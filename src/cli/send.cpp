@@ -1,4 +1,4 @@
-// `verbena send`: a file at rest goes to a `verbena receive`.
+// `verbena send`: a file at rest goes to a `verbena receive`, or a saved guest to a QEMU.
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -13,6 +13,7 @@
 #include "cli/outcome.hpp"
 #include "cli/process.hpp"
 #include "cli/units.hpp"
+#include "verbena/qemu.hpp"
 
 namespace verbena::cli {
 namespace {
@@ -89,8 +90,13 @@ ExitStatus execute(const SendCommand& command) {
   const Result<InputFile> file = open_input(command.file);
   if (!file) return conclude({failure_report(file.error())}, command);
 
-  const Report report =
-      send_file(*file, command.address, console_options(command, interrupt.token()));
+  const SendOptions options = console_options(command, interrupt.token());
+  Report report = command.qemu ? send_to_qemu(file->fd.get(), command.address, options)
+                               : send_file(*file, command.address, options);
+  if (command.qemu && report.error) {
+    report.error->message =
+        fmt::format("cannot restore {}: {}", command.file, report.error->message);
+  }
   if (report.status == Status::kCompleted) {
     console::success(
         fmt::format("Sent {} ({}) to {}", command.file, size_text(file->size), command.address));

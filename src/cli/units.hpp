@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "migration/text.hpp"
+#include "account/text.hpp"
 #include "verbena/error.hpp"
 
 namespace verbena::cli {
@@ -18,8 +18,7 @@ Result<std::uint64_t> parse_rate(std::string_view text);
 Result<std::chrono::microseconds> parse_time(std::string_view text);
 
 // The command writes figures as the engine's messages do.
-using migration::duration_text;
-using migration::size_text;
+using verbena::size_text;
 inline std::string size_text(std::uint64_t bytes) { return size_text(static_cast<double>(bytes)); }
 
 }  // namespace verbena::cli

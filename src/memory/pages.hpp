@@ -68,6 +68,11 @@ class PageSet {
   [[nodiscard]] PageRun first_run(PageRun within) const { return first_of(true, within); }
   [[nodiscard]] PageRun first_gap(PageRun within) const { return first_of(false, within); }
 
+  // The first page of `within` that is not in the set, or its end.
+  [[nodiscard]] std::uint64_t first_missing(PageRun within) const {
+    return find(false, within.first, within.end());
+  }
+
   // `visit` may change the set up to the end of the run that it is given.
   void for_each_run(PageRun within, const auto& visit) const {
     for (PageRun run = first_run(within); !run.empty();

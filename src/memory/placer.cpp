@@ -113,6 +113,7 @@ Result<> Placer::read_events(std::vector<Spot>& absent) {
   std::array<uffd_msg, 32> events;
   const std::scoped_lock turn(turnstile_);
   const std::scoped_lock exclusive(order_);
+  // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): the descriptor never blocks.
   const ssize_t size = read(fd(), events.data(), sizeof events);
   if (size < 0 && errno != EAGAIN) {
     return fail(ErrorCode::kSystem, "cannot read page faults: " + error_text());

@@ -1,8 +1,8 @@
 verbena_layer(migration
   SOURCES arguments.cpp backfill.cpp convergence.cpp dialer.cpp door.cpp handover.cpp holdings.cpp
-    inflow.cpp lanes.cpp messages.cpp meter.cpp offer_maker.cpp outflow.cpp pager.cpp precopy.cpp
-    receive.cpp reception.cpp send.cpp session.cpp supplier.cpp switchover.cpp text.cpp
-  USES verbena_memory verbena_rdma)
+    inflow.cpp lanes.cpp messages.cpp offer_maker.cpp outflow.cpp pager.cpp precopy.cpp
+    receive.cpp reception.cpp send.cpp session.cpp supplier.cpp switchover.cpp
+    tallies.cpp
+  USES verbena_account verbena_memory verbena_rdma)
 # As one unit it builds in a fraction of the time.
 set_target_properties(verbena_migration PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)
-add_library(verbena::verbena ALIAS verbena_migration)

@@ -6,10 +6,10 @@
 
 #include <fmt/format.h>
 
+#include "account/text.hpp"
 #include "base/try.hpp"
 #include "memory/file.hpp"
 #include "memory/placer.hpp"
-#include "migration/text.hpp"
 
 namespace verbena::migration {
 namespace {
@@ -58,11 +58,6 @@ std::uint64_t size_of(const auto& region) {
 }
 
 }  // namespace
-
-Result<> check_options(const Options& options) {
-  if (options.timeout.count() <= 0) return invalid("the time-out must be longer than zero");
-  return {};
-}
 
 Result<std::vector<Region>> source_regions(std::span<const SourceRegion> given) {
   if (given.size() > kMaxRegions) {

@@ -2,8 +2,6 @@
 
 // Checks what the application hands in, and puts it in the engine's terms.
 
-#include <algorithm>
-#include <concepts>
 #include <span>
 #include <vector>
 
@@ -12,15 +10,6 @@
 #include "verbena/destination.hpp"
 
 namespace verbena::migration {
-
-// Keeps the time-out short enough to be added to any time.
-template <std::derived_from<Options> Kind>
-Kind with_bounded_timeout(Kind options) {
-  options.timeout = std::min<std::chrono::milliseconds>(options.timeout, std::chrono::years(10));
-  return options;
-}
-
-Result<> check_options(const Options& options);
 
 Result<std::vector<memory::Region>> source_regions(std::span<const SourceRegion> given);
 

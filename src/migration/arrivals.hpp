@@ -2,9 +2,9 @@
 
 #include <mutex>
 
+#include "account/meter.hpp"
 #include "base/try.hpp"
 #include "memory/placer.hpp"
-#include "migration/meter.hpp"
 
 namespace verbena::migration {
 

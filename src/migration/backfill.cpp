@@ -1,6 +1,7 @@
 #include "migration/backfill.hpp"
 
 #include "migration/holdings.hpp"
+#include "migration/tallies.hpp"
 
 namespace verbena::migration {
 namespace {
@@ -101,7 +102,7 @@ Result<> Backfill::take(const Offer& offer) {
   for (const Extent& extent : offer.extents) {
     VERBENA_TRY(check_within(regions_, extent.region, extent.pages));
   }
-  in_flight_[offer.number] = Tally::of(offer, regions_).payload;
+  in_flight_[offer.number] = tally_of(offer, regions_).payload;
   lanes_.submit(offer);
   return {};
 }

@@ -62,12 +62,4 @@ Convergence::Verdict Convergence::handle_round(const Measures& round, Time now) 
   return can_shorten ? Verdict::kAnotherRound : Verdict::kPause;
 }
 
-Pacer::Time Pacer::schedule(std::uint64_t bytes, Time now) {
-  if (rate_ == 0) return now;
-  const Seconds cost(static_cast<double>(bytes) / static_cast<double>(rate_));
-  const Time start = paid_until_ == Time() ? now : std::max(paid_until_, now - kCatchUp);
-  paid_until_ = start + std::chrono::ceil<Time::duration>(cost);
-  return paid_until_;
-}
-
 }  // namespace verbena::migration

@@ -59,22 +59,4 @@ class Convergence {
   Seconds expected_pause_{};
 };
 
-// Holds traffic to a rate.
-class Pacer {
- public:
-  using Time = std::chrono::steady_clock::time_point;
-  // Makes up for late wake-ups, but not for idleness.
-  static constexpr std::chrono::milliseconds kCatchUp{10};
-
-  // Zero is no limit.
-  explicit Pacer(std::uint64_t bytes_per_second) : rate_(bytes_per_second) {}
-
-  // When these bytes may leave.
-  [[nodiscard]] Time schedule(std::uint64_t bytes, Time now);
-
- private:
-  std::uint64_t rate_;
-  Time paid_until_;
-};
-
 }  // namespace verbena::migration

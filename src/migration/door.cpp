@@ -65,13 +65,14 @@ Result<> Door::open(std::string_view address) {
   return listen_on(VERBENA_TRY(rdma::resolve(address)).front());
 }
 
-Result<Caller> Door::await_sender(const rdma::Waiter& waiter) {
+Result<std::variant<Caller, rdma::Request>> Door::await_sender(
+    const rdma::Waiter& waiter, const rdma::RequestFilter& is_wanted) {
   std::deque<Caller> callers;
   while (true) {
     VERBENA_TRY(waiter.check_cancelled());
     manager_->poll();
     // One visitor to a turn, so that a crowd cannot push a sender out before it is heard.
-    std::optional<Visitor> visitor = next_visitor();
+    std::optional<Visitor> visitor = next_visitor(std::not_fn(is_wanted));
     const bool had_visitor = visitor.has_value();
     if (had_visitor) {
       if (callers.size() == kMaxCallers) callers.pop_front();
@@ -83,6 +84,7 @@ Result<Caller> Door::await_sender(const rdma::Waiter& waiter) {
       }
     }
     if (std::optional<Caller> sender = listen_to(callers)) return std::move(*sender);
+    if (auto request = manager_->take_request(is_wanted)) return std::move(*request);
     if (had_visitor) continue;
 
     std::vector<int> descriptors{manager_->fd()};
@@ -141,8 +143,8 @@ std::optional<Door::Addition> Door::serve(const MigrationId& current) {
 }
 
 // Strangers and questions are dealt with on the way.
-std::optional<Door::Visitor> Door::next_visitor() {
-  while (std::optional<rdma::Request> request = manager_->take_request()) {
+std::optional<Door::Visitor> Door::next_visitor(const rdma::RequestFilter& is_eligible) {
+  while (std::optional<rdma::Request> request = manager_->take_request(is_eligible)) {
     const Result<Greeting> greeting = decode_greeting(request->private_data);
     if (!greeting) {
       turn_away(std::move(*request), Answer::kOtherVersion, greeting.error().message);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "migration/handover.hpp"
@@ -40,8 +41,9 @@ class Door {
   [[nodiscard]] const SocketAddress& address() const { return address_; }
   [[nodiscard]] rdma::Manager& manager() const { return *manager_; }
 
-  // Fails only when cancelled.
-  Result<Caller> await_sender(const rdma::Waiter& waiter);
+  // A request that `is_wanted` recognises is handed over as it came. Fails only when cancelled.
+  Result<std::variant<Caller, rdma::Request>> await_sender(const rdma::Waiter& waiter,
+                                                           const rdma::RequestFilter& is_wanted);
   // The record from which questions about this migration are answered. The reference holds until
   // the next call.
   DestinationHandover& open_record(const MigrationId& migration);
@@ -59,7 +61,7 @@ class Door {
     rdma::Request request;
   };
 
-  std::optional<Visitor> next_visitor();
+  std::optional<Visitor> next_visitor(const rdma::RequestFilter& is_eligible = {});
   std::optional<Answer> answer_to(const Greeting& greeting);
   Record* find_record(const MigrationId& migration);
   Result<Caller> admit(Visitor visitor);

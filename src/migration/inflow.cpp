@@ -1,6 +1,7 @@
 #include "migration/inflow.hpp"
 
 #include "base/try.hpp"
+#include "migration/tallies.hpp"
 
 namespace verbena::migration {
 namespace {
@@ -105,7 +106,7 @@ Result<> Inflow::start(bool pin_all, std::chrono::milliseconds timeout) {
 Result<> Inflow::take(const Round& round) {
   if (!is_idle()) return violation("a new round before the last had landed");
   has_round_ = true;
-  meter_.begin_round(round);
+  meter_.begin_round(round.size, round.dirty_rate);
   return {};
 }
 
@@ -129,7 +130,7 @@ Result<> Inflow::take(const Offer& offer) {
           being_cleared.emplace_back(Extent{Extent::Kind::kZero, extent.region, stale}));
     });
   }
-  in_flight_[offer.number] = {Tally::of(offer, holdings_.regions()), std::move(being_cleared)};
+  in_flight_[offer.number] = {tally_of(offer, holdings_.regions()), std::move(being_cleared)};
   lanes_.submit(std::move(work));
   return {};
 }

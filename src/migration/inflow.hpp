@@ -4,9 +4,9 @@
 #include <deque>
 #include <map>
 
+#include "account/meter.hpp"
 #include "migration/holdings.hpp"
 #include "migration/lanes.hpp"
-#include "migration/meter.hpp"
 #include "migration/session.hpp"
 #include "rdma/chunks.hpp"
 

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "account/guarded.hpp"
 #include "base/try.hpp"
-#include "migration/guarded.hpp"
 
 namespace verbena::migration {
 

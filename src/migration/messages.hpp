@@ -42,6 +42,7 @@
 #include <variant>
 #include <vector>
 
+#include "account/limits.hpp"
 #include "memory/pages.hpp"
 #include "verbena/report.hpp"
 
@@ -51,7 +52,6 @@ constexpr std::uint16_t kProtocolVersion = 1;
 
 constexpr std::size_t kMaxRegions = 16384;
 constexpr std::size_t kMaxNameSize = 255;
-constexpr std::uint64_t kMaxTotalSize = std::uint64_t{16} << 40;
 constexpr std::uint32_t kMinPageSize = 4 << 10;
 constexpr std::uint32_t kMaxPageSize = 256 << 10;
 constexpr std::uint8_t kMaxLanes = 8;

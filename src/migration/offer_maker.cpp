@@ -4,6 +4,7 @@
 
 #include "base/try.hpp"
 #include "memory/zero.hpp"
+#include "migration/tallies.hpp"
 
 namespace verbena::migration {
 namespace {
@@ -178,7 +179,7 @@ Result<Tally> OfferMaker::acknowledge(std::uint64_t number) {
   const auto entry = in_flight_.extract(number);
   if (entry.empty()) return violation("an acknowledgement of no offer");
   if (!entry.mapped().slot.empty()) free_slots_.push_back(entry.mapped().slot);
-  return Tally::of(entry.mapped().offer, regions_);
+  return tally_of(entry.mapped().offer, regions_);
 }
 
 std::uint64_t OfferMaker::take_back(memory::Tracker& tracker) const {
@@ -189,7 +190,7 @@ std::uint64_t OfferMaker::take_back(memory::Tracker& tracker) const {
   std::uint64_t payload = 0;
   for (const auto& [number, sent] : in_flight_) {
     make_dirty(sent.offer);
-    payload += Tally::of(sent.offer, regions_).payload;
+    payload += tally_of(sent.offer, regions_).payload;
   }
   return payload;
 }

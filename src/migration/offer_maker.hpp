@@ -8,10 +8,10 @@
 #include <span>
 #include <vector>
 
+#include "account/meter.hpp"
 #include "memory/region.hpp"
 #include "memory/tracker.hpp"
 #include "migration/messages.hpp"
-#include "migration/meter.hpp"
 #include "rdma/chunks.hpp"
 
 namespace verbena::migration {

@@ -19,7 +19,7 @@ Outflow::Outflow(Session& session, const rdma::Waiter& waiter, Meter& meter,
       pacer_(max_bandwidth) {}
 
 void Outflow::begin_round(const Round& round) {
-  meter_.begin_round(round);
+  meter_.begin_round(round.size, round.dirty_rate);
   session_.send(round);
 }
 

@@ -5,9 +5,10 @@
 #include <optional>
 #include <span>
 
+#include "account/meter.hpp"
+#include "account/pacer.hpp"
 #include "memory/tracker.hpp"
 #include "migration/convergence.hpp"
-#include "migration/meter.hpp"
 #include "migration/offer_maker.hpp"
 #include "migration/session.hpp"
 

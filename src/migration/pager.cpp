@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "migration/guarded.hpp"
+#include "account/guarded.hpp"
 #include "migration/holdings.hpp"
 
 namespace verbena::migration {

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "account/guarded.hpp"
+#include "account/text.hpp"
 #include "base/try.hpp"
-#include "migration/guarded.hpp"
-#include "migration/text.hpp"
 
 namespace verbena::migration {
 namespace {

@@ -4,26 +4,27 @@
 
 #include <fmt/format.h>
 
+#include "account/guarded.hpp"
 #include "base/try.hpp"
 #include "memory/stand_in.hpp"
 #include "migration/arguments.hpp"
 #include "migration/backfill.hpp"
-#include "migration/guarded.hpp"
 #include "migration/inflow.hpp"
 #include "migration/pager.hpp"
 #include "migration/reception.hpp"
-#include "verbena/destination.hpp"
+#include "migration/roles.hpp"
+#include "migration/tallies.hpp"
 
-namespace verbena {
-namespace migration {
+namespace verbena::migration {
 namespace {
 
 class Arrival {
  public:
-  Arrival(Door& door, const Destination& destination) : door_(door), destination_(destination) {}
+  Arrival(Door& door, const rdma::Waiter& waiter, const Destination& destination)
+      : door_(door), waiter_(waiter), destination_(destination) {}
 
-  Report run() {
-    Result<> outcome = guarded([&] { return migrate(); });
+  Report run(Caller& sender) {
+    Result<> outcome = guarded([&] { return migrate(sender); });
     meter_.stop();
     if (!link_) return meter_.conclude(Status::kFailed, outcome);
 
@@ -54,8 +55,8 @@ class Arrival {
     std::optional<Finish> finish;
   };
 
-  Result<> migrate() {
-    VERBENA_TRY(meet_sender());
+  Result<> migrate(Caller& sender) {
+    VERBENA_TRY(meet(sender));
     VERBENA_TRY(across_breaks([this] { return reach_commit(); }));
     if (!attempt_.has_switched) {
       link_->handover().handle_complete();
@@ -106,18 +107,14 @@ class Arrival {
     return in_flight;
   }
 
-  Result<> meet_sender() {
-    if (!destination_.place) {
-      return fail(ErrorCode::kInvalidArgument, "Destination::place is not set");
-    }
-    waiter_ = VERBENA_TRY(rdma::Waiter::create(options_.cancel));
-    Caller sender = VERBENA_TRY(door_.await_sender(*waiter_));
+  Result<> meet(Caller& sender) {
     hello_ = *sender.hello;
-    link_.emplace(door_, *waiter_, meter_, sender);
+    link_.emplace(door_, waiter_, meter_, sender);
     meter_.report().page_size = hello_.page_size;
     meter_.connected(link_->session().control(), sender.since);
 
     abort_reason_ = Abort::Reason::kRefused;
+    if (!destination_.place) return fail(ErrorCode::kRefused, "it takes only a QEMU's migration");
     std::vector<RegionInfo> wanted;
     wanted.reserve(sender.regions.size());
     for (const RegionEntry& entry : sender.regions) wanted.push_back({entry.name, entry.size});
@@ -142,7 +139,7 @@ class Arrival {
     attempt_ = {};
     VERBENA_TRY(link_->welcome(welcome_));
     if (hello_.postcopy != Hello::Postcopy::kAtOnce) {
-      inflow_.emplace(link_->session(), *waiter_, meter_, *holdings_);
+      inflow_.emplace(link_->session(), waiter_, meter_, *holdings_);
       VERBENA_TRY(inflow_->start(welcome_.pin_all, options_.timeout));
     }
     while (!attempt_.finish || (inflow_ && !inflow_->is_idle())) {
@@ -213,12 +210,12 @@ class Arrival {
     // If the pager has failed, the hook may have met zeros, and its verdict is worth nothing.
     if (pager_) VERBENA_TRY(link_->session().blame_link(pager_->health()));
     VERBENA_TRY(loaded);
-    return waiter_->check_cancelled();
+    return waiter_.check_cancelled();
   }
 
   Result<> start_pager() {
     stand_in_.reset();
-    pager_ = VERBENA_TRY(Pager::start(link_->session(), *waiter_, holdings_->regions(), *arrivals_,
+    pager_ = VERBENA_TRY(Pager::start(link_->session(), waiter_, holdings_->regions(), *arrivals_,
                                       options_.timeout, link_->handover().is_committed()));
     return {};
   }
@@ -257,7 +254,7 @@ class Arrival {
       VERBENA_TRY(start_pager());
     }
     Session& session = link_->session();
-    backfill_.emplace(session, *waiter_, holdings_->regions(), *arrivals_);
+    backfill_.emplace(session, waiter_, holdings_->regions(), *arrivals_);
     VERBENA_TRY(backfill_->start(options_.timeout));
     for (Time deadline = Clock::now() + options_.timeout;
          arrivals_->placer().missing_pages() != 0;) {
@@ -276,7 +273,7 @@ class Arrival {
     link_->handover().handle_complete();
     leave_link();
     arrivals_.reset();
-    session.send_last(meter_.postcopy_summary());
+    session.send_last(summary_of(meter_.report()));
     return {};
   }
 
@@ -291,6 +288,7 @@ class Arrival {
   }
 
   Door& door_;
+  const rdma::Waiter& waiter_;
   const Destination& destination_;
   const Options& options_ = door_.options();
   Meter meter_{options_};
@@ -302,7 +300,6 @@ class Arrival {
   std::chrono::microseconds paused_at_source_{};
 
   // Made in this order as the migration gets that far, and destroyed in reverse.
-  std::unique_ptr<rdma::Waiter> waiter_;
   std::optional<Reception> link_;
   std::optional<Holdings> holdings_;
   std::optional<Arrivals> arrivals_;
@@ -314,28 +311,10 @@ class Arrival {
 };
 
 }  // namespace
-}  // namespace migration
 
-class Receiver::Listener : public migration::Door {
-  using Door::Door;
-};
-
-Result<Receiver> Receiver::listen(std::string_view address, Options options) {
-  VERBENA_TRY(migration::check_options(options));
-  auto listener = std::make_unique<Listener>(migration::with_bounded_timeout(std::move(options)));
-  VERBENA_TRY(listener->open(address));
-  return Receiver(std::move(listener));
+Report receive(Door& door, const rdma::Waiter& waiter, Caller sender,
+               const Destination& destination) {
+  return Arrival(door, waiter, destination).run(sender);
 }
 
-Receiver::Receiver(std::unique_ptr<Listener> listener) : listener_(std::move(listener)) {}
-Receiver::Receiver(Receiver&&) noexcept = default;
-Receiver& Receiver::operator=(Receiver&&) noexcept = default;
-Receiver::~Receiver() = default;
-
-std::string Receiver::address() const { return listener_->address().text(); }
-
-Report Receiver::receive(const Destination& destination) {
-  return migration::Arrival(*listener_, destination).run();
-}
-
-}  // namespace verbena
+}  // namespace verbena::migration

@@ -1,7 +1,7 @@
 #include "migration/reception.hpp"
 
+#include "account/guarded.hpp"
 #include "base/try.hpp"
-#include "migration/guarded.hpp"
 #include "rdma/reader.hpp"
 
 namespace verbena::migration {

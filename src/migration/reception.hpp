@@ -3,8 +3,8 @@
 #include <functional>
 #include <optional>
 
+#include "account/meter.hpp"
 #include "migration/door.hpp"
-#include "migration/meter.hpp"
 #include "migration/reconnection.hpp"
 
 namespace verbena::migration {

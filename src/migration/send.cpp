@@ -2,26 +2,27 @@
 
 #include <fmt/format.h>
 
+#include "account/guarded.hpp"
+#include "account/text.hpp"
 #include "base/try.hpp"
 #include "migration/arguments.hpp"
 #include "migration/dialer.hpp"
-#include "migration/guarded.hpp"
 #include "migration/handover.hpp"
 #include "migration/precopy.hpp"
 #include "migration/reconnection.hpp"
+#include "migration/roles.hpp"
 #include "migration/supplier.hpp"
 #include "migration/switchover.hpp"
-#include "migration/text.hpp"
+#include "migration/tallies.hpp"
 #include "verbena/source.hpp"
 
-namespace verbena {
-namespace migration {
+namespace verbena::migration {
 namespace {
 
 class Departure {
  public:
   Departure(const Source& source, SendOptions options)
-      : source_(source), options_(with_bounded_timeout(std::move(options))) {}
+      : source_(source), options_(std::move(options)) {}
 
   Report run(std::string_view address) {
     return conclude(guarded([&] { return migrate(address); }));
@@ -43,7 +44,6 @@ class Departure {
   // What can fail without the receiver does so before it is disturbed.
   Result<> connect(std::string_view address) {
     meter_.report().page_size = memory::page_size();
-    VERBENA_TRY(check_options(options_));
     regions_ = VERBENA_TRY(source_regions(source_.regions));
     if (const Result<> able = check_postcopy_source(regions_); !able && mode_ != Mode::kPrecopy) {
       if (mode_ == Mode::kPostcopy) {
@@ -219,7 +219,7 @@ class Departure {
     while (!message) message = VERBENA_TRY(supplier_->serve(Time::max()));
     const auto* complete = std::get_if<Complete>(&*message);
     if (complete == nullptr) return tl::unexpected(session_->error_for(*message));
-    meter_.take_postcopy_summary(*complete);
+    take_summary(*complete, meter_.report());
     handover_.handle_answer(handover_.attempt(), Answer::kCompleted);
     return {};
   }
@@ -346,10 +346,9 @@ class Departure {
 };
 
 }  // namespace
-}  // namespace migration
 
 Report send(const Source& source, std::string_view address, const SendOptions& options) {
-  return migration::Departure(source, options).run(address);
+  return Departure(source, options).run(address);
 }
 
-}  // namespace verbena
+}  // namespace verbena::migration

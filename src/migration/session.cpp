@@ -4,8 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "account/text.hpp"
 #include "base/try.hpp"
-#include "migration/text.hpp"
 
 namespace verbena::migration {
 namespace {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "account/pacer.hpp"
 #include "memory/tracker.hpp"
 #include "migration/convergence.hpp"
 #include "migration/offer_maker.hpp"

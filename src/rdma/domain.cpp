@@ -1,6 +1,7 @@
 #include "rdma/domain.hpp"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -54,6 +55,8 @@ Result<Owned<ibv_mr>> Domain::register_memory(std::span<std::byte> memory, Acces
   if (access == Access::kLocal) {
     // On iWARP the answer to a READ arrives as a remote write.
     flags = IBV_ACCESS_LOCAL_WRITE | (device_.transport == "iwarp" ? IBV_ACCESS_REMOTE_WRITE : 0);
+  } else if (access == Access::kRemoteWrite) {
+    flags = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
   }
   if (ibv_mr* registration = (library_.reg_mr)(get(), memory.data(), memory.size(), flags)) {
     return Owned<ibv_mr>(registration, {library_.dereg_mr});
@@ -65,26 +68,32 @@ Result<Owned<ibv_mr>> Domain::register_memory(std::span<std::byte> memory, Acces
                           error == ENOMEM ? "; raise the locked-memory limit (ulimit -l)" : ""));
 }
 
-Result<Buffer> Buffer::create(const Domain& domain, std::size_t size, Access access,
-                              std::size_t huge_page) {
-  void* mapped =
-      mmap(nullptr, size + huge_page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return cannot("allocate a buffer");
+Result<Pages> Pages::create(std::size_t size, std::size_t huge_page) {
+  void* mapped = mmap(nullptr, size + huge_page, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapped == MAP_FAILED) return cannot(fmt::format("map {} bytes of memory", size));
   auto* memory = static_cast<std::byte*>(mapped);
   if (huge_page != 0) {
     const std::size_t before = -reinterpret_cast<std::uintptr_t>(mapped) % huge_page;
     if (before != 0) munmap(mapped, before);
     memory += before;
-    munmap(memory + size, huge_page - before);
+    // Past the last page, which `size` may not fill.
+    const std::size_t slack = -size % static_cast<std::size_t>(getpagesize());
+    munmap(memory + size + slack, huge_page - before);
     madvise(memory, size, MADV_HUGEPAGE);
   }
-  Buffer buffer(memory, size);
   // After a fork, copy-on-write would part this process from the pages that an adapter holds.
   madvise(memory, size, MADV_DONTFORK);
-  buffer.registration_ = VERBENA_TRY(domain.register_memory(buffer.bytes(), access));
-  return buffer;
+  return Pages(memory, size);
 }
 
-void Buffer::Unmap::operator()(std::byte* memory) const noexcept { munmap(memory, size); }
+void Pages::Unmap::operator()(std::byte* memory) const noexcept { munmap(memory, size); }
+
+Result<Buffer> Buffer::create(const Domain& domain, std::size_t size, Access access,
+                              std::size_t huge_page) {
+  Pages pages = VERBENA_TRY(Pages::create(size, huge_page));
+  auto registration = VERBENA_TRY(domain.register_memory(pages.bytes(), access));
+  return Buffer(std::move(pages), std::move(registration));
+}
 
 }  // namespace verbena::rdma

@@ -24,8 +24,9 @@ struct DeviceInfo {
 };
 
 enum class Access {
-  kLocal,       // Receives and READs land in it.
-  kRemoteRead,  // The peer may read it; nothing writes to it through the device.
+  kLocal,        // Receives and READs land in it.
+  kRemoteRead,   // The peer may read it; nothing writes to it through the device.
+  kRemoteWrite,  // The peer may write to it.
 };
 
 // A protection domain: its keys are good only on its own connections. It outlives them and its
@@ -50,27 +51,41 @@ class Domain {
   DeviceInfo device_;
 };
 
-// Registered memory of the engine's own.
-class Buffer {
+// Fresh memory that a device may be given. It is allocated when touched.
+class Pages {
  public:
   // With `huge_page`, it is aligned to that size, and asks for transparent huge pages.
-  static Result<Buffer> create(const Domain& domain, std::size_t size, Access access,
-                               std::size_t huge_page = 0);
+  static Result<Pages> create(std::size_t size, std::size_t huge_page = 0);
 
   [[nodiscard]] std::span<std::byte> bytes() const {
     return {memory_.get(), memory_.get_deleter().size};
   }
-  [[nodiscard]] std::uint32_t local_key() const { return registration_->lkey; }
-  [[nodiscard]] std::uint32_t remote_key() const { return registration_->rkey; }
 
  private:
   struct Unmap {
     std::size_t size;
     void operator()(std::byte* memory) const noexcept;
   };
-  Buffer(std::byte* memory, std::size_t size) : memory_(memory, Unmap{size}) {}
+  Pages(std::byte* memory, std::size_t size) : memory_(memory, Unmap{size}) {}
 
   std::unique_ptr<std::byte, Unmap> memory_;
+};
+
+// Registered pages of the engine's own.
+class Buffer {
+ public:
+  static Result<Buffer> create(const Domain& domain, std::size_t size, Access access,
+                               std::size_t huge_page = 0);
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return pages_.bytes(); }
+  [[nodiscard]] std::uint32_t local_key() const { return registration_->lkey; }
+  [[nodiscard]] std::uint32_t remote_key() const { return registration_->rkey; }
+
+ private:
+  Buffer(Pages pages, Owned<ibv_mr> registration)
+      : pages_(std::move(pages)), registration_(std::move(registration)) {}
+
+  Pages pages_;
   Owned<ibv_mr> registration_;
 };
 

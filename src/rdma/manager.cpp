@@ -1,5 +1,7 @@
 #include "rdma/manager.hpp"
 
+#include <algorithm>
+
 #include <fmt/format.h>
 
 #include "base/try.hpp"
@@ -82,10 +84,11 @@ Result<SocketAddress> Manager::listen(const SocketAddress& address) {
   return SocketAddress::from(rdma_get_local_addr(listener_.get())).value_or(address);
 }
 
-std::optional<Request> Manager::take_request() {
-  if (requests_.empty()) return std::nullopt;
-  Request request = std::move(requests_.front());
-  requests_.pop_front();
+std::optional<Request> Manager::take_request(const RequestFilter& filter) {
+  const auto found = filter ? std::ranges::find_if(requests_, filter) : requests_.begin();
+  if (found == requests_.end()) return std::nullopt;
+  Request request = std::move(*found);
+  requests_.erase(found);
   return request;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -20,6 +21,8 @@ struct Request {
   std::vector<std::byte> private_data;
   std::uint8_t reads_served = 0;  // The most READs that the peer answers at once.
 };
+
+using RequestFilter = std::function<bool(const Request&)>;
 
 // An event channel of the connection manager, and perhaps a listener on it. It outlives its
 // connections, and one thread at a time uses it.
@@ -40,7 +43,8 @@ class Manager {
 
   // Returns the address with the port that was taken.
   Result<SocketAddress> listen(const SocketAddress& address);
-  std::optional<Request> take_request();
+  // The oldest, or the oldest that `filter` lets through.
+  std::optional<Request> take_request(const RequestFilter& filter = {});
   void reject(Request request, std::span<const std::byte> private_data) const;
 
  private:

@@ -134,7 +134,7 @@ def test_or_by_precopy_once_it_is_throttled(demo):
 def test_without_userfaultfd_postcopy_is_refused_and_auto_says_why(demo):
     refused = demo(*SMALL, "--mode=postcopy", prefix=CONTAINED).fails("userfaultfd.*allow it")
     assert refused.json["source_intact"] and refused.json["downtime_ms"] == 0
-    assert re.search("keeping to precopy.*userfaultfd", demo(*SMALL, prefix=CONTAINED).exits().stderr)
+    demo(*SMALL, prefix=CONTAINED).exits().says("keeping to precopy.*userfaultfd")
 
 
 @pytest.mark.parametrize("victim", ["source", "destination"])

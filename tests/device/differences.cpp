@@ -43,6 +43,7 @@ constexpr std::array kDifferences = std::to_array<Difference>({
     // Both are allowed, or ours is a promise of our own.
     {"Queues.GetTheirPlaces*", "it frees a place on completion rather than on polling"},
     {"RemoteAccess.ToMemoryThatWasUnmapped*", "it pins the pages, so the access succeeds"},
+    {"Peer.ConnectedToAnother*", "its packets do not say which queue pair sent them"},
     {"Regions.HaveKeys*", "its keys count up"},
     {"Objects.NullStale*:Manager.RefusesCalls*", "the real libraries crash on such arguments"},
     {"Fork.*", "a child shares its parent's kernel objects, and cannot post on a new one"},

@@ -27,7 +27,7 @@ void idle_server(const Line& parent) {
 }
 
 // Nothing orders this with the WRITEs that it watches.
-[[gnu::no_sanitize("thread")]] bool has_changed(const Buffer& buffer) {
+__attribute__((no_sanitize("thread"))) bool has_changed(const Buffer& buffer) {
   return *static_cast<const volatile std::uint8_t*>(buffer.memory.get()) != 0;
 }
 

@@ -175,6 +175,7 @@ TEST(Atomics, FromSeveralThreadsLoseNoUpdate) {
   const Node target;
   {
     std::vector<std::jthread> threads;
+    threads.reserve(kThreads);
     for (int i = 0; i < kThreads; ++i) {
       threads.emplace_back([&target] {
         const Node own;

@@ -22,7 +22,7 @@ SETTINGS = {
 def check(demo, note, device):
     result = demo.exits(patience=600).json
     assert result["verified"] and result["device"] == device
-    note("{mode}, {link} link, {tracker}, {rounds} rounds, paused {downtime_ms} ms".format(**result))
+    note("{mode}, {link} link, {tracker}, {rounds} rounds, {downtime_ms} ms pause".format(**result))
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

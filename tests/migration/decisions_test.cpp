@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
 
+#include "account/pacer.hpp"
 #include "migration/convergence.hpp"
 #include "migration/handover.hpp"
 #include "migration/reconnection.hpp"

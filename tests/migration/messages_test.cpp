@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
 
-#include "migration/text.hpp"
+#include "account/text.hpp"
 #include "rdma/message_channel.hpp"
 
 namespace verbena::migration {

@@ -52,7 +52,7 @@ TEST_F(Resume, BeforeTheCommitTheSourceRunsOnAndALaterAttemptCarriesItsChanges) 
     std::vector<std::size_t> states;
     trip.destination.load_state = [&](std::span<const std::byte> state) {
       states.push_back(state.size());
-      std::ignore = *static_cast<volatile std::byte*>(&trip.to.bytes()[0]);
+      std::ignore = *static_cast<volatile std::byte*>(trip.to.bytes().data());
       trip.cut_once();
       std::ignore = *static_cast<volatile std::byte*>(&trip.to.bytes()[3 * kMiB]);
       return Result<>();
@@ -85,7 +85,7 @@ TEST_F(Resume, AnOutageInPostcopyIsToldAndCanEndAtANewAddress) {
   std::vector<std::uint64_t> missing;
   trip.receive_options.on_outage = [&](const Outage& outage) {
     missing.push_back(outage.missing_pages);
-    return elsewhere;
+    return std::optional(elsewhere);
   };
   int calls = 0;
   trip.send_options.on_outage = [&](const Outage&) { return ++calls == 1 ? "" : elsewhere; };

@@ -22,6 +22,7 @@ constexpr int kServiceRefused = 2;
 // to start listening meanwhile. So a request that finds no listener is repeated for this long.
 constexpr auto kListenerGrace = std::chrono::milliseconds(100);
 constexpr auto kDisconnectTime = std::chrono::seconds(1);
+constexpr auto kEchoTime = std::chrono::seconds(1);
 constexpr auto kTimeWait = std::chrono::seconds(1);
 
 Bytes fitting(Bytes data, std::uint8_t field_size) {
@@ -198,9 +199,18 @@ void Connection::on_accepted(Bytes private_data) {
   attach_queue_pair();
   link_->close_at(kNever);
   state_ = State::kAnswered;
-  id_->post(event_with_terms(handle ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_CONNECT_RESPONSE,
-                             private_data, kAcceptField));
-  if (handle) establish();
+  if (!handle) {
+    return id_->post(event_with_terms(RDMA_CM_EVENT_CONNECT_RESPONSE, private_data, kAcceptField));
+  }
+  // On a fabric, a program's next request cannot overtake this connection's last message, and
+  // QEMU counts on that. Our links are not ordered, so the event waits for the peer's echo.
+  unechoed_ = event_with_terms(RDMA_CM_EVENT_ESTABLISHED, private_data, kAcceptField);
+  wake_after(kEchoTime);
+  establish();
+}
+
+void Connection::announce_established() {
+  if (unechoed_ && id_ != nullptr) id_->post(std::move(unechoed_));
 }
 
 void Connection::establish() {
@@ -308,6 +318,11 @@ bool Connection::on_frame(Link& link, wire::Kind kind, Bytes body) {
   if (kind == wire::Kind::kReady && state_ == State::kAccepting) {
     come_up();
     id_->post(std::make_unique<Event>(RDMA_CM_EVENT_ESTABLISHED));
+    link.send(wire::Kind::kReady);
+    return true;
+  }
+  if (kind == wire::Kind::kReady && is_active_ && state_ == State::kUp) {
+    announce_established();
     return true;
   }
   // The event waits for `on_closed`, and so for the completions of all that came before.
@@ -322,6 +337,7 @@ bool Connection::on_frame(Link& link, wire::Kind kind, Bytes body) {
 void Connection::on_closed(Link& link, int error) {
   const auto lock = lock_manager();
   if (&link != link_.get()) return;
+  announce_established();
   if (state_ >= State::kUp || (peer_gave_notice_ && state_ != State::kRequested)) {
     close_link(peer_gave_notice_ || state_ == State::kDisconnecting);
     state_ = State::kTimeWait;
@@ -343,6 +359,7 @@ void Connection::wake_after(Clock::duration delay) {
 void Connection::on_wake() {
   const auto lock = lock_manager();
   if (Clock::now() < due_) return wake_at(due_);
+  announce_established();
   if (state_ == State::kTimeWait) {
     state_ = State::kEnded;
     id_->post(std::make_unique<Event>(RDMA_CM_EVENT_TIMEWAIT_EXIT));

@@ -65,6 +65,7 @@ class Connection final : public Watcher, public LinkHandler {
   void attach_queue_pair();
   [[nodiscard]] std::uint8_t retry_count() const;
   void come_up();
+  void announce_established();
   void hand_link_to_queue_pair();
   void on_accepted(Bytes private_data);
   void on_rejected(std::uint16_t reason, Bytes private_data);
@@ -78,6 +79,7 @@ class Connection final : public Watcher, public LinkHandler {
   bool peer_gave_notice_ = false;
   std::shared_ptr<Link> link_;
   std::shared_ptr<QueuePair> attached_;
+  std::unique_ptr<Event> unechoed_;
   wire::Terms own_{};
   std::optional<wire::Terms> peer_;
   wire::Gid own_gid_{};

@@ -17,6 +17,7 @@
 #include <netinet/in.h>
 
 #include <array>
+#include <chrono>
 #include <cstdint>
 #include <cstring>
 #include <optional>
@@ -164,10 +165,13 @@ struct Ack {
   Be32 requests;
 };
 
+inline constexpr std::chrono::seconds kLongestHold(60);
+
 enum class Objection : std::uint8_t {
   kNotConnected = 1,  // Not yet, at least.
   kGone,
   kNoReceive,
+  kHeld,  // No receive either, but trying again costs no RNR retry.
   kInvalidRequest,
   kAccess,
   kOperation,

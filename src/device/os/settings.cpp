@@ -30,13 +30,14 @@ bool is_auto(const char* name, std::string_view otherwise, const char* complaint
   return true;
 }
 
-std::uint16_t number(const char* name, std::uint16_t usual, std::uint16_t least,
+std::uint32_t number(const char* name, std::uint32_t usual, std::uint32_t least, std::uint32_t most,
                      const char* complaint) {
   const std::string_view value = value_of(name);
   if (value.empty()) return usual;
-  std::uint16_t result = 0;
+  std::uint32_t result = 0;
   const auto [end, error] = std::from_chars(value.begin(), value.end(), result);
-  if (error != std::errc() || end != value.end() || result < least) complain(complaint);
+  if (error != std::errc() || end != value.end() || result < least || result > most)
+    complain(complaint);
   return result;
 }
 
@@ -61,15 +62,22 @@ std::optional<SocketAddress> address() {
 }
 
 std::uint16_t port_shift() {
-  return number("VERBENA_PORT_SHIFT", 0, 0, "VERBENA_PORT_SHIFT must be a number from 0 to 65535");
+  return static_cast<std::uint16_t>(number("VERBENA_PORT_SHIFT", 0, 0, UINT16_MAX,
+                                           "VERBENA_PORT_SHIFT must be a number from 0 to 65535"));
 }
 
 std::chrono::seconds connect_timeout() {
-  return std::chrono::seconds(number("VERBENA_CONNECT_TIMEOUT", 20, 1,
+  return std::chrono::seconds(number("VERBENA_CONNECT_TIMEOUT", 20, 1, UINT16_MAX,
                                      "VERBENA_CONNECT_TIMEOUT must be from 1 to 65535 seconds"));
 }
 
+std::chrono::microseconds rnr_grace() {
+  return std::chrono::microseconds(number("VERBENA_RNR_GRACE_US", 0, 0, 60'000'000,
+                                          "VERBENA_RNR_GRACE_US must be from 0 to 60000000"));
+}
+
 void check() {
+  rnr_grace();
   allows_local_link();
   allows_direct_copy();
   port_shift();

@@ -16,6 +16,7 @@ bool allows_direct_copy();
 std::optional<SocketAddress> address();
 std::uint16_t port_shift();
 std::chrono::seconds connect_timeout();
+std::chrono::microseconds rnr_grace();
 
 // Reads them all, so that a mistake shows when the device is opened.
 void check();

@@ -141,6 +141,14 @@ bool Requester::on_nak(const wire::Nak& nak) {
         complete(IBV_WC_RNR_RETRY_EXC_ERR);
       }
       return true;
+    case wire::Objection::kHeld:
+      if (now - first_refusal_ > wire::kLongestHold) {
+        complete(IBV_WC_RNR_RETRY_EXC_ERR);
+      } else {
+        retry_after(kFirstRetry +
+                    std::min<Clock::duration>((now - first_refusal_) / 2, kNotConnectedRetry));
+      }
+      return true;
     case wire::Objection::kNotConnected:
       queue_.at(next_).avoids_direct_copy = true;
       if (const auto limit = patience(); limit && now - first_refusal_ >= *limit) {

@@ -47,6 +47,7 @@ void Responder::set_channel(std::shared_ptr<Channel> channel) {
   channel_ = std::move(channel);
   answers_ = {};
   incoming_.reset();
+  held_until_.reset();
   is_ignoring_ = is_failing_ = false;
 }
 
@@ -177,9 +178,11 @@ bool Responder::prepare_destination() {
     holds_receive_ = xrc_queue_ ? xrc_queue_->take(receive_) : owner_.take_receive(receive_);
   }
   if (!holds_receive_) {
-    refuse_request(Objection::kNoReceive);
+    if (!held_until_) held_until_ = Clock::now() + grace_;
+    refuse_request(Clock::now() < *held_until_ ? Objection::kHeld : Objection::kNoReceive);
     return false;
   }
+  held_until_.reset();
   if (incoming_->is_write()) return true;
   if (size_of(receive_.extents()) < length) {
     complete_receive(IBV_WC_LOC_LEN_ERR);

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "device/os/settings.hpp"
 #include "device/verbs/answers.hpp"
 #include "device/verbs/queue_pair.hpp"
 
@@ -69,6 +70,8 @@ class Responder {
   bool has_seen_request_ = false;
   std::optional<Incoming> incoming_;
   Clock::time_point last_sign_of_life_;
+  const Clock::duration grace_ = settings::rnr_grace();
+  std::optional<Clock::time_point> held_until_;  // While a request finds no receive.
 
   std::shared_ptr<SharedReceiveQueue> xrc_queue_;  // The current request's.
   // A receive that an abandoned message took is kept for the next.

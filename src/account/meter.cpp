@@ -1,28 +1,18 @@
-#include "migration/meter.hpp"
+#include "account/meter.hpp"
 
 #include <fmt/format.h>
 
-#include "migration/convergence.hpp"
-#include "migration/text.hpp"
+#include "account/limits.hpp"
+#include "account/text.hpp"
 
-namespace verbena::migration {
+namespace verbena {
 namespace {
+
+using Seconds = std::chrono::duration<double>;
 
 constexpr std::chrono::milliseconds kProgressInterval(100);
 
 }  // namespace
-
-Tally Tally::of(const Offer& offer, std::span<const memory::Region> regions) {
-  Tally tally;
-  for (const Extent& extent : offer.extents) {
-    const std::uint64_t bytes = regions[extent.region].grid.bytes_of(extent.pages).size;
-    const bool is_data = extent.kind == Extent::Kind::kData;
-    (is_data ? tally.pages.normal : tally.pages.zero) += extent.pages.count;
-    tally.payload += is_data ? bytes : 0;
-    tally.covered += bytes;
-  }
-  return tally;
-}
 
 void Meter::connected(const rdma::Connection& connection, Time when) {
   connected_ = when;
@@ -51,7 +41,7 @@ std::optional<std::string> Meter::report_outage(const Error& cause) const {
   return options_.on_outage({{cause.code, printable(cause.message)}, report_.pages.missing});
 }
 
-void Meter::begin_round(const Round& round) {
+void Meter::begin_round(std::uint64_t size, std::uint64_t dirty_rate) {
   // A later round counts only if it turns out to move something.
   is_round_counted_ = !first_round_;
   if (!first_round_) {
@@ -59,20 +49,20 @@ void Meter::begin_round(const Round& round) {
     report_.rounds = 1;
   }
   progress_ = {.round = report_.rounds + (is_round_counted_ ? 0 : 1),
-               .round_size = round.size,
+               .round_size = size,
                .rate = progress_.rate,
-               .dirty_rate = static_cast<double>(round.dirty_rate)};
+               .dirty_rate = static_cast<double>(dirty_rate)};
 }
 
-void Meter::landed(const Tally& offer) {
+void Meter::landed(const Tally& step) {
   if (!std::exchange(is_round_counted_, true)) ++report_.rounds;
-  report_.pages.normal += offer.pages.normal;
+  report_.pages.normal += step.pages.normal;
   has_advanced_ = true;
-  report_.pages.zero += offer.pages.zero;
-  report_.pages.requested += offer.pages.requested;
-  report_.bytes.payload += offer.payload;
-  covered_ += offer.covered;
-  progress_.round_done = std::min(progress_.round_size, progress_.round_done + offer.covered);
+  report_.pages.zero += step.pages.zero;
+  report_.pages.requested += step.pages.requested;
+  report_.bytes.payload += step.payload;
+  covered_ += step.covered;
+  progress_.round_done = std::min(progress_.round_size, progress_.round_done + step.covered);
 }
 
 Time Meter::show_progress() {
@@ -106,29 +96,8 @@ void Meter::begin_postcopy(std::uint64_t size) {
   }
   postcopy_ = Clock::now();
   report_.mode = Mode::kPostcopy;
-  begin_round({.size = size});
+  begin_round(size);
   progress_.is_postcopy = true;
-}
-
-Complete Meter::postcopy_summary() const {
-  const auto count_of = [](auto time) { return static_cast<std::uint64_t>(time.count()); };
-  Complete summary{report_.pages, report_.bytes.payload, count_of(report_.faults.blocked)};
-  for (const Faults::Bucket& bucket : report_.faults.histogram) {
-    summary.faults.push_back({count_of(bucket.below), bucket.count});
-  }
-  return summary;
-}
-
-void Meter::take_postcopy_summary(const Complete& summary) {
-  const auto time_of = [](std::uint64_t count) {
-    return std::chrono::nanoseconds(count & INT64_MAX);
-  };
-  report_.pages = summary.pages;
-  report_.bytes.payload = summary.payload;
-  report_.faults.blocked = time_of(summary.blocked_nanoseconds);
-  for (const Complete::Bucket& bucket : summary.faults) {
-    report_.faults.histogram.push_back({time_of(bucket.below_nanoseconds), bucket.count});
-  }
 }
 
 void Meter::stop() {
@@ -154,4 +123,4 @@ Report Meter::conclude(Status status, const Result<>& outcome) {
   return report_;
 }
 
-}  // namespace verbena::migration
+}  // namespace verbena

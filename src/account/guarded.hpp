@@ -5,10 +5,10 @@
 #include <string>
 #include <system_error>
 
-#include "migration/text.hpp"
+#include "account/text.hpp"
 #include "verbena/options.hpp"
 
-namespace verbena::migration {
+namespace verbena {
 
 // Runs a step that calls hooks or allocates. An exception becomes an error, so that whatever must
 // follow a failure, such as resuming the workload, still happens.
@@ -40,4 +40,4 @@ inline void call_resume(const std::function<void()>& resume, const Options& opti
   }
 }
 
-}  // namespace verbena::migration
+}  // namespace verbena

@@ -1,11 +1,11 @@
-#include "migration/text.hpp"
+#include "account/text.hpp"
 
 #include <array>
 #include <bit>
 
 #include <fmt/format.h>
 
-namespace verbena::migration {
+namespace verbena {
 namespace {
 
 // The length of the printable character with which `text` begins, or zero.
@@ -50,4 +50,4 @@ std::string duration_text(std::chrono::duration<double> time) {
   return seconds < 1 ? fmt::format("{:.4g} ms", seconds * 1000) : fmt::format("{:.4g} s", seconds);
 }
 
-}  // namespace verbena::migration
+}  // namespace verbena

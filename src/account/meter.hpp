@@ -1,22 +1,23 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <optional>
+#include <string>
 #include <utility>
 
-#include "memory/region.hpp"
-#include "migration/session.hpp"
+#include "rdma/connection.hpp"
 #include "verbena/options.hpp"
 
-namespace verbena::migration {
+namespace verbena {
 
-// What one offer carries.
+using rdma::Clock;
+using rdma::Time;
+
+// What has moved in one step.
 struct Tally {
   PageCounts pages;
   std::uint64_t payload = 0;
   std::uint64_t covered = 0;  // The bytes of its zero pages too.
-
-  static Tally of(const Offer& offer, std::span<const memory::Region> regions);
 };
 
 // Keeps one end's accounts: its Report, and the Progress that it shows on the way.
@@ -27,8 +28,8 @@ class Meter {
   [[nodiscard]] Report& report() { return report_; }
 
   void connected(const rdma::Connection& connection, Time when);
-  void begin_round(const Round& round);
-  void landed(const Tally& offer);
+  void begin_round(std::uint64_t size, std::uint64_t dirty_rate = 0);
+  void landed(const Tally& step);
   // Calls the progress hook if that is due, and returns when it next will be.
   Time show_progress();
 
@@ -36,8 +37,6 @@ class Meter {
   void resumed() { paused_.reset(); }
   // Again after each break, with the bytes that are still missing.
   void begin_postcopy(std::uint64_t size);
-  [[nodiscard]] Complete postcopy_summary() const;
-  void take_postcopy_summary(const Complete& summary);
   [[nodiscard]] Clock::duration time_paused() const { return Clock::now() - paused_.value(); }
   // Ends the last phase; only the first call counts.
   void stop();
@@ -72,4 +71,4 @@ class Meter {
   } shown_;
 };
 
-}  // namespace verbena::migration
+}  // namespace verbena

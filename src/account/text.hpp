@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-namespace verbena::migration {
+namespace verbena {
 
 // One line of valid UTF-8: control characters and stray bytes become \xNN.
 std::string printable(std::string_view text);
@@ -14,4 +14,4 @@ std::string size_text(double bytes);
 // Such as "30 ms" or "2.5 s".
 std::string duration_text(std::chrono::duration<double> time);
 
-}  // namespace verbena::migration
+}  // namespace verbena

@@ -1,0 +1,1 @@
+verbena_layer(account SOURCES meter.cpp text.cpp USES verbena_rdma)

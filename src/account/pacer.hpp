@@ -1,0 +1,34 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+
+namespace verbena {
+
+// Holds traffic to a rate.
+class Pacer {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+  // Makes up for late wake-ups, but not for idleness.
+  static constexpr std::chrono::milliseconds kCatchUp{10};
+
+  // Zero is no limit.
+  explicit Pacer(std::uint64_t bytes_per_second) : rate_(bytes_per_second) {}
+
+  // When these bytes may leave.
+  [[nodiscard]] Time schedule(std::uint64_t bytes, Time now) {
+    if (rate_ == 0) return now;
+    const std::chrono::duration<double> cost(static_cast<double>(bytes) /
+                                             static_cast<double>(rate_));
+    const Time start = paid_until_ == Time() ? now : std::max(paid_until_, now - kCatchUp);
+    paid_until_ = start + std::chrono::ceil<Time::duration>(cost);
+    return paid_until_;
+  }
+
+ private:
+  std::uint64_t rate_;
+  Time paid_until_;
+};
+
+}  // namespace verbena

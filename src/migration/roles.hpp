@@ -1,0 +1,16 @@
+#pragma once
+
+// The two ends of a migration in Verbena's own protocol.
+
+#include <string_view>
+
+#include "migration/door.hpp"
+#include "verbena/destination.hpp"
+
+namespace verbena::migration {
+
+Report send(const Source& source, std::string_view address, const SendOptions& options);
+Report receive(Door& door, const rdma::Waiter& waiter, Caller sender,
+               const Destination& destination);
+
+}  // namespace verbena::migration

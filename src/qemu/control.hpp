@@ -1,0 +1,106 @@
+#pragma once
+
+// QEMU's RDMA control messages, which are the same in 7.2 and 10.0. docs/qemu.md has the sequence.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/big_endian.hpp"
+
+namespace verbena::qemu {
+
+using Bytes = std::vector<std::byte>;
+using View = std::span<const std::byte>;
+
+// The private data of a request, and of its acceptance.
+struct Handshake {
+  static constexpr std::uint32_t kVersion = 1;
+  static constexpr std::uint32_t kPinAll = 1;
+
+  Be32 version;
+  Be32 flags;
+
+  static Handshake with(bool pin_all) { return {kVersion, pin_all ? kPinAll : 0}; }
+  [[nodiscard]] bool pins_all() const { return (flags.value() & kPinAll) != 0; }
+};
+
+enum class Type : std::uint32_t {
+  kError = 1,
+  kReady,   // Permits the other end one message. A reply needs none.
+  kStream,  // The next bytes of the migration stream, or of the return path.
+  // The rest are for windows, which the stream opens with a hook.
+  kBlocksRequest,
+  kBlocksResult,  // A RemoteBlock for each RAM block.
+  kCompress,      // A Fill.
+  kRegisterRequest,
+  kRegisterResult,
+  kRegisterFinished,  // Closes the window.
+  kUnregisterRequest,
+  kUnregisterFinished,
+};
+
+struct Header {
+  Be32 length;
+  Be32 type;
+  Be32 repeat;  // The number of records; of no meaning in kStream.
+  Be32 unused;
+};
+
+constexpr std::size_t kMaxPayload = (512 << 10) - sizeof(Header);
+// The unit of registration, counted from the start of a block.
+constexpr std::uint64_t kChunk = 1 << 20;
+
+struct RemoteBlock {
+  Be64 address;
+  Be64 origin;  // The source adds this to the offsets that it names.
+  Be64 size;
+  Be32 key;  // With pin-all.
+  Be32 unused;
+};
+
+struct Fill {
+  Be32 value;
+  Be32 block;
+  Be64 offset;
+  Be64 size;
+};
+
+struct Registration {
+  Be64 offset;  // To unregister, the number of a chunk.
+  Be32 block;
+  Be32 unused;
+  Be64 further_chunks;
+};
+
+struct Registered {
+  Be32 key;
+  Be32 unused;
+  Be64 block_address;
+};
+
+struct Message {
+  Type type{};
+  std::uint32_t repeat = 0;
+  Bytes payload;
+};
+
+template <class Record>
+View bytes_of(const Record& record) {
+  static_assert(alignof(Record) == 1, "a record is made of bytes alone");
+  return std::as_bytes(std::span(&record, 1));
+}
+
+// Nothing if the bytes end before it does.
+template <class Record>
+std::optional<Record> record_at(View bytes, std::size_t index = 0) {
+  if (index >= bytes.size() / sizeof(Record)) return std::nullopt;
+  Record record;
+  std::memcpy(&record, &bytes[index * sizeof(Record)], sizeof record);
+  return record;
+}
+
+}  // namespace verbena::qemu
