@@ -36,7 +36,7 @@ def sample_from(output: str, messages: str) -> Sample:
         raise RunFailed(messages.strip() or "it ended without a result") from None
     if not result["verified"]:
         raise RunFailed(result["error"] or "the memory arrived damaged")
-    return {metric: result[metric] for metric in ("total_ms", "downtime_ms")}
+    return {name: value for name, value in result.items() if name.endswith("_ms") and value}
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,13 @@ class Qemu:
     name: str
     transport: str  # "unix", "tcp" or "rdma".
     options: tuple[str, ...]
+    tool: str = "qemu-migrate"
 
     def run(self, size_mib: int) -> Sample:
         with tempfile.TemporaryDirectory() as folder:
             place = f"{folder}/socket" if self.transport == "unix" else f"127.0.0.1:{free_port()}"
             result = subprocess.run(
-                [TOOLS / "qemu-migrate", f"--qemu={TOOLS / 'qemu10'}", f"--size={size_mib}",
+                [TOOLS / self.tool, f"--qemu={TOOLS / 'qemu10'}", f"--size={size_mib}",
                  f"--uri={self.transport}:{place}", f"--timeout={TIME_LIMIT_S}", "--recycle",
                  *self.options], capture_output=True, text=True)
         return sample_from(result.stdout, result.stderr)

@@ -1,8 +1,9 @@
 """What is compared with what. A new comparison is one more entry in ROWS."""
 
+import shlex
 from dataclasses import dataclass
 
-from bench.contenders import Contender, Demo, Qemu
+from bench.contenders import VERBENA, Contender, Demo, Qemu
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ QEMU_POSTCOPY = (Qemu("QEMU 10 postcopy, unix", "unix", BUSY_GUEST),
                  Qemu("QEMU 10 postcopy, TCP", "tcp", BUSY_GUEST))
 MULTIFD_UNIX = Qemu("QEMU 10 multifd, unix", "unix", ("--mode=multifd",))
 MULTIFD_TCP = Qemu("QEMU 10 multifd, TCP", "tcp", ("--mode=multifd",))
+ON_DEVICE = f"--wrap={shlex.quote(str(VERBENA))} run --"
+STOCK_RDMA = (Qemu("QEMU 10 rdma:", "rdma", (ON_DEVICE,)),
+              Qemu("QEMU 10 rdma:, pin-all", "rdma", (ON_DEVICE, "--pin-all")))
+RESTORE = (ON_DEVICE, f"--verbena={shlex.quote(str(VERBENA))}")
 
 ROWS = {
     "precopy": Row(
@@ -42,4 +47,17 @@ ROWS = {
     ),
     "postcopy": Row("postcopy, with 256 MiB rewritten flat out", POSTCOPY, QEMU_POSTCOPY, goal=3),
     "postcopy-pause": Row("its pause", POSTCOPY, QEMU_POSTCOPY, goal=1, metric="downtime_ms"),
+    "restore": Row(
+        "a saved guest into QEMU, indexing included, against QEMU's own source on the device",
+        Qemu("Verbena, send --qemu", "rdma", RESTORE, tool="qemu-round-trip"),
+        STOCK_RDMA,
+        goal=1,
+    ),
+    "lazy-restore": Row(
+        "from the start of that command until the guest runs, by postcopy and without",
+        Qemu("Verbena, send --qemu, postcopy", "rdma", (*RESTORE, "--restore=postcopy"),
+             tool="qemu-round-trip"),
+        (Qemu("Verbena, send --qemu", "rdma", RESTORE, tool="qemu-round-trip"),),
+        metric="downtime_ms",
+    ),
 }

@@ -97,6 +97,8 @@ Result<> PageServer::listen() {
     rest = rest.subspan(sizeof *header + payload.size());
   }
   unread_.erase(unread_.begin(), unread_.end() - std::ssize(rest));
+  // QEMU sends its first message unasked, and has one buffer for READYs. So there is never a first
+  // READY, which a second could overwrite.
   return verdict_ ? Result<>() : peer_.post(channel, Type::kReady);
 }
 

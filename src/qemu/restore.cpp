@@ -117,8 +117,6 @@ class Restore {
     suspicion_ =
         "QEMU refused postcopy; it needs `migrate_set_capability postcopy-ram on`, the right to "
         "use userfaultfd, and RAM in ordinary pages";
-    // Only now is QEMU sure to have posted a receive there.
-    VERBENA_TRY(peer_->post(peer_->return_path(), Type::kReady));
     const std::array<Be64, 2> page_sizes{memory::page_size(), outline().page_size};
     out().command(Command::kPostcopyAdvise, bytes_of(page_sizes));
     return feed_->flush_and_confirm();

@@ -12,8 +12,8 @@
 namespace verbena::qemu {
 namespace {
 
-// QEMU starts its stream at once. Whoever does not must not keep the real sender waiting.
-constexpr std::chrono::milliseconds kFirstWord(2000);
+// A caller that has sent no stream by then gives way to any other.
+constexpr std::chrono::seconds kFirstWord(5);
 
 class Save : public StreamReader {
  public:
@@ -29,8 +29,10 @@ class Save : public StreamReader {
     const SocketAddress caller = request.peer;
     Result<> outcome = guarded([&] { return meet(std::move(request)); });
     if (!outcome && outcome.error().code != ErrorCode::kCancelled && !has_begun_) {
-      meter_.notice(fmt::format("turned away {}: it spoke like a QEMU, but sent no stream ({})",
-                                caller.text(), printable(outcome.error().message)));
+      meter_.notice(
+          fmt::format("turned away {}: it spoke like a QEMU, but sent no stream ({}); 7.2 does "
+                      "that until `migrate_set_capability return-path off`",
+                      caller.text(), printable(outcome.error().message)));
       return std::nullopt;
     }
     if (outcome) outcome = guarded([&] { return take_guest(); });
@@ -45,10 +47,9 @@ class Save : public StreamReader {
     const Time start = Clock::now();
     VERBENA_TRY(accept(std::move(request)));
     Channel& main = peer_.main();
-    const auto patience = std::min(kFirstWord, options_.timeout);
-    VERBENA_TRY(peer_.await([&] { return main.connection().is_established(); }, patience));
+    VERBENA_TRY(await_caller([&] { return main.connection().is_established(); }));
     main.send(Type::kReady);
-    VERBENA_TRY(peer_.await([&] { return main.has_message(); }, patience));
+    VERBENA_TRY(await_caller([&] { return main.has_message(); }));
     VERBENA_TRY(take_stream_bytes(main.take_message()));
     has_begun_ = true;
     meter_.report().protocol = Protocol::kQemu;
@@ -56,6 +57,14 @@ class Save : public StreamReader {
     if (options_.pin_all && !pin_all_) {
       meter_.notice("registering on demand: only QEMU can ask for pin-all, with rdma-pin-all");
     }
+    return {};
+  }
+
+  Result<> await_caller(const std::function<bool()>& has_spoken) {
+    VERBENA_TRY(peer_.sleep_until(
+        Clock::now() + std::min<Clock::duration>(kFirstWord, options_.timeout / 2), has_spoken));
+    VERBENA_TRY(peer_.await([&] { return has_spoken() || manager_.has_requests(); }));
+    if (!has_spoken()) return fail(ErrorCode::kTimedOut, "another sender is waiting");
     return {};
   }
 
@@ -173,7 +182,7 @@ class Save : public StreamReader {
   Result<> on_blocks() override {
     if (uses_return_path_ && !peer_.has_return_path()) {
       return fail(ErrorCode::kRefused,
-                  "QEMU wants a return path but has made none, as 7.2 does; migrate again after "
+                  "QEMU wants a return path but has made none; migrate again after "
                   "`migrate_set_capability return-path off`");
     }
     // With switchover-ack QEMU waits for this, and nothing in the stream says so.

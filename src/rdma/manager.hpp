@@ -43,6 +43,7 @@ class Manager {
 
   // Returns the address with the port that was taken.
   Result<SocketAddress> listen(const SocketAddress& address);
+  [[nodiscard]] bool has_requests() const { return !requests_.empty(); }
   // The oldest, or the oldest that `filter` lets through.
   std::optional<Request> take_request(const RequestFilter& filter = {});
   void reject(Request request, std::span<const std::byte> private_data) const;

@@ -47,7 +47,7 @@ constexpr std::array kDifferences = std::to_array<Difference>({
     {"Regions.HaveKeys*", "its keys count up"},
     {"Objects.NullStale*:Manager.RefusesCalls*", "the real libraries crash on such arguments"},
     {"Fork.*", "a child shares its parent's kernel objects, and cannot post on a new one"},
-    {"Manager.GivesUp*", "the test shortens the time-out by a setting of ours"},
+    {"Manager.GivesUp*:Grace.*", "the tests use settings of ours"},
     {"Scale.*:Device.RunsOutOf*", "these would take too long in an emulated guest"},
 });
 

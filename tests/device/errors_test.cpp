@@ -144,6 +144,26 @@ TEST(Receive, MissingExhaustsTheRnrRetries) {
   }
 }
 
+TEST(Grace, HoldsASendUntilItsReceiveComesOrTheTimeIsUp) {
+  const auto with_grace = [](const char* microseconds) {
+    setenv("VERBENA_RNR_GRACE_US", microseconds, 1);
+    auto pair = std::make_unique<Pair>(Shape{}, Tuning{.rnr_retry = 0});
+    unsetenv("VERBENA_RNR_GRACE_US");
+    return pair;
+  };
+  const auto brief = with_grace("50000");
+  const auto start = Clock::now();
+  EXPECT_EQ(brief->a.run({}), IBV_WC_RNR_RETRY_EXC_ERR);
+  EXPECT_GE(Clock::now() - start, 50ms);
+
+  const auto patient = with_grace("60000000");
+  const std::jthread late([&] {
+    std::this_thread::sleep_for(50ms);
+    patient->b.expect(0, 8);
+  });
+  EXPECT_EQ(patient->a.run({}), IBV_WC_SUCCESS);
+}
+
 TEST(Peer, InErrorOrDestroyedExhaustsTheRetries) {
   for (const bool destroys : {false, true}) {
     Pair pair({}, {.timeout = 14});

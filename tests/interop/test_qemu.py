@@ -1,29 +1,31 @@
 """One stock QEMU migrates a self-checking guest to another, over the device."""
 
-import shlex
-
 import pytest
 
-from harness import TOOLS
-from harness.process import free_port
+from harness.qemu import QEMUS
 
-QEMUS = {"7.2": "qemu-system-x86_64", "10": TOOLS / "qemu10"}
-MODES = {
-    "on demand": [],
-    "pin-all": ["--pin-all"],
-    # With the usual 30 ms, whether QEMU ever converges would depend on the machine.
-    "busy guest": ["--size=256", "--workload=dirty", "--working-set=8", "--downtime-limit=2000"],
-}
+# With the usual 30 ms, whether QEMU ever converges would depend on the machine.
+BUSY = ["--size=64", "--workload=dirty", "--working-set=8", "--downtime-limit=2000"]
+MODES = {"on demand": [], "pin-all": ["--pin-all"], "postcopy": ["--mode=postcopy"]}
+RUNS = 20
 
 
 @pytest.mark.parametrize("link", ["auto", "tcp"])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["on demand", "pin-all"])
 @pytest.mark.parametrize("version", QEMUS)
-def test_qemu(start, run, note, version, mode, link):
-    start(QEMUS[version], "--version").exits(patience=600)  # The first call may fetch it.
-    wrapper = shlex.join(map(str, [*run, "--link", link, "--"]))
-    migration = start(TOOLS / "qemu-migrate", "--qemu", QEMUS[version], "--wrap", wrapper,
-                      f"--uri=rdma:127.0.0.1:{free_port()}", "--pad", "--timeout=180", *MODES[mode])
-    result = migration.exits(patience=200).json
-    assert result["verified"]
+def test_qemu(qemu_tool, note, version, mode, link):
+    result = qemu_tool("qemu-migrate", version, *MODES[mode], run_options=["--link", link])
     note(f"{result['bytes'] >> 20} MiB in {result['total_ms']} ms")
+
+
+@pytest.mark.parametrize("link", ["auto", "tcp"])
+@pytest.mark.parametrize("version, mode", [
+    (version, mode) for version in QEMUS for mode in MODES if (version, mode) != ("7.2", "postcopy")
+])
+def test_qemu_every_time(qemu_tool, note, version, mode, link):
+    grace = ["--rnr-grace=1s"] if mode == "postcopy" else []
+    results = [qemu_tool("qemu-migrate", version, *BUSY, *MODES[mode],
+                         run_options=["--link", link, *grace]) for _ in range(RUNS)]
+    requests = sum(result["postcopy_requests"] for result in results)
+    assert (requests > 0) == (mode == "postcopy")
+    note(f"{RUNS} of {RUNS}, {requests} page requests")

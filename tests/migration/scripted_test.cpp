@@ -198,7 +198,8 @@ TEST(Abort, NeverTakesThePlaceOfAConfirmationThatWaitsForCredit) {
 class ScriptedReceiver : public Script {
  public:
   DestinationHandover& hang_up_at_commit() {
-    Caller sender = door.await_sender(*waiter).value();
+    Caller sender =
+        std::get<Caller>(door.await_sender(*waiter, [](auto&) { return false; }).value());
     DestinationHandover& record = door.open_record(sender.migration);
     session = std::make_unique<Session>(door.manager(), *waiter, std::move(sender.control),
                                         "sender", 10s);
@@ -249,7 +250,7 @@ TEST(Question, TheSourceActsOnTheAnswer) {
       // It forgets, as a restart would make it.
       for (std::uint64_t other = 0; other < 1000; ++other) receiver.door.open_record({other, 0});
     }
-    EXPECT_FALSE(receiver.door.await_sender(*until_sent));
+    EXPECT_FALSE(receiver.door.await_sender(*until_sent, [](auto&) { return false; }));
     EXPECT_EQ(sending.get().status, expected);
     EXPECT_EQ(trip.resumes_at_source, expected == Status::kFailed ? 1 : 0);
   }

@@ -6,9 +6,8 @@
 // the version; an end that does not know it answers kReject and closes. Any change to a frame takes
 // a new version. A frame that is malformed or out of turn closes the link.
 //
-//   connection manager   kConnect ->   <- kAccept or kReject   kReady ->   <- kDisconnect ->
-//   by number            kHello ->     <- kWelcome
-//   a short request      kRequest ->
+//   connection manager   kConnect ->   <- kAccept or kReject   kReady ->   <- kReady   <-
+//   kDisconnect -> by number            kHello ->     <- kWelcome a short request      kRequest ->
 //   a long one           kRequest ->   kRequestData ... ->   kRequestEnd ->
 //   the answers          <- kReadData ... or kAtomicResult, for the oldest request; then kAck
 //

@@ -1,0 +1,54 @@
+"""Stock QEMUs on the device, with the self-checking guest."""
+
+import contextlib
+import shlex
+import time
+
+import pytest
+
+from harness import TOOLS
+from harness.process import free_port
+from qemu_vm import Machine, assemble_guest
+
+QEMUS = {"7.2": "qemu-system-x86_64", "10": str(TOOLS / "qemu10")}
+
+
+@pytest.fixture
+def launch(run, folder):
+    """Starts a paused QEMU. It lives until the end of the test."""
+    guest = assemble_guest(folder, hot_mib=4)
+    with contextlib.ExitStack() as running:
+        def launch_qemu(name, *extra, version="7.2", size_mib=32, kernel=guest):
+            # The odd 8 KiB keep 7.2's emulator from losing writes.
+            machine = Machine([*map(str, run), "--", QEMUS[version]], folder, size_mib * 1024 + 8,
+                              kernel, time.monotonic() + 300)
+            return running.enter_context(machine.launch(name, *map(str, extra)))
+        yield launch_qemu
+
+
+@pytest.fixture
+def incoming(launch):
+    """Starts a QEMU that waits on the device, and returns it with its `address` set."""
+    def start_listening(*extra, capabilities=(), **options):
+        target = launch("target", "-incoming", "defer", *extra, **options)
+        target.address = f"rdma:127.0.0.1:{free_port()}"
+        target.configure(capabilities)
+        target.qmp("migrate-incoming", {"uri": target.address})
+        target.qmp("cont")
+        return target
+    return start_listening
+
+
+@pytest.fixture
+def qemu_tool(start, run, verbena):
+    """Runs qemu-migrate or qemu-round-trip on the device, and returns its verified result."""
+    def run_tool(tool, version, *options, run_options=()):
+        start(QEMUS[version], "--version").exits(patience=600)  # The first call may fetch it.
+        wrapper = shlex.join(map(str, [*run, *run_options, "--"]))
+        own = [f"--verbena={verbena}"] if tool == "qemu-round-trip" else []
+        result = start(TOOLS / tool, f"--qemu={QEMUS[version]}", f"--wrap={wrapper}", *own, "--pad",
+                       f"--uri=rdma:127.0.0.1:{free_port()}", "--timeout=180",
+                       *options).exits(patience=200).json
+        assert result["verified"]
+        return result
+    return run_tool
