@@ -1,6 +1,9 @@
 #pragma once
 
-// QEMU's RDMA control messages, which are the same in 7.2 and 10.0. docs/qemu.md has the sequence.
+// QEMU's RDMA control messages, which are the same in 7.2 and 10.0.
+//
+// Each is one SEND. The end that receives the stream says READY whenever it wants a message. A hook
+// in the stream opens a window, in which the source asks for keys and WRITEs pages unseen.
 
 #include <cstddef>
 #include <cstdint>
