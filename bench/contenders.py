@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / "tools"
 VERBENA = ROOT / "build" / "bin" / "verbena"
 TIME_LIMIT_S = 300
+METRICS = ("total_ms", "downtime_ms", "started_ms")
 
 Sample = dict[str, float]  # A value for each metric, such as "total_ms".
 
@@ -36,7 +37,7 @@ def sample_from(output: str, messages: str) -> Sample:
         raise RunFailed(messages.strip() or "it ended without a result") from None
     if not result["verified"]:
         raise RunFailed(result["error"] or "the memory arrived damaged")
-    return {name: value for name, value in result.items() if name.endswith("_ms") and value}
+    return {metric: result[metric] for metric in METRICS if metric in result}
 
 
 @dataclass(frozen=True)
