@@ -1,5 +1,6 @@
 verbena_layer(qemu
   SOURCES channel.cpp feed.cpp file_writer.cpp page_server.cpp parser.cpp peer.cpp ram_block.cpp
-    ram_writer.cpp read_ahead.cpp restore.cpp save.cpp saved_guest.cpp stream.cpp window.cpp
+    ram_writer.cpp read_ahead.cpp restore.cpp save.cpp saved_guest.cpp scout.cpp stream.cpp
+    window.cpp
   USES verbena_account verbena_memory verbena_rdma)
 set_target_properties(verbena_qemu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

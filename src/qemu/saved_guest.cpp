@@ -10,6 +10,7 @@
 #include "base/system_error.hpp"
 #include "base/try.hpp"
 #include "qemu/parser.hpp"
+#include "qemu/scout.hpp"
 
 namespace verbena::qemu {
 namespace {
@@ -103,7 +104,9 @@ class SavedGuest::Indexer : public StreamReader {
     ++data_records_;
     consume(outline().page_size);
     next_look_ = kShortestLook;
-    return {};
+    if (position_ >= file_size_) return truncated();
+    unread_ = scout_.word_at(position_, sizeof(Be64) + outline().page_size);
+    return go_on_();
   }
 
   void on_zero_page(std::size_t block, std::uint64_t page) override {
@@ -117,7 +120,8 @@ class SavedGuest::Indexer : public StreamReader {
   const std::uint64_t file_size_;
   const std::function<Result<>()>& go_on_;
   Bytes buffer_ = Bytes(kLongestLook);
-  View unread_;  // Of `buffer_`; it starts at `position_` in the file.
+  Scout scout_{guest_.fd_, file_size_};
+  View unread_;  // It starts at `position_` in the file.
   std::uint64_t position_ = 0;
   std::size_t next_look_ = kShortestLook;
   std::uint64_t data_records_ = 0;

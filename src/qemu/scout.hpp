@@ -1,0 +1,35 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "base/unique_fd.hpp"
+#include "qemu/control.hpp"
+
+namespace verbena::qemu {
+
+// Fetches the words between a file's pages, many to a system call, on the guess that more pages
+// follow. Reading each by itself would take longer than sending the pages.
+class Scout {
+ public:
+  Scout(int fd, std::uint64_t file_size);
+
+  // The word at `position`, which follows a page; the next may be `stride` further. It is empty if
+  // the caller should read it itself, and valid until the next call.
+  View word_at(std::uint64_t position, std::size_t stride);
+
+ private:
+  static constexpr std::size_t kMostWords = 512;
+  void fetch(std::uint64_t position, std::size_t stride);
+
+  const int fd_;
+  const std::uint64_t file_size_;
+  UniqueFd pipe_out_;
+  UniqueFd pipe_in_;
+  std::array<Be64, kMostWords> words_;
+  std::span<const Be64> unread_;
+  std::uint64_t guess_ = 0;
+  std::size_t streak_ = 0;  // Of right guesses.
+};
+
+}  // namespace verbena::qemu
