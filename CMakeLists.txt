@@ -27,5 +27,6 @@ add_subdirectory(src/cli)
 
 if(VERBENA_TESTS)
   enable_testing()
+  add_subdirectory(examples)
   add_subdirectory(tests)
 endif()

@@ -1,1 +1,1 @@
-verbena_layer(base SOURCES socket_address.cpp USES Threads::Threads)
+verbena_layer(base SOURCES socket_address.cpp units.cpp USES Threads::Threads tl::expected)

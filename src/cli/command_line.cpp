@@ -7,11 +7,12 @@
 #include <fmt/format.h>
 
 #include "base/socket_address.hpp"
+#include "base/units.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
 #include "cli/demo/destination_process.hpp"
 #include "cli/process.hpp"
-#include "cli/units.hpp"
+#include "device/faults/spec.hpp"
 
 namespace verbena::cli {
 namespace {
@@ -19,7 +20,7 @@ namespace {
 template <class T>
 using Choices = std::vector<std::pair<std::string, T>>;
 
-// An option whose text `parse` turns into a Result that `target` can hold.
+// An option whose text `parse` turns into a value that `target` can hold.
 template <class T, class Parser>
 CLI::Option* add_value(CLI::App& app, const std::string& name, T& target, const Parser& parse,
                        const std::string& type, const std::string& help) {
@@ -36,33 +37,33 @@ void add_choice(CLI::App& app, const std::string& name, T& target, const Choices
                 const std::string& help) {
   std::string names;
   for (const auto& choice : choices) names += (names.empty() ? "" : "|") + choice.first;
-  const auto parse = [choices, names](const std::string& text) -> Result<T> {
+  const auto parse = [choices, names](const std::string& text) -> Parsed<T> {
     for (const auto& [word, value] : choices) {
       if (word == text) return value;
     }
-    return fail(ErrorCode::kInvalidArgument, fmt::format("'{}' is not one of {}", text, names));
+    return mistake(fmt::format("'{}' is not one of {}", text, names));
   };
   add_value(app, name, target, parse, names, help);
 }
 
-Result<std::string> parse_ip(const std::string& text) {
+Parsed<std::string> parse_ip(const std::string& text) {
   const bool bracketed = text.starts_with('[') && text.ends_with(']');
   const auto address = SocketAddress::parse(bracketed ? text.substr(1, text.size() - 2) : text);
   if (address) return address->ip_text();
-  return fail(ErrorCode::kInvalidArgument, fmt::format("'{}' is no IPv4 or IPv6 address", text));
+  return mistake(fmt::format("'{}' is no IPv4 or IPv6 address", text));
 }
 
-Result<std::chrono::milliseconds> parse_timeout(const std::string& text) {
-  const Result<std::chrono::microseconds> time = parse_time(text);
+Parsed<std::chrono::milliseconds> parse_timeout(const std::string& text) {
+  const Parsed<std::chrono::microseconds> time = parse_time(text);
   if (!time) return tl::unexpected(time.error());
-  if (time->count() == 0) return fail(ErrorCode::kInvalidArgument, "must be more than 0");
+  if (time->count() == 0) return mistake("must be more than 0");
   return std::chrono::ceil<std::chrono::milliseconds>(*time);
 }
 
-Result<std::chrono::microseconds> parse_grace(const std::string& text) {
-  Result<std::chrono::microseconds> time = parse_time(text);
+Parsed<std::chrono::microseconds> parse_grace(const std::string& text) {
+  Parsed<std::chrono::microseconds> time = parse_time(text);
   if (time && *time > std::chrono::minutes(1)) {
-    return fail(ErrorCode::kInvalidArgument, "must be at most 60s");
+    return mistake("must be at most 60s");
   }
   return time;
 }
@@ -170,6 +171,23 @@ void describe(CLI::App& app, RunCommand& command) {
             "This host's address, for queue pairs that other hosts connect by hand");
   add_value(app, "--rnr-grace", command.rnr_grace, parse_grace, "TIME",
             "Hold a SEND that finds no receive for this long (0)");
+  const auto take_faults = [&command](const std::vector<std::string>& specs) {
+    std::string all;
+    for (const std::string& spec : specs) all += spec + ";";
+    const auto faults = device::faults::parse_faults(all);
+    if (!faults) throw CLI::ValidationError("--fault", faults.error().message);
+    for (const auto& fault : *faults) command.faults.push_back(fault.text);
+  };
+  app.add_option_function<std::vector<std::string>>(
+         "--fault", take_faults, "Such as cut,nth=10 or delay=5ms,on=send; see docs/faults.md")
+      ->type_name("SPEC")
+      ->allow_extra_args(false)
+      ->take_all();
+  add_value(app, "--seed", command.seed, device::faults::parse_seed, "N",
+            "Repeat the faults' random choices of an earlier run");
+  app.add_flag("--check", command.check, "Say why each request, call and connection fails");
+  app.add_option("--trace", command.trace, "Write a timeline that Perfetto opens")
+      ->type_name("FILE");
   const auto ignore = [](const std::string&) {};
   app.add_option_function<std::string>("COMMAND", ignore, "The program and its arguments, after --")
       ->required();
@@ -229,9 +247,9 @@ Command parse_command_line(int argc, char** argv) {
   } catch (const CLI::Success& request) {
     app.exit(request);
     return kExitDone;
-  } catch (const CLI::ParseError& mistake) {
+  } catch (const CLI::ParseError& wrong) {
     const std::vector<CLI::App*> given = app.get_subcommands();
-    console::error(fmt::format("{}; see verbena {}--help", mistake.what(),
+    console::error(fmt::format("{}; see verbena {}--help", wrong.what(),
                                given.empty() ? "" : given.front()->get_name() + " "));
   }
   return chosen;

@@ -57,6 +57,10 @@ struct RunCommand {
   std::string link;
   std::string address;
   std::optional<std::chrono::microseconds> rnr_grace;
+  std::vector<std::string> faults;
+  std::optional<std::uint64_t> seed;
+  bool check = false;
+  std::string trace;
   std::vector<std::string> words;
 };
 

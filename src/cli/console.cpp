@@ -12,7 +12,6 @@
 
 #include "account/text.hpp"
 #include "base/system_error.hpp"
-#include "cli/units.hpp"
 
 namespace verbena::cli::console {
 namespace {

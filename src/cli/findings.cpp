@@ -10,8 +10,8 @@
 
 #include <fmt/format.h>
 
+#include "account/text.hpp"
 #include "base/system_error.hpp"
-#include "cli/units.hpp"
 #include "memory/features.hpp"
 #include "rdma/library.hpp"
 #include "verbena/verbena.hpp"

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "account/text.hpp"
 #include "cli/console.hpp"
 #include "cli/json.hpp"
-#include "cli/units.hpp"
 
 namespace verbena::cli {
 

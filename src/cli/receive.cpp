@@ -4,13 +4,13 @@
 
 #include <fmt/format.h>
 
+#include "account/text.hpp"
 #include "cli/console.hpp"
 #include "cli/file_state.hpp"
 #include "cli/interrupt.hpp"
 #include "cli/outcome.hpp"
 #include "cli/output_file.hpp"
 #include "cli/process.hpp"
-#include "cli/units.hpp"
 #include "verbena/destination.hpp"
 
 namespace verbena::cli {

@@ -13,6 +13,7 @@
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
 #include "cli/process.hpp"
+#include "cli/supervisor.hpp"
 #include "rdma/library.hpp"
 
 namespace verbena::cli {
@@ -69,6 +70,14 @@ Result<> preload(const fs::path& device) {
       [](const std::string& name) { append_to_list("LD_LIBRARY_PATH", name); });
 }
 
+ExitStatus become(const std::vector<std::string>& command) {
+  const std::vector<char*> words = argument_vector(command);
+  execvp(words.front(), words.data());
+  const int error = errno;
+  console::error(fmt::format("cannot run '{}': {}", words.front(), error_text(error)));
+  return error == ENOENT ? kExitNotFound : kExitCannotExecute;
+}
+
 }  // namespace
 
 ExitStatus execute(const RunCommand& command) {
@@ -84,12 +93,10 @@ ExitStatus execute(const RunCommand& command) {
   if (command.rnr_grace) {
     setenv("VERBENA_RNR_GRACE_US", std::to_string(command.rnr_grace->count()).c_str(), 1);
   }
-
-  const std::vector<char*> words = argument_vector(command.words);
-  execvp(words.front(), words.data());
-  const int error = errno;
-  console::error(fmt::format("cannot run '{}': {}", words.front(), error_text(error)));
-  return error == ENOENT ? kExitNotFound : kExitCannotExecute;
+  if (command.check) setenv("VERBENA_CHECK", "1", 1);
+  if (command.seed) setenv("VERBENA_SEED", std::to_string(*command.seed).c_str(), 1);
+  if (command.faults.empty() && command.trace.empty()) return become(command.words);
+  return supervise(command, [&] { return become(command.words); });
 }
 
 }  // namespace verbena::cli

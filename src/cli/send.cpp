@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "account/text.hpp"
 #include "base/system_error.hpp"
 #include "base/unique_fd.hpp"
 #include "cli/console.hpp"
@@ -12,7 +13,6 @@
 #include "cli/interrupt.hpp"
 #include "cli/outcome.hpp"
 #include "cli/process.hpp"
-#include "cli/units.hpp"
 #include "verbena/qemu.hpp"
 
 namespace verbena::cli {

@@ -1,6 +1,8 @@
 # Each folder depends only on those before it in this list.
 set(sources
-  os/fork.cpp os/mapping.cpp os/reactor.cpp os/settings.cpp os/sockets.cpp
+  os/diagnostics.cpp os/fork.cpp os/mapping.cpp os/reactor.cpp os/settings.cpp os/sockets.cpp
+  os/trace.cpp
+  faults/host.cpp faults/plan.cpp
   memory/key_table.cpp
   link/direct_access.cpp link/input.cpp link/link.cpp link/listener.cpp link/local_stream.cpp
   link/output.cpp link/tcp_stream.cpp
@@ -11,15 +13,18 @@ set(sources
   verbs/qp_attributes.cpp verbs/queue_pair.cpp verbs/queue_pair_handle.cpp
   verbs/remote_queue_pair.cpp verbs/requester.cpp verbs/requester_answers.cpp verbs/responder.cpp
   verbs/send_queue.cpp verbs/shared_receive_queue.cpp verbs/transport.cpp verbs/xrc_domain.cpp
-  verbs/xrc_relay.cpp
+  verbs/xrc_relay.cpp verbs/inspector.cpp verbs/names.cpp verbs/saboteur.cpp
   cm/address_info.cpp cm/connection.cpp cm/connection_attributes.cpp cm/identifier.cpp
   cm/identifier_addresses.cpp cm/port.cpp cm/resources.cpp
   abi/endpoints.cpp abi/kernel_structures.cpp abi/manager.cpp abi/names.cpp abi/unsupported.cpp
   abi/verbs_device.cpp abi/verbs_objects.cpp
 )
 
+# `verbena run` checks faults with the parser that the device uses.
+verbena_layer(fault_spec SOURCES faults/spec.cpp USES verbena_base)
+
 add_library(verbena_device SHARED ${sources})
-target_link_libraries(verbena_device PRIVATE verbena_base Threads::Threads)
+target_link_libraries(verbena_device PRIVATE verbena_base verbena_fault_spec Threads::Threads)
 target_compile_definitions(verbena_device PRIVATE VERBENA_VERSION="${PROJECT_VERSION}")
 # The verbs structures overlay one another, and their enumerations hold whatever a program put there.
 target_compile_options(verbena_device PRIVATE

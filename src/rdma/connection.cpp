@@ -22,7 +22,7 @@ Connection::Connection(Manager& manager, Owned<rdma_cm_id> id, const SocketAddre
 }
 
 Connection::~Connection() {
-  if (queue_pair_) library_.disconnect(id_.get());
+  if (was_joined_) library_.disconnect(id_.get());
 }
 
 Result<std::unique_ptr<Connection>> Connection::towards(Manager& manager, const SocketAddress& peer,
@@ -58,6 +58,7 @@ std::unique_ptr<Connection> Connection::adopt(Manager& manager, Request request)
 Result<> Connection::accept(std::span<const std::byte> private_data) {
   rdma_conn_param granted = parameters(private_data);
   if (library_.accept(id_.get(), &granted) != 0) return cannot("accept a connection");
+  was_joined_ = true;
   return {};
 }
 
@@ -121,6 +122,7 @@ void Connection::handle_event(const rdma_cm_event& event) {
     case RDMA_CM_EVENT_ESTABLISHED:
       answer_ = private_data_of(event);
       state_ = State::kEstablished;
+      was_joined_ = true;
       return;
     case RDMA_CM_EVENT_ADDR_CHANGE:
       return;

@@ -77,6 +77,7 @@ class Connection {
   const Library& library_;
   const SocketAddress peer_;
   State state_ = State::kNew;
+  bool was_joined_ = false;  // Accepted or established, so there is something to disconnect.
   Error why_closed_;
   std::vector<std::byte> answer_;
   std::uint8_t peer_reads_served_ = UINT8_MAX;

@@ -1,10 +1,7 @@
-verbena_test_program(cli_tests SOURCES units_test.cpp USES verbena_cli)
-verbena_test(cli COMMAND cli_tests)
-
 add_executable(foreign_sender foreign_sender.cpp)
 set_target_properties(foreign_sender PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_link_libraries(foreign_sender PRIVATE verbena_api)
 
-foreach(topic usage demo transfer transfer_failures run doctor qemu)
+foreach(topic usage demo transfer transfer_failures run doctor qemu faults torture)
   verbena_python_test(cli_${topic} test_${topic}.py)
 endforeach()

@@ -164,6 +164,21 @@ TEST(Grace, HoldsASendUntilItsReceiveComesOrTheTimeIsUp) {
   EXPECT_EQ(patient->a.run({}), IBV_WC_SUCCESS);
 }
 
+TEST(Grace, KeepsASendOutOfABufferUntilItsCompletionIsPolled) {
+  setenv("VERBENA_RNR_GRACE_US", "1000", 1);
+  const Pair pair;
+  unsetenv("VERBENA_RNR_GRACE_US");
+  for (const unsigned seed : {1, 2}) {
+    pair.b.expect(0, 8);
+    pair.a.buffer.fill(pattern(8, seed));
+    must(pair.a.run(pair.request(IBV_WR_SEND, 8)));
+  }
+  for (const unsigned seed : {1, 2}) {
+    must(pair.b.received().status);
+    EXPECT_TRUE(pair.b.buffer.holds(pattern(8, seed)));
+  }
+}
+
 TEST(Peer, InErrorOrDestroyedExhaustsTheRetries) {
   for (const bool destroys : {false, true}) {
     Pair pair({}, {.timeout = 14});

@@ -298,4 +298,21 @@ struct Pair {
   Node b;
 };
 
+struct Datagrams : Pair {
+  Datagrams() : Pair({.type = IBV_QPT_UD}) {}
+
+  [[nodiscard]] std::shared_ptr<ibv_ah> handle_for(const ibv_gid& gid) const {
+    ibv_ah_attr path = path_to(gid);
+    return own(ibv_create_ah(a.domain.get(), &path), ibv_destroy_ah);
+  }
+  [[nodiscard]] Request datagram(std::size_t size, std::uint32_t key = kQueueKey) const {
+    return {.parts = {a.buffer.part(0, size)},
+            .key = key,
+            .handle = to_b.get(),
+            .target = b.qp->qp_num};
+  }
+
+  std::shared_ptr<ibv_ah> to_b = handle_for(b.card().gid);
+};
+
 }  // namespace conformance

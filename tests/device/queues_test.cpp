@@ -153,23 +153,6 @@ TEST(SharedQueues, KeepTheirReceivesWhenAQueuePairFails) {
   EXPECT_FALSE(poll_for(pair.b.receives.get(), 0s));
 }
 
-struct Datagrams : Pair {
-  Datagrams() : Pair({.type = IBV_QPT_UD}) {}
-
-  [[nodiscard]] std::shared_ptr<ibv_ah> handle_for(const ibv_gid& gid) const {
-    ibv_ah_attr path = path_to(gid);
-    return own(ibv_create_ah(a.domain.get(), &path), ibv_destroy_ah);
-  }
-  [[nodiscard]] Request datagram(std::size_t size, std::uint32_t key = kQueueKey) const {
-    return {.parts = {a.buffer.part(0, size)},
-            .key = key,
-            .handle = to_b.get(),
-            .target = b.qp->qp_num};
-  }
-
-  std::shared_ptr<ibv_ah> to_b = handle_for(b.card().gid);
-};
-
 TEST(Datagrams, ComeBehindAHeaderThatLeadsBack) {
   const Datagrams pair;
   pair.a.buffer.fill(pattern(4096));

@@ -24,7 +24,7 @@ def test_qemu(qemu_tool, note, version, mode, link):
 ])
 def test_qemu_every_time(qemu_tool, note, version, mode, link):
     grace = ["--rnr-grace=1s"] if mode == "postcopy" else []
-    results = [qemu_tool("qemu-migrate", version, *BUSY, *MODES[mode],
+    results = [qemu_tool("qemu-migrate", version, *BUSY, *MODES[mode], "--timeout=60",
                          run_options=["--link", link, *grace]) for _ in range(RUNS)]
     requests = sum(result["postcopy_requests"] for result in results)
     assert (requests > 0) == (mode == "postcopy")

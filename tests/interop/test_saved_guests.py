@@ -61,7 +61,7 @@ def test_round_trip_on_soft_roce(start, verbena, version, options):
 def test_zeros_take_no_memory(launch, receive, note, capabilities):
     source = launch("source", size_mib=3072)  # It never runs, so its RAM stays empty.
     receiver = receive("guest.state")
-    source.configure(capabilities)
+    source.configure(capabilities, {"downtime-limit": 1})
     source.qmp("migrate", {"uri": receiver.address})
     _, status, usage = os.wait4(receiver.pid, 0)
     assert status == 0 and usage.ru_maxrss * 1024 < 768 * MIB
@@ -74,7 +74,7 @@ def test_counts_agree_with_qemu(qemu_tool, note):
     assert (ours["normal"] + ours["zero"]) * 4096 == theirs["total"]
     # QEMU also counts the zeros in a chunk that has data, and each page that it sends again.
     assert 0 <= theirs["normal"] - ours["normal"] < 1024
-    note(f"{ours}; QEMU {theirs}")
+    note(f"{ours['normal']} and {ours['zero']}; QEMU {theirs['normal']} and {theirs['duplicate']}")
 
 
 def ask_shell(vm, command):

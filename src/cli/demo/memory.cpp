@@ -8,8 +8,8 @@
 
 #include <fmt/format.h>
 
+#include "account/text.hpp"
 #include "base/system_error.hpp"
-#include "cli/units.hpp"
 
 namespace verbena::cli::demo {
 

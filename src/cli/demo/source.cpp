@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "account/text.hpp"
 #include "cli/console.hpp"
 #include "cli/demo/destination_process.hpp"
 #include "cli/demo/memory.hpp"
@@ -13,7 +14,6 @@
 #include "cli/demo/workload.hpp"
 #include "cli/interrupt.hpp"
 #include "cli/outcome.hpp"
-#include "cli/units.hpp"
 
 namespace verbena::cli::demo {
 namespace {

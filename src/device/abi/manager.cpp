@@ -19,27 +19,32 @@ SocketAddress address_from(const sockaddr* address) {
 }
 
 // Runs `step` on the id, under the manager's lock.
-int with(rdma_cm_id* id, auto step) {
-  return minus_one_on_error([&] {
-    const auto found = Identifier::find(id);
-    const auto lock = cm::lock_manager();
-    step(*found);
-  });
+int with(rdma_cm_id* id, auto step, const char* name = __builtin_FUNCTION()) {
+  return minus_one_on_error(
+      [&] {
+        const auto found = Identifier::find(id);
+        const auto lock = cm::lock_manager();
+        step(*found);
+      },
+      name);
 }
 
 // The same, for a step that ends in an event; it may return false to say that none is due. A
 // synchronous id waits for the event, and keeps it.
-int with_event(rdma_cm_id* id, auto step) {
+int with_event(rdma_cm_id* id, auto step, const char* name = __builtin_FUNCTION()) {
   bool waits = false;
-  const int result = with(id, [&](Identifier& found) {
-    waits = found.is_synchronous();
-    if constexpr (std::is_void_v<decltype(step(found))>) {
-      step(found);
-    } else {
-      waits = step(found) && waits;
-    }
-    if (waits) found.acknowledge_own_event();
-  });
+  const int result = with(
+      id,
+      [&](Identifier& found) {
+        waits = found.is_synchronous();
+        if constexpr (std::is_void_v<decltype(step(found))>) {
+          step(found);
+        } else {
+          waits = step(found) && waits;
+        }
+        if (waits) found.acknowledge_own_event();
+      },
+      name);
   if (result != 0 || !waits) return result;
   if (rdma_get_cm_event(id->channel, &id->event) != 0) return -1;
   if (id->event->status == 0) return 0;
@@ -48,9 +53,12 @@ int with_event(rdma_cm_id* id, auto step) {
 }
 
 int reject(rdma_cm_id* id, std::uint16_t reason, const void* data, std::size_t size) {
-  return with(id, [=](Identifier& found) {
-    found.connection().reject(reason, {static_cast<const std::byte*>(data), data ? size : 0});
-  });
+  return with(
+      id,
+      [=](Identifier& found) {
+        found.connection().reject(reason, {static_cast<const std::byte*>(data), data ? size : 0});
+      },
+      "rdma_reject");
 }
 
 __be16 port_in(const sockaddr& address) {

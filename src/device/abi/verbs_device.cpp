@@ -29,6 +29,17 @@ ibv_gid_entry gid_entry(ibv_context* context, std::uint32_t port, std::uint32_t 
           interface_with(to_address(gid))};
 }
 
+// It runs after the program's own exit handlers and destructors.
+[[gnu::destructor]] void report_at_exit() {
+  error_of([] {
+    faults::Plan::report_at_exit();
+    if (!is_checking()) return;
+    if (const std::string living = objects::describe_living(); !living.empty()) {
+      explain(program_invocation_short_name, " exits without destroying ", living);
+    }
+  });
+}
+
 }  // namespace
 
 extern "C" {

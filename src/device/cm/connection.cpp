@@ -1,6 +1,8 @@
 #include "device/cm/connection.hpp"
 
+#include "base/system_error.hpp"
 #include "device/os/settings.hpp"
+#include "device/os/trace.hpp"
 #include "device/verbs/port.hpp"
 #include "device/verbs/qp_attributes.hpp"
 
@@ -40,6 +42,27 @@ std::uint8_t depth_of(std::uint8_t wish, std::uint8_t most) {
   if (wish == RDMA_MAX_INIT_DEPTH) return std::min<std::uint8_t>(most, limits::kReadDepth);
   require(wish <= limits::kReadDepth, EINVAL, "more READs at once than the device allows");
   return wish;
+}
+
+std::string cause_of(const Event& failure) {
+  if (failure.status == -ETIMEDOUT) return "no answer came in time";
+  if (failure.status == -EPROTO) return "the peer is no Verbena device of this version";
+  if (failure.status < 0) return error_text(-failure.status);
+  switch (failure.status) {
+    case wire::kRejectNoListener:
+    case kServiceUnknown:
+      return "nobody listens on that port in this port space";
+    case wire::kRejectWrongTransport:
+      return "the listener is for another type of queue pair";
+    case wire::kRejectNoResources:
+      return "the listener has too many requests waiting";
+    case wire::kRejectTimeout:
+      return "the peer gave up, or died";
+    case wire::kRejectWrongVersion:
+      return "the peer's device is of another version";
+    default:
+      return "the peer's program rejected it";
+  }
 }
 
 }  // namespace
@@ -90,9 +113,28 @@ void Connection::connect(const rdma_conn_param* wish) {
   const Bytes data = private_data_of(wish, is_datagram() ? kDatagramRequestField : kRequestField);
   request_data_.assign(data.begin(), data.end());
   started_ = Clock::now();
-  send_request();
+  const bool is_doomed = meet_fault();
+  if (!is_doomed) send_request();
   is_active_ = true;
   state_ = State::kRequesting;
+  note("connect");
+}
+
+// True if the request is not to be sent. Its failure then comes by the timer, as an answer would.
+bool Connection::meet_fault() {
+  faults::Host* host = faults::Host::instance();
+  if (host == nullptr) return false;
+  const faults::Fault* fault = host->take(faults::kConnect);
+  if (fault == nullptr && !host->is_port_down()) return false;
+  const bool is_rejected = fault != nullptr && fault->kind == faults::Kind::kReject;
+  const bool waits = fault != nullptr && fault->kind == faults::Kind::kConnectTimeout;
+  doom_ = is_rejected ? wire::kRejectByProgram : wire::kRejectPortDown;
+  wake_after(waits ? fault->time.value_or(settings::connect_timeout()) : Clock::duration());
+  return true;
+}
+
+void Connection::note(std::string_view what) const {
+  if (trace::is_on()) trace::mark(trace::kProcessTrack, "connection", what, id_->ends());
 }
 
 void Connection::send_request() {
@@ -151,6 +193,7 @@ void Connection::accept(const rdma_conn_param* wish) {
           "the type of queue pair does not suit the peer's");
   const Bytes data = private_data_of(wish, is_datagram() ? kDatagramAnswerField : kAcceptField);
   own_ = terms;
+  note("accept");
   if (const auto handle = id_->queue_pair(); handle && !is_datagram()) drive(*handle, IBV_QPS_RTS);
   // Requests come only after kReady, but a datagram may follow the answer at once.
   if (is_datagram()) attach_queue_pair();
@@ -233,6 +276,7 @@ std::uint8_t Connection::retry_count() const {
 void Connection::reject(std::uint16_t reason, Bytes private_data) {
   require(state_ == State::kRequested || state_ == State::kAnswered, EINVAL,
           "there is nothing to reject");
+  note("reject");
   link_->send(wire::Kind::kReject, wire::bytes_of(wire::Reject{reason}),
               fitting(private_data, is_datagram() ? kDatagramAnswerField : kRejectField));
   state_ = State::kEnded;
@@ -240,6 +284,9 @@ void Connection::reject(std::uint16_t reason, Bytes private_data) {
 }
 
 void Connection::on_rejected(std::uint16_t reason, Bytes private_data) {
+  if (reason == wire::kRejectPortDown) {
+    return fail(std::make_unique<Event>(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT));
+  }
   const auto now = Clock::now();
   if (reason == wire::kRejectNoListener && state_ == State::kRequesting &&
       now < started_ + kListenerGrace) {
@@ -256,6 +303,9 @@ void Connection::on_rejected(std::uint16_t reason, Bytes private_data) {
 }
 
 void Connection::fail(std::unique_ptr<Event> event) {
+  explain("the connection ", id_->ends(), " of queue pair ", Hex{own_.queue_pair.value()},
+          " ends with ", rdma_event_str(event->event), ", status ", event->status, ": ",
+          doom_ ? "a fault says so" : cause_of(*event));
   state_ = State::kEnded;
   close_link(true);
   if (!is_datagram()) stop_queue_pair();
@@ -277,6 +327,7 @@ bool Connection::disconnect() {
           "the id is not connected");
   if (state_ >= State::kDisconnecting) return false;
   state_ = State::kDisconnecting;
+  note("disconnect");
   link_->send(wire::Kind::kDisconnect);
   link_->close_at(Clock::now() + kDisconnectTime);
   return true;
@@ -341,7 +392,9 @@ void Connection::on_closed(Link& link, int error) {
   if (state_ >= State::kUp || (peer_gave_notice_ && state_ != State::kRequested)) {
     close_link(peer_gave_notice_ || state_ == State::kDisconnecting);
     state_ = State::kTimeWait;
-    wake_after(kTimeWait);
+    faults::Host* host = faults::Host::instance();
+    const bool never_exits = host != nullptr && host->take(faults::kDisconnect) != nullptr;
+    wake_after(never_exits ? std::chrono::years(100) : kTimeWait);
     id_->post(std::make_unique<Event>(RDMA_CM_EVENT_DISCONNECTED));
   } else if (error == ECONNREFUSED || error == ECONNRESET || error == EPIPE) {
     on_rejected(state_ == State::kRequesting ? wire::kRejectNoListener : wire::kRejectTimeout, {});
@@ -363,6 +416,8 @@ void Connection::on_wake() {
   if (state_ == State::kTimeWait) {
     state_ = State::kEnded;
     id_->post(std::make_unique<Event>(RDMA_CM_EVENT_TIMEWAIT_EXIT));
+  } else if (state_ == State::kRequesting && doom_) {
+    on_rejected(*doom_, {});
   } else if (state_ == State::kRequesting && !link_) {
     try {
       send_request();

@@ -59,6 +59,8 @@ class Connection final : public Watcher, public LinkHandler {
   [[nodiscard]] wire::Terms terms_for(const rdma_conn_param* wish) const;
   [[nodiscard]] std::unique_ptr<Event> event_with_terms(rdma_cm_event_type type, Bytes data,
                                                         std::uint8_t field_size) const;
+  bool meet_fault();
+  void note(std::string_view what) const;
   void send_request();
   void wake_after(Clock::duration delay);
   void adopt(const std::shared_ptr<Link>& link);
@@ -80,6 +82,7 @@ class Connection final : public Watcher, public LinkHandler {
   std::shared_ptr<Link> link_;
   std::shared_ptr<QueuePair> attached_;
   std::unique_ptr<Event> unechoed_;
+  std::optional<std::uint16_t> doom_;  // The rejection that a fault has chosen.
   wire::Terms own_{};
   std::optional<wire::Terms> peer_;
   wire::Gid own_gid_{};

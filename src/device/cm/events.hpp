@@ -37,7 +37,7 @@ struct Event : rdma_cm_event {
 
 class EventChannel final : public Object {
  public:
-  static constexpr Kind kKind{};
+  static constexpr Kind kKind{"rdma_event_channel"};
 
   rdma_event_channel* c() { return &channel_; }
   EventQueue<std::unique_ptr<Event>>& events() { return events_; }

@@ -3,6 +3,7 @@
 #include "device/cm/identifier.hpp"
 
 #include "device/cm/connection.hpp"
+#include "device/os/trace.hpp"
 #include "device/verbs/port.hpp"
 
 namespace verbena::device::cm {
@@ -62,8 +63,16 @@ std::shared_ptr<Identifier> Identifier::find(rdma_cm_id* id) {
   return found;
 }
 
+std::string Identifier::ends() const {
+  return concat("from ", source().text(), " to ", destination().text());
+}
+
 void Identifier::post(std::unique_ptr<Event> event) {
   if (stage_ == Stage::kRetired) return;
+  if (trace::is_on()) {
+    trace::mark(trace::kProcessTrack, "connection", rdma_event_str(event->event),
+                concat(ends(), ", status ", event->status));
+  }
   event->id = c();
   event->subject = shared_from_this();
   if (!event->holder) event->holder = event->subject;
@@ -146,7 +155,7 @@ void Identifier::migrate(rdma_event_channel* channel) {
   const auto given = objects::find_unless_null<EventChannel>(channel);
   require(!is_synchronous() || given != channel_, EINVAL, "that is the id's own channel");
   acknowledge_own_event();
-  held_events_.wait_for_none();
+  held_events_.wait_for_none(kKind.name, "rdma_ack_cm_event");
   const auto lock = lock_manager();
   move_to(given ? given : new_channel(), !given);
 }
@@ -209,6 +218,8 @@ void Identifier::retire() {
   lease_.reset();
 }
 
-void Identifier::wait_for_acknowledgements() { held_events_.wait_for_none(); }
+void Identifier::wait_for_acknowledgements() {
+  held_events_.wait_for_none(kKind.name, "rdma_ack_cm_event");
+}
 
 }  // namespace verbena::device::cm

@@ -19,7 +19,7 @@ rdma_port_space port_space(unsigned number);
 // An rdma_cm_id: its addresses, its channel and its queue pair. Its Connection does the rest.
 class Identifier final : public Object, public std::enable_shared_from_this<Identifier> {
  public:
-  static constexpr Kind kKind{};
+  static constexpr Kind kKind{"rdma_cm_id"};
 
   struct Options {
     std::uint8_t type_of_service = 0;
@@ -56,6 +56,7 @@ class Identifier final : public Object, public std::enable_shared_from_this<Iden
   void leave_group(const SocketAddress& group);
   Connection& connection();
   // For the Connection.
+  [[nodiscard]] std::string ends() const;
   void post(std::unique_ptr<Event> event);
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] const SocketAddress& source() const { return source_; }

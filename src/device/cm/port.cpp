@@ -91,9 +91,13 @@ bool Port::greet(const std::shared_ptr<Link>& link, wire::Kind kind, Bytes body)
   const auto claim = std::ranges::find_if(claims_, [&request](const Claim& one) {
     return one.is_listening && one.space == request->port_space.value();
   });
-  const std::uint16_t reason = claim == claims_.end()
-                                   ? wire::kRejectNoListener
-                                   : claim->owner->take_request(link, *request, body);
+  const faults::Host* host = faults::Host::instance();
+  std::uint16_t reason = wire::kRejectNoListener;
+  if (host != nullptr && host->is_port_down()) {
+    reason = wire::kRejectPortDown;
+  } else if (claim != claims_.end()) {
+    reason = claim->owner->take_request(link, *request, body);
+  }
   if (reason != 0) link->send(wire::Kind::kReject, wire::bytes_of(wire::Reject{reason}));
   return reason == 0;
 }

@@ -32,6 +32,7 @@ ibv_context* shared_context() {
   const std::scoped_lock lock(shared.mutex);
   if (!shared.context || !objects::contains(shared.context->c())) {
     shared.context = objects::find<Context>(open_context());
+    objects::disown(shared.context->c());
   }
   return shared.context->c();
 }
@@ -41,6 +42,7 @@ ibv_pd* shared_domain() {
   const std::scoped_lock lock(shared.mutex);
   if (!shared.domain || !objects::contains(shared.domain->c())) {
     shared.domain = objects::find<ProtectionDomain>(ProtectionDomain::create(shared_context()));
+    objects::disown(shared.domain->c());
   }
   return shared.domain->c();
 }

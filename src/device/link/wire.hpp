@@ -108,6 +108,8 @@ inline constexpr std::uint16_t kRejectTimeout = 4;
 inline constexpr std::uint16_t kRejectByProgram = 28;
 inline constexpr std::uint16_t kRejectWrongVersion = 31;
 inline constexpr std::uint16_t kRejectVendorOption = 35;
+// Ours: a fault has taken the port down, so the request counts as unanswered.
+inline constexpr std::uint16_t kRejectPortDown = 0xffff;
 
 struct DomainId {
   Be64 device;
@@ -176,7 +178,9 @@ enum class Objection : std::uint8_t {
   kOperation,
 };
 
-// Refuses the oldest request.
+inline constexpr std::size_t kMaxCause = 256;
+
+// Refuses the oldest request. A fatal one may be followed by its cause, as text.
 struct Nak {
   Objection objection;
   std::uint8_t rnr_timer;

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+
 #include "device/memory/direct_writers.hpp"
 #include "device/os/patience.hpp"
 #include "device/os/random.hpp"
@@ -94,6 +96,7 @@ void KeyTable::revoke(std::uint32_t key) {
   Slot& slot = table_->slots[index];
   if (slot.stamp() == 0) return;
   const bool peers_could_write = (slot.read().rights & IBV_ACCESS_REMOTE_WRITE) != 0;
+  revoked_[revocations_++ % revoked_.size()] = static_cast<std::uint32_t>(slot.stamp());
   slot.clear();
   if (const auto mirror = mirror_.lock()) table_of(*mirror).slots[index].clear();
   lock.unlock();
@@ -110,6 +113,11 @@ void KeyTable::release(std::uint32_t key) {
   std::size_t level = 0;
   while (KeyLevels::slot_of(key, level) != slot) ++level;
   --reserved_[level];
+}
+
+bool KeyTable::was_revoked(std::uint32_t key) const {
+  const auto lock = lock_keys();
+  return key != 0 && std::ranges::count(revoked_, key) != 0;
 }
 
 std::shared_ptr<KeyMirror> KeyTable::mirror() {

@@ -42,6 +42,9 @@ class KeyTable {
 
   [[nodiscard]] auto find(std::uint32_t key) { return table_->find(key); }
 
+  // Whether it is among the latest that were. Takes the lock.
+  [[nodiscard]] bool was_revoked(std::uint32_t key) const;
+
   std::shared_ptr<KeyMirror> mirror();
 
  private:
@@ -53,6 +56,8 @@ class KeyTable {
   GrantTable<Slot>* table_;
   std::array<std::uint32_t, KeyLevels::kSizes.size()> reserved_{};
   std::uint32_t serial_ = 0;
+  std::array<std::uint32_t, 4096> revoked_{};
+  std::uint32_t revocations_ = 0;
   std::weak_ptr<KeyMirror> mirror_;
 };
 

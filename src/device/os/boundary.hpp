@@ -11,13 +11,14 @@
 #include <new>
 #include <system_error>
 
+#include "device/os/diagnostics.hpp"
 #include "device/os/refusal.hpp"
 
 namespace verbena::device {
 
 // Returns zero or the error, which is also left in errno. `call` may return one, or throw it.
 // The thread cannot be cancelled meanwhile, since that would unwind through half-done work.
-int error_of(auto call) noexcept {
+int error_of(auto call, const char* name = __builtin_FUNCTION()) noexcept {
   int cancel_state = 0;
   pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
   const int errno_before = errno;
@@ -30,6 +31,7 @@ int error_of(auto call) noexcept {
     }
   } catch (const Refusal& refusal) {
     error = refusal.error;
+    explain_refusal(name, refusal);
   } catch (const std::system_error& failure) {
     error = failure.code().value();
   } catch (const std::bad_alloc&) {
@@ -42,11 +44,13 @@ int error_of(auto call) noexcept {
   return error;
 }
 
-int minus_one_on_error(auto call) noexcept { return error_of(call) == 0 ? 0 : -1; }
+int minus_one_on_error(auto call, const char* name = __builtin_FUNCTION()) noexcept {
+  return error_of(call, name) == 0 ? 0 : -1;
+}
 
-auto null_on_error(auto call) noexcept {
+auto null_on_error(auto call, const char* name = __builtin_FUNCTION()) noexcept {
   decltype(call()) result = nullptr;
-  error_of([&] { result = call(); });
+  error_of([&] { result = call(); }, name);
   return result;
 }
 
@@ -59,12 +63,12 @@ T& given(T* argument) {
 // Waits for an event as a read of the kernel's channel would; see EventQueue. This is the one place
 // where a thread can be cancelled, so its callers hold nothing that needs unwinding. `take` returns
 // false if the event has been withdrawn.
-int wait_for_event(auto find_descriptor, auto take) {
+int wait_for_event(auto find_descriptor, auto take, const char* name = __builtin_FUNCTION()) {
   for (bool is_taken = false; !is_taken;) {
     int fd = -1;
     std::uint64_t token = 0;
-    if (error_of([&] { fd = find_descriptor(); }) != 0 || read(fd, &token, sizeof token) < 0 ||
-        error_of([&] { is_taken = take(); }) != 0) {
+    if (error_of([&] { fd = find_descriptor(); }, name) != 0 ||
+        read(fd, &token, sizeof token) < 0 || error_of([&] { is_taken = take(); }, name) != 0) {
       return -1;
     }
   }

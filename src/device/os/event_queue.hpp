@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "device/os/diagnostics.hpp"
 #include "device/os/fork.hpp"
 #include "device/os/refusal.hpp"
 
@@ -95,10 +96,15 @@ class UnacknowledgedEvents {
     changed_.notify_all();
   }
 
-  void wait_for_none() {
+  void wait_for_none(const char* holder, const char* remedy) {
     if (origin_.is_inherited()) return;
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return count_ == 0; });
+    const auto are_none = [this] { return count_ == 0; };
+    // Another thread may be about to acknowledge them.
+    if (changed_.wait_for(lock, std::chrono::seconds(1), are_none)) return;
+    explain("the ", holder, " cannot be destroyed or moved until ", remedy, " is called for ",
+            count_, " more of its events");
+    changed_.wait(lock, are_none);
   }
 
  private:

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cerrno>
+#include <string>
+#include <string_view>
 
 namespace verbena::device {
 
@@ -8,10 +10,18 @@ namespace verbena::device {
 // convention, so it never leaves the library.
 struct Refusal {
   int error;
-  const char* reason;
+  std::string reason;
 };
 
-[[noreturn]] inline void refuse(int error, const char* reason) { throw Refusal{error, reason}; }
+// The same for the data path, which returns it. An error of zero is none.
+struct Complaint {
+  int error = 0;
+  const char* reason = "";
+};
+
+[[noreturn]] inline void refuse(int error, std::string_view reason) {
+  throw Refusal{error, std::string(reason)};
+}
 
 inline void require(bool condition, int error, const char* reason) {
   if (!condition) refuse(error, reason);

@@ -1,25 +1,20 @@
 #include "device/os/settings.hpp"
 
 #include <charconv>
-#include <cstdio>
 #include <cstdlib>
 #include <string>
 #include <string_view>
 
+#include "device/os/diagnostics.hpp"
 #include "device/os/refusal.hpp"
 #include "device/os/sockets.hpp"
 
 namespace verbena::device::settings {
 namespace {
 
-std::string_view value_of(const char* name) {
-  const char* value = secure_getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 // An error number alone would not tell the user which setting to mend.
 [[noreturn]] void complain(const char* complaint) {
-  std::fprintf(stderr, "verbena0: %s\n", complaint);
+  say(complaint);
   refuse(EINVAL, complaint);
 }
 
@@ -42,6 +37,11 @@ std::uint32_t number(const char* name, std::uint32_t usual, std::uint32_t least,
 }
 
 }  // namespace
+
+std::string_view value_of(const char* name) {
+  const char* value = secure_getenv(name);
+  return value == nullptr ? "" : value;
+}
 
 bool allows_local_link() {
   return is_auto("VERBENA_LINK", "tcp", "VERBENA_LINK must be auto or tcp");

@@ -6,10 +6,14 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 #include "base/socket_address.hpp"
 
 namespace verbena::device::settings {
+
+// Empty if it is not set.
+std::string_view value_of(const char* name);
 
 bool allows_local_link();
 bool allows_direct_copy();

@@ -21,7 +21,7 @@ struct Path {
 
 class AddressHandle final : public Object, public ibv_ah {
  public:
-  static constexpr Kind kKind{limits::kAddressHandles};
+  static constexpr Kind kKind{"ibv_ah", limits::kAddressHandles};
   static ibv_ah* create(ibv_pd* domain, const ibv_ah_attr& attributes);
 
   AddressHandle(ibv_pd* domain, const Path& path) : ibv_ah{domain->context, domain}, path_(path) {}

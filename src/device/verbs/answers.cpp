@@ -23,7 +23,8 @@ std::optional<wire::Objection> Answers::send(Link& link) {
 
     if (auto* read = std::get_if<Read>(&answer)) {
       if (read->sent != 0 && link.take_fault(wire::Kind::kReadData)) {
-        answer = wire::Nak{wire::Objection::kAccess};
+        answer = Refused{{wire::Objection::kAccess},
+                         "the memory was deregistered or unmapped during the READ"};
       } else if (read->sent == read->source.length) {
         finish_oldest();
       } else {
@@ -36,8 +37,9 @@ std::optional<wire::Objection> Answers::send(Link& link) {
       link.queue(wire::Kind::kAtomicResult, wire::bytes_of(Be64(*value)));
       finish_oldest();
     } else {
-      const auto nak = std::get<wire::Nak>(answer);
-      link.queue(wire::Kind::kNak, wire::bytes_of(nak));
+      auto [nak, cause] = std::get<Refused>(std::move(answer));
+      link.queue(wire::Kind::kNak, wire::bytes_of(nak),
+                 std::array{iovec{cause.data(), cause.size()}});
       waiting_.pop_front();
       return nak.objection;
     }

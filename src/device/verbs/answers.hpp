@@ -15,7 +15,11 @@ class Answers {
     Access access;
     std::uint64_t sent = 0;
   };
-  using Answer = std::variant<Read, std::uint64_t, wire::Nak>;
+  struct Refused {
+    wire::Nak nak;
+    std::string cause;
+  };
+  using Answer = std::variant<Read, std::uint64_t, Refused>;
 
   void acknowledge() { ++acks_; }
   // A Read or an atomic's result is acknowledged once it has been sent.

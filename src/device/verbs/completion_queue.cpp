@@ -73,7 +73,12 @@ bool CompletionQueue::push(const Completion& completion) {
   const std::scoped_lock lock(mutex_);
   if (count_ == capacity_ && ignores_overrun_) pop();
   if (has_overrun_ || count_ == capacity_) {
-    if (!std::exchange(has_overrun_, true)) async_events_.raise(IBV_EVENT_CQ_ERR);
+    if (!std::exchange(has_overrun_, true)) {
+      explain("a completion queue of ", capacity_, " overruns at a completion of queue pair ",
+              Hex{completion.wc.qp_num}, " (wr_id ", completion.wc.wr_id,
+              "); poll it sooner, or make it as large as the queues that it serves");
+      async_events_.raise(IBV_EVENT_CQ_ERR);
+    }
     return false;
   }
   Completion& entry = at(count_) = completion;
@@ -96,6 +101,7 @@ const Completion& CompletionQueue::pop() {
   if (completion.free_count != nullptr) {
     completion.free_count->store(completion.places_freed, std::memory_order_release);
   }
+  if (completion.observer != nullptr) completion.observer->on_polled(completion.places_freed);
   count_.store(count_ - 1, std::memory_order_release);
   first_ = count_ == 0 ? 0 : first_ + 1;
   return completion;
@@ -167,8 +173,8 @@ void CompletionQueue::retire() {
 }
 
 void CompletionQueue::wait_for_acknowledgements() {
-  held_events_.wait_for_none();
-  async_events_.held().wait_for_none();
+  held_events_.wait_for_none(kKind.name, "ibv_ack_cq_events");
+  async_events_.held().wait_for_none(kKind.name, "ibv_ack_async_event");
 }
 
 }  // namespace verbena::device

@@ -14,7 +14,7 @@ class CompletionQueue;
 
 class CompletionChannel final : public Object {
  public:
-  static constexpr Kind kKind{};
+  static constexpr Kind kKind{"ibv_comp_channel"};
   static ibv_comp_channel* create(ibv_context* context);
 
   ibv_comp_channel* c() { return &channel_; }
@@ -27,19 +27,26 @@ class CompletionChannel final : public Object {
   EventQueue<CompletionQueue*> events_;
 };
 
+class PollObserver {
+ public:
+  virtual ~PollObserver() = default;
+  virtual void on_polled(std::uint32_t places_freed) = 0;
+};
+
 struct Completion {
   ibv_wc wc;
   bool is_solicited;
   // As on an adapter, a send queue gets its places back only when the program polls.
   std::uint32_t places_freed;
   std::atomic<std::uint32_t>* free_count;
+  PollObserver* observer;
   std::uint64_t timestamp;
 };
 
 // ibv_cq is the first part of ibv_cq_ex, so the program may hold either.
 class CompletionQueue final : public Object, public ibv_cq_ex {
  public:
-  static constexpr Kind kKind{limits::kCompletionQueues};
+  static constexpr Kind kKind{"ibv_cq", limits::kCompletionQueues};
   static ibv_cq_ex* create(ibv_context* context, const ibv_cq_init_attr_ex& wish);
   static CompletionQueue& of(ibv_cq_ex* queue) { return static_cast<CompletionQueue&>(*queue); }
   static CompletionQueue& of(ibv_cq* queue) { return of(reinterpret_cast<ibv_cq_ex*>(queue)); }

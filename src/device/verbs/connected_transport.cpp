@@ -54,6 +54,15 @@ class ConnectedTransport final : public Transport {
     managed_.reset();
   }
 
+  void cut_links() override {
+    for (const auto& channel : {requester_.channel(), responder_.channel()}) {
+      if (channel) channel->link->close(ECONNRESET);
+    }
+    expose();
+  }
+
+  void on_silence_changed() override { expose(); }
+
   // One that comes before we know our peer gets no answer yet, as if its packets were dropped.
   bool greet(const std::shared_ptr<Link>& link, const Peer& peer) override {
     const auto caller = managed_ ? nullptr : Channel::on(owner_, link, peer);
@@ -153,13 +162,14 @@ class ConnectedTransport final : public Transport {
   // A peer may reach what its requests could, and fetch the payloads of ours.
   void expose() {
     const ibv_qp_type type = owner_.setup().type;
-    if (type == IBV_QPT_XRC_SEND || type == IBV_QPT_XRC_RECV) return;
     for (const auto& channel : {requester_.channel(), responder_.channel()}) {
-      if (!channel || !channel->direct) continue;
+      if (channel && owner_.saboteur() != nullptr) channel->link->pause_input(owner_.is_silent());
+      if (!channel || !channel->direct || type == IBV_QPT_XRC_SEND || type == IBV_QPT_XRC_RECV)
+        continue;
       Access access{.domain = owner_.setup().domain, .queue_pair = owner_.number()};
       if (channel == responder_.channel()) access.rights |= responder_.rights();
       if (channel == requester_.channel() && owner_.can_receive()) access.rights |= kLocalRead;
-      channel->direct->expose(access);
+      channel->direct->expose(owner_.is_silent() || channel->link->is_closed() ? Access() : access);
     }
   }
 

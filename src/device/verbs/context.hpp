@@ -4,15 +4,16 @@
 
 #include <infiniband/verbs.h>
 
+#include "device/faults/host.hpp"
 #include "device/os/event_queue.hpp"
 #include "device/verbs/limits.hpp"
 #include "device/verbs/objects.hpp"
 
 namespace verbena::device {
 
-class Context final : public Object {
+class Context final : public Object, public std::enable_shared_from_this<Context> {
  public:
-  static constexpr Kind kKind{};
+  static constexpr Kind kKind{"ibv_context"};
 
   explicit Context(const verbs_context& operations) : verbs_(operations) {
     // There is no kernel to command, but programs expect a descriptor that they can duplicate.
@@ -21,9 +22,26 @@ class Context final : public Object {
 
   ibv_context* c() { return &verbs_.context; }
 
+  // Lets it hear of a fault that takes the port down.
+  void watch_port() {
+    faults::Host* host = faults::Host::instance();
+    if (host == nullptr || !host->may_lose_port()) return;
+    lease_.emplace();
+    host->listen_to_port([weak = weak_from_this()](bool is_up) {
+      const auto context = weak.lock();
+      if (!context) return false;
+      context->events_.push(
+          {{{.port_num = limits::kPort}, is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR}});
+      return true;
+    });
+  }
+  void retire() override { lease_.reset(); }
+
   // The caller has read a token from the descriptor.
   std::optional<ibv_async_event> take_event() {
-    const auto taken = events_.take([](const Event& event) { event.held->add(); });
+    const auto taken = events_.take([](const Event& event) {
+      if (event.held != nullptr) event.held->add();
+    });
     return taken ? std::optional(taken->event) : std::nullopt;
   }
 
@@ -31,11 +49,12 @@ class Context final : public Object {
   friend class AsyncEvents;
   struct Event {
     ibv_async_event event;
-    UnacknowledgedEvents* held;
+    UnacknowledgedEvents* held;  // Null for the port's.
   };
 
   verbs_context verbs_;
   EventQueue<Event> events_;
+  std::optional<Reactor::Lease> lease_;
 };
 
 // One object's asynchronous events. Its owner stops raising them before it withdraws them.
@@ -62,7 +81,7 @@ class AsyncEvents {
 // Its handle is the number by which keys and queue pairs know it.
 class ProtectionDomain final : public Object {
  public:
-  static constexpr Kind kKind{limits::kDomains};
+  static constexpr Kind kKind{"ibv_pd", limits::kDomains};
 
   static ibv_pd* create(ibv_context* context) {
     objects::find<Context>(context);

@@ -13,6 +13,7 @@ namespace {
 // A datagram waits this long for its link. Then it is lost, and so are later ones while that lasts.
 constexpr auto kLongestWait = std::chrono::seconds(1);
 constexpr auto kDialTime = std::chrono::seconds(10);
+constexpr auto kLongestOvertaking = std::chrono::milliseconds(100);
 constexpr std::size_t kMaxLinks = 4096;
 constexpr std::uint32_t kOwnQueueKey = 1U << 31;
 
@@ -23,7 +24,7 @@ class DatagramTransport final : public Transport {
   void advance() override {
     SendQueue& queue = owner_.sends();
     while (owner_.state() == IBV_QPS_RTS && !queue.is_empty()) {
-      const auto status = send(queue.at(queue.oldest()));
+      const auto status = send_oldest();
       if (!status) break;
       waiting_since_.reset();
       owner_.complete_send(*status);
@@ -31,8 +32,16 @@ class DatagramTransport final : public Transport {
     if (unflushed_) std::exchange(unflushed_, nullptr)->flush();
   }
 
-  void on_timer() override { advance(); }
-  void halt() override { waiting_since_.reset(); }
+  void on_timer() override {
+    if (overtaken_ && Clock::now() >= overtaken_->due) send_overtaken();
+    if (overtaken_) owner_.wake_at(overtaken_->due);
+    advance();
+  }
+
+  void halt() override {
+    waiting_since_.reset();
+    overtaken_.reset();
+  }
 
   void release_links() override {
     routes_.clear();
@@ -66,13 +75,15 @@ class DatagramTransport final : public Transport {
 
   void on_datagram(const wire::Datagram& header, Bytes payload) override {
     Receive receive;
-    if (!owner_.can_receive() || header.queue_key.value() != owner_.attributes().qkey ||
+    if (!owner_.can_receive() || owner_.is_silent() ||
+        header.queue_key.value() != owner_.attributes().qkey ||
         payload.size() > limits::kDatagram || !owner_.take_receive(receive)) {
       return;
     }
     const bool has_immediate = (header.flags & wire::Request::kImmediate) != 0;
+    owner_.note_peer_request();
     const ibv_wc_status status = place(receive, network_header(header, payload.size()), payload);
-    owner_.deliver(
+    owner_.deliver_received(
         *owner_.setup().receive_cq,
         {.wc = {.wr_id = receive.id,
                 .status = status,
@@ -106,6 +117,49 @@ class DatagramTransport final : public Transport {
     std::shared_ptr<Channel> channel;
     bool is_stalled = false;
   };
+
+  // A datagram that a fault lets the next one pass.
+  struct Overtaken {
+    SendRequest request;
+    std::vector<std::byte> payload;
+    Clock::time_point due;
+    bool is_passed = false;
+  };
+
+  std::optional<ibv_wc_status> send_oldest() {
+    const std::uint32_t position = owner_.sends().oldest();
+    const SendRequest& request = owner_.sends().at(position);
+    Saboteur* saboteur = owner_.saboteur();
+    if (saboteur == nullptr) return send(request);
+    if (overtaken_ && overtaken_->is_passed) send_overtaken();
+    if (overtaken_ && overtaken_->is_passed) return std::nullopt;
+    const auto [action, fate] = saboteur->judge(position, true);
+    if (action == Saboteur::Verdict::kWait) return std::nullopt;
+    if (action == Saboteur::Verdict::kEnd) return fate;
+    if (Pinned pinned; action == Saboteur::Verdict::kLetOvertake && !overtaken_ &&
+                       request.length <= limits::kDatagram &&
+                       request.pin(pinned, owner_.setup().domain)) {
+      overtaken_ = {request, std::vector<std::byte>(request.length + 1),
+                    Clock::now() + kLongestOvertaking};
+      gather(pinned.pieces(), std::span(overtaken_->payload).first(request.length));
+      overtaken_->request.inline_data = overtaken_->payload.data();
+      owner_.wake_at(overtaken_->due);
+      return IBV_WC_SUCCESS;
+    }
+    const std::optional<ibv_wc_status> status = send(request);
+    if (status && overtaken_) send_overtaken();
+    return status;
+  }
+
+  void send_overtaken() {
+    overtaken_->is_passed = true;
+    overtaken_->due = Clock::now() + std::chrono::milliseconds(1);
+    if (send(overtaken_->request)) {
+      overtaken_.reset();
+    } else {
+      owner_.wake_at(overtaken_->due);
+    }
+  }
 
   Route* adopt(const std::shared_ptr<Channel>& channel) {
     if (!channel) return nullptr;
@@ -186,12 +240,22 @@ class DatagramTransport final : public Transport {
 
   [[nodiscard]] ibv_wc_status place(const Receive& receive, const ibv_grh& header,
                                     Bytes payload) const {
-    if (size_of(receive.extents()) < sizeof header + payload.size()) return IBV_WC_LOC_LEN_ERR;
+    if (Saboteur* saboteur = owner_.saboteur()) {
+      if (const auto fate = saboteur->on_arrival(payload.size(), false); fate != IBV_WC_SUCCESS) {
+        owner_.blame("a fault says so");
+        return fate;
+      }
+    }
+    if (const auto room = size_of(receive.extents()); room < sizeof header + payload.size()) {
+      owner_.blame("with its GRH of 40 bytes, ", too_long(sizeof header + payload.size(), room));
+      return IBV_WC_LOC_LEN_ERR;
+    }
     const Access access{owner_.receive_domain(), kLocalWrite};
     Pinned front;
     Pinned back;
     if (!front.add(receive.extents(), access, 0, sizeof header) ||
         !back.add(receive.extents(), access, sizeof header, payload.size())) {
+      owner_.blame(why_refused(receive.extents(), access));
       return IBV_WC_LOC_PROT_ERR;
     }
     scatter(std::as_bytes(std::span(&header, 1)), front.pieces());
@@ -204,6 +268,7 @@ class DatagramTransport final : public Transport {
   std::map<Key, Route> routes_;
   std::shared_ptr<Link> unflushed_;
   std::optional<Clock::time_point> waiting_since_;
+  std::optional<Overtaken> overtaken_;
   MulticastSender multicast_;
 };
 

@@ -24,7 +24,8 @@ RequestBuilder& builder_of(ibv_qp_ex* qp) { return *QueuePairHandle::of(qp).buil
 
 // These calls cannot fail; ibv_wr_complete reports for them.
 void build(ibv_qp_ex* qp, auto step) {
-  if (const int error = error_of([&] { step(builder_of(qp)); })) builder_of(qp).fail(error);
+  if (const int error = error_of([&] { step(builder_of(qp)); }, "an ibv_wr_ call"))
+    builder_of(qp).fail(error);
 }
 
 void add_request(ibv_qp_ex* qp, ibv_wr_opcode opcode, auto fill) {
@@ -134,8 +135,8 @@ void add_builder_operations(ibv_qp_ex& queue_pair) {
   queue_pair.wr_start = [](ibv_qp_ex* qp) { builder_of(qp).start(); };
   queue_pair.wr_abort = [](ibv_qp_ex* qp) { builder_of(qp).abort(); };
   queue_pair.wr_complete = [](ibv_qp_ex* qp) {
-    return error_of(
-        [qp] { return builder_of(qp).complete(*QueuePairHandle::of(qp).queue_pair()); });
+    return error_of([qp] { return builder_of(qp).complete(*QueuePairHandle::of(qp).queue_pair()); },
+                    "ibv_wr_complete");
   };
   add_operation_setters(queue_pair);
   add_data_setters(queue_pair);

@@ -1,5 +1,7 @@
 #include "device/verbs/memory_region.hpp"
 
+#include <unistd.h>
+
 #include "device/memory/key_table.hpp"
 
 namespace verbena::device {
@@ -38,6 +40,7 @@ ibv_mr* MemoryRegion::create(ibv_pd* domain, void* address, std::size_t length, 
   objects::find<ProtectionDomain>(domain);
   auto region = std::make_shared<MemoryRegion>();
   region->grant_ = checked_grant(*domain, address, length, start, access);
+  region->lock_pages(region->grant_);
   const std::uint32_t key = region->key_ = KeyTable::instance().reserve();
   KeyTable::instance().grant(key, region->grant_);
   region->region_ = {domain->context, domain, address, length, 0, key, key};
@@ -58,7 +61,9 @@ void MemoryRegion::reregister(int changes, ibv_pd* domain, void* address, std::s
   }
   objects::find<ProtectionDomain>(domain);
   require(domain->context == region_.context, EINVAL, "the domain is of another context");
-  grant_ = checked_grant(*domain, address, length, start, access);
+  const Grant grant = checked_grant(*domain, address, length, start, access);
+  lock_pages(grant);
+  grant_ = grant;
 
   objects::replace_use(c(), region_.pd, domain);
   KeyTable::instance().revoke(key_);
@@ -80,8 +85,22 @@ std::optional<Grant> MemoryRegion::lend(const ibv_mw_bind_info& wish, std::uint3
   return Grant{start, *address, wish.length, domain, flags & kRemoteRights};
 }
 
+// An adapter counts whole pages, again for each region that has them.
+void MemoryRegion::lock_pages(const Grant& grant) {
+  faults::Host* host = faults::Host::instance();
+  if (host == nullptr) return;
+  const auto page = static_cast<std::uint64_t>(getpagesize());
+  const std::uint64_t bytes = (grant.rights & IBV_ACCESS_ON_DEMAND) != 0
+                                  ? 0
+                                  : (grant.address % page + grant.length + page - 1) / page * page;
+  host->lock_memory(bytes, locked_);
+  locked_ = bytes;
+}
+
 void MemoryRegion::retire() {
   const std::scoped_lock lock(mutex_);
+  faults::Host* host = locked_ != 0 ? faults::Host::instance() : nullptr;
+  if (host != nullptr) host->unlock_memory(std::exchange(locked_, 0));
   KeyTable::instance().release(std::exchange(key_, 0));
 }
 

@@ -10,7 +10,7 @@ namespace verbena::device {
 
 class MemoryRegion final : public Object {
  public:
-  static constexpr Kind kKind{limits::kRegions};
+  static constexpr Kind kKind{"ibv_mr", limits::kRegions};
 
   static ibv_mr* create(ibv_pd* domain, void* address, std::size_t length, std::uint64_t start,
                         unsigned access);
@@ -29,10 +29,13 @@ class MemoryRegion final : public Object {
   void retire() override;
 
  private:
+  void lock_pages(const Grant& grant);
+
   std::mutex mutex_;  // Guards the rest.
   ibv_mr region_{};
   std::uint32_t key_ = 0;  // Zero once retired.
   Grant grant_;
+  std::uint64_t locked_ = 0;  // As a fault counts it.
   std::atomic<std::uint32_t> loans_ = 0;
 };
 

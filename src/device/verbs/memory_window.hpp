@@ -9,7 +9,7 @@ namespace verbena::device {
 
 class MemoryWindow final : public Object {
  public:
-  static constexpr Kind kKind{limits::kWindows};
+  static constexpr Kind kKind{"ibv_mw", limits::kWindows};
 
   // A bind, between its posting and its turn.
   struct Bind {

@@ -1,10 +1,12 @@
 #include "device/verbs/objects.hpp"
 
 #include <algorithm>
+#include <map>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
+#include "base/concat.hpp"
 #include "device/os/refusal.hpp"
 
 namespace verbena::device::objects {
@@ -17,6 +19,8 @@ struct Record {
   std::uint32_t handle;
   std::vector<const void*> uses;
   std::size_t users = 0;
+  Origin origin;
+  bool is_programs = true;
 };
 
 // Guarded by ForkLock::kObjects. A child keeps its parent's, so that inherited contexts work.
@@ -28,12 +32,25 @@ struct Registry {
 
   Record& find(const void* pointer, const Object::Kind& kind) {
     const auto found = records.find(pointer);
-    require(found != records.end() && found->second.entry.kind == &kind, EINVAL,
-            "not a live object of this device");
+    if (found == records.end() || found->second.entry.kind != &kind) {
+      refuse(EINVAL,
+             concat(Hex{reinterpret_cast<std::uintptr_t>(pointer)}, " is no live ", kind.name));
+    }
     Record& record = found->second;
     require(record.entry.handle == nullptr || *record.entry.handle == record.handle, ENOENT,
             "the object's handle was overwritten");
     return record;
+  }
+
+  [[nodiscard]] std::string describe(auto matches) const {
+    std::map<std::string_view, std::size_t> found;
+    for (const auto& [pointer, record] : records) {
+      if (matches(record)) ++found[record.entry.kind->name];
+    }
+    std::string text;
+    for (const auto& [name, count] : found)
+      text += concat(text.empty() ? "" : ", ", count, " ", name);
+    return text;
   }
 
   std::shared_ptr<Object> remove(const void* pointer) {
@@ -94,7 +111,14 @@ bool contains(const void* pointer) {
 void destroy(const void* pointer, const Object::Kind& kind) {
   auto lock = lock_objects();
   const Record& record = registry().find(pointer, kind);
-  require(record.users == 0 && !record.entry.object->is_busy(), EBUSY, "the object is in use");
+  if (record.users != 0) {
+    refuse(EBUSY, concat("the ", kind.name, " is still used by ",
+                         registry().describe([pointer](const Record& other) {
+                           return std::ranges::count(other.uses, pointer) != 0;
+                         })));
+  }
+  require(!record.entry.object->is_busy(), EBUSY,
+          "a window, a multicast group or a queue pair still holds it");
   const auto object = registry().remove(pointer);
   lock.unlock();
   object->retire();
@@ -116,6 +140,19 @@ void destroy_context(const void* context, const Object::Kind& kind) {
   doomed.push_back(all.remove(context));
   lock.unlock();
   for (const auto& object : doomed) object->retire();
+}
+
+void disown(const void* pointer) {
+  const auto lock = lock_objects();
+  registry().records.at(pointer).is_programs = false;
+}
+
+std::string describe_living() {
+  // The program may be exiting from a signal handler, in the middle of a call.
+  const std::unique_lock lock(fork_lock(ForkLock::kObjects), std::try_to_lock);
+  if (!lock) return {};
+  return registry().describe(
+      [](const Record& record) { return record.is_programs && !record.origin.is_inherited(); });
 }
 
 void replace_use(const void* user, const void* before, const void* after) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <string>
 
 #include "device/os/fork.hpp"
 
@@ -15,6 +16,7 @@ class Object {
  public:
   // Identifies a class of objects by its address.
   struct Kind {
+    const char* name;
     std::uint32_t limit = UINT32_MAX;
   };
 
@@ -47,6 +49,10 @@ bool contains(const void* pointer);
 void destroy(const void* pointer, const Object::Kind& kind);
 void destroy_context(const void* context, const Object::Kind& kind);
 void replace_use(const void* user, const void* before, const void* after);
+// For one that the device made for itself, and keeps.
+void disown(const void* pointer);
+// Such as "2 ibv_mr, 1 ibv_pd"; empty if the program has destroyed all that this process made.
+std::string describe_living();
 
 // T has a `kKind`, and a `c()` that gives the C structure.
 template <class T>

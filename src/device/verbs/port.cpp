@@ -4,6 +4,7 @@
 
 #include <cstdio>
 
+#include "device/faults/host.hpp"
 #include "device/os/refusal.hpp"
 #include "device/os/settings.hpp"
 #include "device/verbs/limits.hpp"
@@ -91,10 +92,13 @@ void check_port(std::uint32_t port) {
 ibv_port_attr port_attributes(std::uint32_t port) {
   constexpr std::uint8_t kFourLanes = 2;
   constexpr std::uint8_t k25Gigabit = 32;
+  constexpr std::uint8_t kDisabled = 3;
   constexpr std::uint8_t kLinkUp = 5;
   constexpr std::uint8_t kNeedsGlobalRoute = 1;
   check_port(port);
-  return {.state = IBV_PORT_ACTIVE,
+  const faults::Host* host = faults::Host::instance();
+  const bool is_down = host != nullptr && host->is_port_down();
+  return {.state = is_down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
           .max_mtu = IBV_MTU_4096,
           .active_mtu = IBV_MTU_4096,
           .gid_tbl_len = kGidCount,
@@ -104,7 +108,7 @@ ibv_port_attr port_attributes(std::uint32_t port) {
           .max_vl_num = 1,
           .active_width = kFourLanes,
           .active_speed = k25Gigabit,
-          .phys_state = kLinkUp,
+          .phys_state = is_down ? kDisabled : kLinkUp,
           .link_layer = IBV_LINK_LAYER_ETHERNET,
           .flags = kNeedsGlobalRoute};
 }

@@ -2,6 +2,7 @@
 
 #include "device/os/refusal.hpp"
 #include "device/verbs/address_handle.hpp"
+#include "device/verbs/names.hpp"
 #include "device/verbs/port.hpp"
 
 namespace verbena::device {
@@ -85,17 +86,23 @@ ibv_qp_attr modified(ibv_qp_type type, const ibv_qp_attr& current, const ibv_qp_
           "the queue pair is not in cur_qp_state");
   const ibv_qp_state state = has(IBV_QP_STATE) ? wish.qp_state : current.qp_state;
   const auto rule = rule_for(type, current.qp_state, state);
-  require(rule.has_value(), EINVAL, "there is no such transition");
-  require((rule->required & ~mask) == 0, EINVAL, "the transition lacks an attribute");
-  require((mask & ~(rule->required | rule->optional | IBV_QP_STATE)) == 0, EINVAL,
-          "the transition does not take one of the attributes");
+  const auto object = [&](const auto&... why) {
+    refuse(EINVAL, concat("the transition from ", name_of(current.qp_state), " to ", name_of(state),
+                          " ", why...));
+  };
+  if (!rule) object("does not exist");
+  if (const int lacking = rule->required & ~mask) object("lacks ", attribute_names(lacking));
+  if (const int extra = mask & ~(rule->required | rule->optional | IBV_QP_STATE)) {
+    object("does not take ", attribute_names(extra));
+  }
 
   ibv_qp_attr result = state == IBV_QPS_RESET ? ibv_qp_attr{.cap = current.cap} : current;
   result.qp_state = result.cur_qp_state = state;
   const auto take = [&](int attribute, auto field, std::uint64_t highest = UINT64_MAX) {
     if (!has(attribute)) return;
-    require(static_cast<std::uint64_t>(wish.*field) <= highest, EINVAL,
-            "an attribute is out of range");
+    if (const auto value = static_cast<std::uint64_t>(wish.*field); value > highest) {
+      object("has ", value, " for ", attribute_names(attribute), ", and the most is ", highest);
+    }
     result.*field = wish.*field;
   };
   take(IBV_QP_PKEY_INDEX, &ibv_qp_attr::pkey_index, 0);

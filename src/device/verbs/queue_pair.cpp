@@ -25,6 +25,8 @@ std::shared_ptr<QueuePair> QueuePair::make(Setup setup, QueuePairUser& user) {
   const std::scoped_lock lock(made->mutex_);
   made->users_.push_back(&user);
   made->number_ = per_process<Directory>().add(made, made->setup_.type == IBV_QPT_XRC_RECV);
+  made->saboteur_ = Saboteur::make(*made);
+  made->inspector_ = Inspector::make(*made);
   return made;
 }
 
@@ -44,8 +46,19 @@ std::shared_ptr<QueuePair> QueuePair::make_proxy(const std::shared_ptr<Link>& li
 }
 
 int QueuePair::check_send(const ibv_send_wr& request, std::uint32_t ahead) const {
-  if (state() < IBV_QPS_RTS || setup_.type == IBV_QPT_XRC_RECV) return EINVAL;
-  return sends_.check(request, ahead);
+  const Complaint complaint =
+      state() < IBV_QPS_RTS || setup_.type == IBV_QPT_XRC_RECV
+          ? Complaint{EINVAL, "sending needs a send queue, and the state RTS"}
+          : sends_.check(request, ahead);
+  if (complaint.error != 0 && inspector_) inspector_->on_refused(request, complaint);
+  return complaint.error;
+}
+
+void QueuePair::add_send(const ibv_send_wr& request) {
+  const std::uint32_t position = sends_.end();
+  sends_.add(request);
+  if (inspector_) inspector_->on_posted(position, sends_.at(position));
+  if (saboteur_) saboteur_->on_posted(position, sends_.at(position));
 }
 
 int QueuePair::post_send(ibv_send_wr* requests, ibv_send_wr** refused) {
@@ -53,7 +66,7 @@ int QueuePair::post_send(ibv_send_wr* requests, ibv_send_wr** refused) {
   const std::scoped_lock lock(mutex_);
   const int error = post_each(requests, refused, [this](const ibv_send_wr& request) {
     const int objection = check_send(request, 0);
-    if (objection == 0) sends_.add(request);
+    if (objection == 0) add_send(request);
     return objection;
   });
   advance();
@@ -66,7 +79,7 @@ int QueuePair::post_all_or_none(std::span<const ibv_send_wr> requests) {
   for (std::uint32_t i = 0; i < requests.size(); ++i) {
     if (const int error = check_send(requests[i], i); error != 0) return error;
   }
-  for (const ibv_send_wr& request : requests) sends_.add(request);
+  for (const ibv_send_wr& request : requests) add_send(request);
   advance();
   return 0;
 }
@@ -76,7 +89,13 @@ int QueuePair::post_receive(ibv_recv_wr* requests, ibv_recv_wr** refused) {
   const std::scoped_lock lock(mutex_);
   const bool has_queue = setup_.receive_cq && !setup_.shared_queue && state() != IBV_QPS_RESET;
   const int error = post_each(requests, refused, [&](const ibv_recv_wr& request) {
-    return has_queue ? receives_.post(request) : EINVAL;
+    const Complaint complaint =
+        has_queue ? receives_.post(request)
+                  : Complaint{EINVAL, "it is in RESET, or has no receive queue of its own"};
+    if (complaint.error != 0)
+      return receives_.explain_refused("ibv_post_recv", name(), request, complaint);
+    if (inspector_) inspector_->on_receive_posted(request);
+    return 0;
   });
   if (state() == IBV_QPS_ERR) flush_receives();
   return error;
@@ -94,11 +113,19 @@ void QueuePair::modify(const ibv_qp_attr& wish, int mask) {
   require(!is_inherited(), kInherited, "the queue pair is the parent process's");
   const std::scoped_lock lock(mutex_);
   require(!has_ended_, EINVAL, "the queue pair has been destroyed");
-  const ibv_qp_attr next = modified(setup_.type, attributes_, wish, mask);
+  ibv_qp_attr next;
+  try {
+    next = modified(setup_.type, attributes_, wish, mask);
+  } catch (const Refusal& refusal) {
+    refuse(refusal.error, concat(name(), ": ", refusal.reason));
+  }
   if (next.qp_state == IBV_QPS_ERR) return enter_error();
   const bool starts_draining = next.qp_state == IBV_QPS_SQD && state() == IBV_QPS_RTS;
+  const bool was_connected = can_receive();
   attributes_ = next;
+  if (inspector_) inspector_->on_state_changed();
   if (state() == IBV_QPS_RESET) return reset();
+  if (saboteur_ && !was_connected && can_receive()) saboteur_->on_connected();
   if (state() != IBV_QPS_SQD) attributes_.sq_draining = 0;
   if (starts_draining) attributes_.sq_draining = 1;
   transport_->on_modified();
@@ -119,8 +146,18 @@ void QueuePair::note_drained() {
   }
 }
 
+void QueuePair::end_oldest_send(ibv_wc_status status) {
+  const std::uint32_t position = sends_.oldest();
+  if (inspector_) inspector_->on_completed(position, sends_.at(position), status);
+  std::optional<Completion> completion = sends_.complete(status);
+  if (!completion) return;
+  completion->observer = inspector_.get();
+  if (saboteur_ && saboteur_->holds_back(position, *completion)) return;
+  deliver(*setup_.send_cq, *completion);
+}
+
 bool QueuePair::complete_send(ibv_wc_status status) {
-  if (const auto completion = sends_.complete(status)) deliver(*setup_.send_cq, *completion);
+  end_oldest_send(status);
   if (status == IBV_WC_SUCCESS) return true;
   if (setup_.type == IBV_QPT_UC || setup_.type == IBV_QPT_UD) {
     attributes_.qp_state = IBV_QPS_SQE;
@@ -139,6 +176,12 @@ std::uint32_t QueuePair::receive_domain() const {
   return setup_.shared_queue ? setup_.shared_queue->domain() : setup_.domain;
 }
 
+void QueuePair::deliver_received(CompletionQueue& queue, const Completion& completion) {
+  if (inspector_) inspector_->on_received(completion.wc);
+  deliver(queue, completion);
+  if (saboteur_) saboteur_->on_received();
+}
+
 // A lost completion fails the queue pair, though not in the middle of its caller's work.
 void QueuePair::deliver(CompletionQueue& queue, Completion completion) {
   completion.wc.qp_num = number_;
@@ -153,6 +196,7 @@ void QueuePair::on_wake() {
     enter_error();
     raise(IBV_EVENT_QP_FATAL);
   }
+  if (saboteur_) saboteur_->on_timer();
   transport_->on_timer();
 }
 
@@ -164,6 +208,7 @@ void QueuePair::enter_error() {
   if (state() == IBV_QPS_ERR) return;
   attributes_.qp_state = IBV_QPS_ERR;
   attributes_.sq_draining = 0;
+  if (inspector_) inspector_->on_state_changed();
   transport_->halt();
   flush_sends();
   flush_receives();
@@ -176,13 +221,14 @@ void QueuePair::fail_request(wire::Objection objection) {
 }
 
 void QueuePair::flush_sends() {
-  while (!sends_.is_empty()) deliver(*setup_.send_cq, *sends_.complete(IBV_WC_WR_FLUSH_ERR));
+  while (!sends_.is_empty()) end_oldest_send(IBV_WC_WR_FLUSH_ERR);
 }
 
 void QueuePair::flush_receives() {
   for (Receive receive; receives_.take(receive);) {
-    deliver(*setup_.receive_cq,
-            {.wc = {.wr_id = receive.id, .status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV}});
+    deliver_received(
+        *setup_.receive_cq,
+        {.wc = {.wr_id = receive.id, .status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV}});
   }
 }
 
@@ -194,6 +240,8 @@ void QueuePair::reset() {
   }
   sends_.clear();
   receives_.clear();
+  late_landing_.clear();
+  if (saboteur_) saboteur_->reset();
   has_lost_completion_ = false;
 }
 
@@ -231,7 +279,7 @@ bool QueuePair::greet(const std::shared_ptr<Link>& link, const wire::Hello& hell
   if (setup_.type == IBV_QPT_XRC_SEND) return false;
   if (hello.queue_pair_type != (is_xrc ? IBV_QPT_XRC_SEND : setup_.type)) return false;
   const std::scoped_lock lock(mutex_);
-  return state() != IBV_QPS_ERR &&
+  return state() != IBV_QPS_ERR && !(saboteur_ && saboteur_->is_cut()) &&
          transport_->greet(link, {hello.source.value(), hello.source_gid, hello.target_gid});
 }
 

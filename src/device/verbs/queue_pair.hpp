@@ -4,6 +4,9 @@
 #include <mutex>
 #include <vector>
 
+#include "device/verbs/inspector.hpp"
+#include "device/verbs/late_landing.hpp"
+#include "device/verbs/saboteur.hpp"
 #include "device/verbs/send_queue.hpp"
 #include "device/verbs/shared_receive_queue.hpp"
 #include "device/verbs/transport.hpp"
@@ -58,6 +61,7 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
 
   [[nodiscard]] const Setup& setup() const { return setup_; }
   [[nodiscard]] std::uint32_t number() const { return number_; }
+  [[nodiscard]] std::string name() const { return concat("queue pair ", Hex{number_}); }
   std::shared_ptr<QueuePair> shared() { return shared_as<QueuePair>(); }
 
   // These take the mutex.
@@ -86,10 +90,23 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
     return state() >= IBV_QPS_RTR && state() <= IBV_QPS_SQE;
   }
   SendQueue& sends() { return sends_; }
+  LateLanding& late_landing() { return late_landing_; }
+  Transport& transport() { return *transport_; }
+  // Null unless there are faults.
+  [[nodiscard]] Saboteur* saboteur() const { return saboteur_.get(); }
+  [[nodiscard]] bool is_silent() const { return saboteur_ && saboteur_->is_silent(); }
+  // Names the cause of the error completion that comes next.
+  void blame(const auto&... cause) {
+    if (inspector_) inspector_->blame(concat(cause...));
+  }
+  void note_peer_request() {
+    if (inspector_) inspector_->on_peer_request();
+  }
   // Any status but success stops the send queue. False if it has stopped.
   bool complete_send(ibv_wc_status status);
   bool take_receive(Receive& into);
   [[nodiscard]] std::uint32_t receive_domain() const;
+  void deliver_received(CompletionQueue& queue, const Completion& completion);
   void deliver(CompletionQueue& queue, Completion completion);
   void raise(ibv_event_type event);
   void note_drained();
@@ -100,6 +117,8 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
 
  private:
   [[nodiscard]] int check_send(const ibv_send_wr& request, std::uint32_t ahead) const;
+  void add_send(const ibv_send_wr& request);
+  void end_oldest_send(ibv_wc_status status);
   void advance();
   void flush_sends();
   void flush_receives();
@@ -113,7 +132,10 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
   ibv_qp_attr attributes_{};
   SendQueue sends_;
   ReceiveQueue receives_;
+  LateLanding late_landing_;
   std::unique_ptr<Transport> transport_;
+  std::unique_ptr<Saboteur> saboteur_;
+  std::unique_ptr<Inspector> inspector_;
   std::vector<QueuePairUser*> users_;
   bool has_lost_completion_ = false;
   bool has_ended_ = false;

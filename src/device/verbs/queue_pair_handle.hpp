@@ -17,7 +17,7 @@ inline ibv_qp_init_attr_ex extended(const ibv_qp_init_attr& wish, ibv_pd* domain
 // What the program holds of a queue pair.
 class QueuePairHandle final : public Object, public QueuePairUser, public ibv_qp_ex {
  public:
-  static constexpr Kind kKind{limits::kQueuePairs};
+  static constexpr Kind kKind{"ibv_qp", limits::kQueuePairs};
   // Writes the capacities that it grants into `wish`.
   static ibv_qp* create(ibv_context* context, ibv_qp_init_attr_ex& wish);
   static ibv_qp* open(ibv_context* context, const ibv_qp_open_attr& wish);
@@ -44,7 +44,9 @@ class QueuePairHandle final : public Object, public QueuePairUser, public ibv_qp
   void on_event(ibv_event_type event) override { async_events_.raise(event); }
   [[nodiscard]] bool is_busy() const override { return is_in_groups_; }
   void retire() override;
-  void wait_for_acknowledgements() override { async_events_.held().wait_for_none(); }
+  void wait_for_acknowledgements() override {
+    async_events_.held().wait_for_none(kKind.name, "ibv_ack_async_event");
+  }
 
  private:
   const Origin origin_;

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "device/memory/pinned.hpp"
+#include "device/os/diagnostics.hpp"
 
 namespace verbena::device {
 
@@ -24,15 +25,25 @@ class ReceiveQueue {
         heads_(std::make_unique_for_overwrite<Head[]>(depth)),
         extents_(std::make_unique_for_overwrite<ibv_sge[]>(std::size_t{depth} * max_extents)) {}
 
-  // Zero, or why not.
-  int post(const ibv_recv_wr& request) {
-    if (static_cast<std::uint32_t>(request.num_sge) > max_extents_) return EINVAL;
-    if (request.num_sge != 0 && request.sg_list == nullptr) return EINVAL;
-    if (count_ == depth_) return ENOMEM;
+  Complaint post(const ibv_recv_wr& request) {
+    if (static_cast<std::uint32_t>(request.num_sge) > max_extents_) {
+      return {EINVAL, "num_sge is above the queue's"};
+    }
+    if (request.num_sge != 0 && request.sg_list == nullptr) return {EINVAL, "sg_list is null"};
+    if (count_ == depth_) return {ENOMEM, "the queue is full"};
     const std::size_t place = (first_ + count_++) % depth_;
     heads_[place] = {request.wr_id, static_cast<std::uint32_t>(request.num_sge)};
     std::copy_n(request.sg_list, request.num_sge, extents_.get() + place * max_extents_);
-    return 0;
+    return {};
+  }
+
+  // Returns the error.
+  int explain_refused(std::string_view call, std::string_view owner, const ibv_recv_wr& request,
+                      const Complaint& complaint) const {
+    explain(call, " gives ", error_name(complaint.error), ": ", owner, ": wr_id ", request.wr_id,
+            ": ", complaint.reason, " (", count_, " of ", depth_, " posted, num_sge ",
+            request.num_sge, " of ", max_extents_, ")");
+    return complaint.error;
   }
 
   bool take(Receive& into) {

@@ -19,27 +19,33 @@ class RequestBuilder {
     requests_.clear();
     extents_.clear();
     inline_data_.clear();
-    error_ = 0;
+    complaint_ = {};
   }
 
   ibv_send_wr& add(const ibv_qp_ex& from, ibv_wr_opcode opcode) {
     // The flags that a queue pair asked for are numbered as the opcodes are.
-    if ((operations_ >> opcode & 1) == 0) error_ = EOPNOTSUPP;
-    if (requests_.size() >= capacity_.max_send_wr) error_ = ENOMEM;
-    if (error_ != 0) return ignored_;
+    if ((operations_ >> opcode & 1) == 0)
+      complaint_ = {EOPNOTSUPP, "an operation is not in send_ops_flags"};
+    if (requests_.size() >= capacity_.max_send_wr)
+      complaint_ = {ENOMEM, "there are more requests than max_send_wr"};
+    if (complaint_.error != 0) return ignored_;
     return requests_.emplace_back(ibv_send_wr{
         .wr_id = from.wr_id, .opcode = opcode, .send_flags = from.wr_flags & ~IBV_SEND_INLINE});
   }
 
   ibv_send_wr& current() {
-    if (requests_.empty() && error_ == 0) error_ = EINVAL;
-    return error_ != 0 ? ignored_ : requests_.back();
+    if (requests_.empty() && complaint_.error == 0) {
+      complaint_ = {EINVAL, "data was set before any operation"};
+    }
+    return complaint_.error != 0 ? ignored_ : requests_.back();
   }
 
   void set_extents(Extents extents) {
     ibv_send_wr& request = current();
-    if (error_ == 0 && (request.num_sge != 0 || extents.size() > kMaxExtents)) error_ = EINVAL;
-    if (error_ != 0) return;
+    if (complaint_.error == 0 && (request.num_sge != 0 || extents.size() > kMaxExtents)) {
+      complaint_ = {EINVAL, "a request has data twice, or too many parts"};
+    }
+    if (complaint_.error != 0) return;
     request.num_sge = static_cast<int>(extents.size());
     extents_.insert(extents_.end(), extents.begin(), extents.end());
   }
@@ -47,8 +53,10 @@ class RequestBuilder {
   void set_inline_data(std::span<const ibv_data_buf> parts) {
     const std::size_t start = inline_data_.size();
     for (const ibv_data_buf& part : parts) {
-      if (part.length > capacity_.max_inline_data - (inline_data_.size() - start)) error_ = EINVAL;
-      if (error_ != 0) return;
+      if (part.length > capacity_.max_inline_data - (inline_data_.size() - start)) {
+        complaint_ = {EINVAL, "the inline data is longer than max_inline_data"};
+      }
+      if (complaint_.error != 0) return;
       const auto* bytes = static_cast<const std::byte*>(part.addr);
       inline_data_.insert(inline_data_.end(), bytes, bytes + part.length);
     }
@@ -59,7 +67,8 @@ class RequestBuilder {
 
   int complete(QueuePair& queue_pair) {
     const std::scoped_lock lock(std::adopt_lock, mutex_);
-    if (error_ != 0) return error_;
+    if (complaint_.error != 0)
+      refuse(complaint_.error, concat(queue_pair.name(), ": ", complaint_.reason));
     // Only now have the vectors stopped moving.
     ibv_sge* extent = extents_.data();
     for (ibv_send_wr& request : requests_) {
@@ -71,7 +80,7 @@ class RequestBuilder {
     return queue_pair.post_all_or_none(requests_);
   }
 
-  void fail(int error) { error_ = error; }
+  void fail(int error) { complaint_ = {error, "an earlier call was refused"}; }
   void abort() { mutex_.unlock(); }
 
  private:
@@ -82,7 +91,7 @@ class RequestBuilder {
   std::vector<ibv_sge> extents_;
   std::vector<std::byte> inline_data_;
   ibv_send_wr ignored_{};
-  int error_ = 0;
+  Complaint complaint_;
 };
 
 }  // namespace verbena::device

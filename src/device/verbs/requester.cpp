@@ -75,6 +75,11 @@ Requester::Step Requester::step() {
   if (const auto status = local_status(request, owner_.setup().domain); status != IBV_WC_SUCCESS) {
     return is_idle() ? complete(status) : Step::kWait;
   }
+  if (Saboteur* saboteur = owner_.saboteur()) {
+    const auto [action, status] = saboteur->judge(next_, is_idle());
+    if (action == Saboteur::Verdict::kEnd) return complete(status);
+    if (action == Saboteur::Verdict::kWait) return Step::kWait;
+  }
   if (!channel_ && !dial()) return Step::kWait;
   mark_begun(next_ + 1);
   if (!channel_->is_welcome || must_wait_for_answers(request)) return Step::kWait;
@@ -122,7 +127,9 @@ Requester::Step Requester::copy_directly() {
   bool is_copied = false;
   {
     DirectBatch batch(owner_, *channel_);
-    while (may_begin(next_ + count) && batch.add(queue_.at(next_ + count))) ++count;
+    // Under faults each request must be judged by itself.
+    const std::uint32_t most = owner_.saboteur() != nullptr ? 1 : UINT32_MAX;
+    while (count < most && may_begin(next_ + count) && batch.add(queue_.at(next_ + count))) ++count;
     is_copied = count != 0 ? batch.copy() : batch.copy_in_steps(queue_.at(next_));
   }
   for (count = std::max(count, 1U); count != 0; --count) {

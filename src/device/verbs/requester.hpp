@@ -57,7 +57,7 @@ class Requester {
   void mark_sent();
 
   bool on_ack(std::uint32_t count);
-  bool on_nak(const wire::Nak& nak);
+  bool on_nak(const wire::Nak& nak, Bytes cause);
   bool on_atomic_result(std::uint64_t value);
   void retry_after(Clock::duration delay);
   Step complete(ibv_wc_status status);

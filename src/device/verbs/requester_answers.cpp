@@ -66,7 +66,7 @@ bool Requester::on_answer(wire::Kind kind, Bytes body) {
   }
   if (kind == wire::Kind::kNak) {
     const auto nak = wire::take<wire::Nak>(body);
-    return nak && on_nak(*nak);
+    return nak && on_nak(*nak, body);
   }
   const auto value = wire::take<Be64>(body);
   return kind == wire::Kind::kAtomicResult && value && on_atomic_result(value->value());
@@ -121,7 +121,7 @@ bool Requester::on_read_data(Input& input) {
   return true;
 }
 
-bool Requester::on_nak(const wire::Nak& nak) {
+bool Requester::on_nak(const wire::Nak& nak, Bytes cause) {
   if (!is_sending() || !is_reliable()) return false;
   rewind();
   const auto now = Clock::now();
@@ -129,6 +129,10 @@ bool Requester::on_nak(const wire::Nak& nak) {
   if (refusals_++ == 0) first_refusal_ = now;
   const std::uint8_t rnr_retries = owner_.attributes().rnr_retry;
 
+  if (!cause.empty()) {
+    owner_.blame("at the peer, ", std::string_view(reinterpret_cast<const char*>(cause.data()),
+                                                   std::min(cause.size(), wire::kMaxCause)));
+  }
   switch (nak.objection) {
     case wire::Objection::kNoReceive:
       if (rnr_retries == kEndlessRnrRetries) {
@@ -152,12 +156,14 @@ bool Requester::on_nak(const wire::Nak& nak) {
     case wire::Objection::kNotConnected:
       queue_.at(next_).avoids_direct_copy = true;
       if (const auto limit = patience(); limit && now - first_refusal_ >= *limit) {
+        owner_.blame("the peer's queue pair is not in RTR or RTS");
         complete(IBV_WC_RETRY_EXC_ERR);
       } else {
         retry_after(kNotConnectedRetry);
       }
       return true;
     case wire::Objection::kGone:
+      owner_.blame("the peer's queue pair is in the error state, or destroyed");
       complete(IBV_WC_RETRY_EXC_ERR);
       return true;
     case wire::Objection::kInvalidRequest:

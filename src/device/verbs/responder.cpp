@@ -1,6 +1,7 @@
 #include "device/verbs/responder.hpp"
 
 #include "device/verbs/direct_batch.hpp"
+#include "device/verbs/names.hpp"
 
 namespace verbena::device {
 namespace {
@@ -87,7 +88,10 @@ Responder::Verdict Responder::on_request(const Request& request, Bytes rest) {
   if (!owner_.can_receive()) {
     refuse_request(owner_.state() == IBV_QPS_ERR ? Objection::kGone : Objection::kNotConnected);
   } else if ((right & ~rights()) != 0) {
-    refuse_request(Objection::kInvalidRequest);
+    refuse_request(Objection::kInvalidRequest,
+                   (right & owner_.attributes().qp_access_flags) != 0
+                       ? "max_dest_rd_atomic is 0, which allows no READ or atomic"
+                       : "the queue pair's qp_access_flags lack " + right_names(right));
   } else if (type == IBV_QPT_XRC_RECV && !find_xrc_queue(request.shared_queue.value())) {
     incoming_.reset();
     return Verdict::kForAnotherProcess;
@@ -95,6 +99,7 @@ Responder::Verdict Responder::on_request(const Request& request, Bytes rest) {
     if (!std::exchange(has_seen_request_, true) && owner_.state() == IBV_QPS_RTR) {
       owner_.raise(IBV_EVENT_COMM_EST);
     }
+    owner_.note_peer_request();
     channel_->note_request(!takes_receive(request));
     if (!(fetches ? start_fetch(request, rest) : start_payload(request, rest))) {
       return Verdict::kMalformed;
@@ -127,7 +132,7 @@ bool Responder::start_fetch(const Request& request, Bytes rest) {
     if (is_allowed({&source, 1}, access)) {
       answers_.add(Answers::Read{source, access});
     } else {
-      refuse_request(Objection::kAccess);
+      refuse_request(Objection::kAccess, why_refused({&source, 1}, access));
     }
     return true;
   }
@@ -138,10 +143,11 @@ bool Responder::start_fetch(const Request& request, Bytes rest) {
   Pinned pinned;
   const bool is_aligned = word.addr % word.length == 0;
   if (is_aligned && (!pinned.add({&word, 1}, access) || !fault_in(pinned.pieces(), 8, true))) {
-    refuse_request(Objection::kAccess);
+    refuse_request(Objection::kAccess, why_refused({&word, 1}, access));
   } else if (!is_aligned ||
              reinterpret_cast<std::uintptr_t>(pinned.pieces()[0].iov_base) % word.length != 0) {
-    refuse_request(Objection::kInvalidRequest);
+    refuse_request(Objection::kInvalidRequest,
+                   concat("an atomic's address, ", Hex{word.addr}, ", is not a multiple of 8"));
   } else {
     answers_.add(apply(request.operation, *operands, pinned.pieces()[0].iov_base));
   }
@@ -174,20 +180,10 @@ bool Responder::prepare_destination() {
   }
   if (!takes_receive(request)) return true;
 
-  if (!holds_receive_) {
-    holds_receive_ = xrc_queue_ ? xrc_queue_->take(receive_) : owner_.take_receive(receive_);
-  }
-  if (!holds_receive_) {
-    if (!held_until_) held_until_ = Clock::now() + grace_;
-    refuse_request(Clock::now() < *held_until_ ? Objection::kHeld : Objection::kNoReceive);
-    return false;
-  }
-  held_until_.reset();
+  if (!find_receive()) return false;
   if (incoming_->is_write()) return true;
   if (size_of(receive_.extents()) < length) {
-    complete_receive(IBV_WC_LOC_LEN_ERR);
-    is_failing_ = has_failed_receive_ = true;
-    refuse_request(Objection::kInvalidRequest);
+    fail_receive(IBV_WC_LOC_LEN_ERR, too_long(length, size_of(receive_.extents())));
   } else if (length > wire::kMaxShortPayload &&
              !is_allowed(destination(), incoming_->access, length)) {
     fail_destination();
@@ -195,6 +191,25 @@ bool Responder::prepare_destination() {
     return true;
   }
   return false;
+}
+
+bool Responder::find_receive() {
+  const bool is_retry = held_until_ && is_reliable();
+  const ibv_wc_status fate = owner_.saboteur() != nullptr
+                                 ? owner_.saboteur()->on_arrival(incoming_->left(), is_retry)
+                                 : IBV_WC_SUCCESS;
+  const bool is_hidden = fate == IBV_WC_RNR_RETRY_EXC_ERR;
+  if (!holds_receive_ && !is_hidden) {
+    holds_receive_ = xrc_queue_ ? xrc_queue_->take(receive_) : owner_.take_receive(receive_);
+  }
+  if (!holds_receive_ || is_hidden) {
+    if (!held_until_) held_until_ = Clock::now() + grace_;
+    refuse_request(Clock::now() < *held_until_ ? Objection::kHeld : Objection::kNoReceive);
+    return false;
+  }
+  held_until_.reset();
+  if (fate != IBV_WC_SUCCESS) fail_receive(fate, "a fault says so");
+  return fate == IBV_WC_SUCCESS;
 }
 
 bool Responder::on_request_data(Input& input) {
@@ -225,6 +240,15 @@ bool Responder::on_request_end(Bytes rest) {
 
 bool Responder::place_last(Bytes payload) {
   if (payload.size() != incoming_->left()) return false;
+  const Request& request = incoming_->request;
+  if (grace_ != Clock::duration() && !incoming_->is_write() && !xrc_queue_ &&
+      incoming_->placed == 0 && !request.has(Request::kInvalidate) &&
+      is_allowed(destination(), incoming_->access, payload.size())) {
+    owner_.late_landing().keep(destination(), incoming_->access, payload);
+    finish_payload();
+    completions_.back().observer = &owner_.late_landing();
+    return true;
+  }
   bool is_placed = payload.empty();
   if (Pinned pinned; !is_placed && pinned.add(destination(), incoming_->access, incoming_->placed,
                                               payload.size())) {
@@ -279,7 +303,8 @@ void Responder::finish_payload() {
   const Request& request = incoming_->request;
   if (request.has(Request::kInvalidate) &&
       !MemoryWindow::invalidate(request.immediate.value(), remote_access(0))) {
-    return refuse_request(Objection::kAccess);
+    return refuse_request(Objection::kAccess, concat("the key ", Hex{request.immediate.value()},
+                                                     " is of no type 2 window that is bound here"));
   }
   if (takes_receive(request)) {
     complete_receive(IBV_WC_SUCCESS);
@@ -301,10 +326,17 @@ void Responder::finish_payload() {
 }
 
 void Responder::fail_destination() {
-  if (incoming_->is_write()) return refuse_request(Objection::kAccess);
-  complete_receive(IBV_WC_LOC_PROT_ERR);
+  const std::string cause = why_refused(destination(), incoming_->access);
+  if (incoming_->is_write()) return refuse_request(Objection::kAccess, cause);
+  fail_receive(IBV_WC_LOC_PROT_ERR, cause);
+}
+
+void Responder::fail_receive(ibv_wc_status status, const std::string& cause) {
+  owner_.blame(cause);
+  complete_receive(status);
   is_failing_ = has_failed_receive_ = true;
-  refuse_request(Objection::kOperation);
+  refuse_request(status == IBV_WC_LOC_LEN_ERR ? Objection::kInvalidRequest : Objection::kOperation,
+                 cause);
 }
 
 void Responder::complete_receive(ibv_wc_status status) {
@@ -312,12 +344,19 @@ void Responder::complete_receive(ibv_wc_status status) {
   completions_.push_back({.wc = {.wr_id = receive_.id, .status = status, .opcode = IBV_WC_RECV}});
 }
 
-void Responder::refuse_request(Objection objection) {
+void Responder::refuse_request(Objection objection, const std::string& cause) {
   is_ignoring_ = true;
+  if (!cause.empty() && !has_failed_receive_) {
+    explain(owner_.name(), " refuses a request of queue pair ", Hex{channel_->peer.number}, ": ",
+            cause);
+  }
   if (!is_reliable()) return;
   incoming_.reset();
   is_failing_ = is_failing_ || is_fatal(objection);
-  answers_.add(wire::Nak{objection, owner_.attributes().min_rnr_timer});
+  // The cause has addresses in it, which only our own user gets unasked.
+  const bool tells = !cause.empty() && (channel_->link->is_local() || is_checking());
+  answers_.add(
+      Answers::Refused{{objection, owner_.attributes().min_rnr_timer}, tells ? cause : ""});
 }
 
 void Responder::drop_unreliable() {
@@ -352,7 +391,8 @@ void Responder::settle() {
 
 void Responder::publish() {
   if (completions_.empty()) return;
-  for (const Completion& completion : completions_) owner_.deliver(receive_cq(), completion);
+  for (const Completion& completion : completions_)
+    owner_.deliver_received(receive_cq(), completion);
   completions_.clear();
   if (channel_) receive_cq().note_link(channel_->link);
 }

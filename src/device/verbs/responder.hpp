@@ -27,7 +27,7 @@ class Responder {
   // Both return false if the peer has broken the protocol.
   bool on_request_data(Input& input);
   bool on_request_end(Bytes rest);
-  void refuse_request(wire::Objection objection);
+  void refuse_request(wire::Objection objection, const std::string& cause = {});
   // Sends the answers, and then shows the program what has arrived.
   void settle();
   void halt();
@@ -57,6 +57,8 @@ class Responder {
   bool fetch_references(Bytes rest);
   void finish_payload();
   void fail_destination();
+  void fail_receive(ibv_wc_status status, const std::string& cause);
+  bool find_receive();
   void complete_receive(ibv_wc_status status);
   void drop_unreliable();
   void publish();

@@ -66,47 +66,52 @@ SendQueue::SendQueue(ibv_qp_type type, const ibv_qp_cap& capacity, bool signals_
       inline_data_(
           std::make_unique_for_overwrite<std::byte[]>((mask_ + 1) * capacity.max_inline_data)) {}
 
-int SendQueue::check(const ibv_send_wr& request, std::uint32_t ahead) const {
-  if (end_ + ahead - freed_.load(std::memory_order_acquire) >= capacity_.max_send_wr) return ENOMEM;
-  if (const int error = check_operation(request); error != 0) return error;
+Complaint SendQueue::check(const ibv_send_wr& request, std::uint32_t ahead) const {
+  if (end_ + ahead - freed_.load(std::memory_order_acquire) >= capacity_.max_send_wr) {
+    return {ENOMEM, "the send queue is full"};
+  }
+  if (const Complaint complaint = check_operation(request); complaint.error != 0) return complaint;
   const Extents extents = extents_of(request);
-  if (extents.size() > capacity_.max_send_sge) return EINVAL;
-  if (!extents.empty() && extents.data() == nullptr) return EINVAL;
-  const bool is_inline = (request.send_flags & IBV_SEND_INLINE) != 0;
-  return is_inline && size_of(extents) > capacity_.max_inline_data ? EINVAL : 0;
+  if (extents.size() > capacity_.max_send_sge) return {EINVAL, "num_sge is above max_send_sge"};
+  if (!extents.empty() && extents.data() == nullptr) return {EINVAL, "sg_list is null"};
+  if ((request.send_flags & IBV_SEND_INLINE) != 0 && size_of(extents) > capacity_.max_inline_data) {
+    return {EINVAL, "the inline data is longer than max_inline_data"};
+  }
+  return {};
 }
 
-int SendQueue::check_operation(const ibv_send_wr& request) const {
+Complaint SendQueue::check_operation(const ibv_send_wr& request) const {
+  constexpr Complaint kWrongType{EINVAL, "this type of queue pair has no such operation"};
   const bool is_datagram = type_ == IBV_QPT_UD;
   // Read as a number, since the program may have put any there.
   switch (std::bit_cast<unsigned>(request.opcode)) {
     case IBV_WR_SEND:
     case IBV_WR_SEND_WITH_IMM:
-      return is_datagram && request.wr.ud.ah == nullptr ? EINVAL : 0;
+      if (is_datagram && request.wr.ud.ah == nullptr) return {EINVAL, "the address handle is null"};
+      return {};
     case IBV_WR_RDMA_WRITE:
     case IBV_WR_RDMA_WRITE_WITH_IMM:
     case IBV_WR_SEND_WITH_INV:
     case IBV_WR_LOCAL_INV:
-      return is_datagram ? EINVAL : 0;
+      return is_datagram ? kWrongType : Complaint();
     case IBV_WR_RDMA_READ:
     case IBV_WR_ATOMIC_CMP_AND_SWP:
     case IBV_WR_ATOMIC_FETCH_AND_ADD:
-      return is_datagram || type_ == IBV_QPT_UC || (request.send_flags & IBV_SEND_INLINE) != 0
-                 ? EINVAL
-                 : 0;
+      if ((request.send_flags & IBV_SEND_INLINE) != 0) return {EINVAL, "it cannot be inline"};
+      return is_datagram || type_ == IBV_QPT_UC ? kWrongType : Complaint();
     case IBV_WR_BIND_MW:
       try {
         bind_of(request);
-        return is_datagram ? EINVAL : 0;
+        return is_datagram ? kWrongType : Complaint();
       } catch (const Refusal&) {
-        return EINVAL;
+        return {EINVAL, "the window or the region is no live object"};
       }
     case IBV_WR_TSO:
     case IBV_WR_DRIVER1:
     case IBV_WR_ATOMIC_WRITE:
-      return EOPNOTSUPP;
+      return {EOPNOTSUPP, "the device lacks this operation"};
     default:
-      return EINVAL;
+      return {EINVAL, "the opcode is unknown"};
   }
 }
 

@@ -16,6 +16,10 @@ struct SendRequest {
   [[nodiscard]] bool is_atomic() const {
     return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
   }
+  [[nodiscard]] bool is_send() const {
+    return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM ||
+           opcode == IBV_WR_SEND_WITH_INV;
+  }
   [[nodiscard]] bool fetches() const { return opcode == IBV_WR_RDMA_READ || is_atomic(); }
   [[nodiscard]] bool is_local() const {
     return opcode == IBV_WR_BIND_MW || opcode == IBV_WR_LOCAL_INV;
@@ -53,8 +57,8 @@ class SendQueue {
  public:
   SendQueue(ibv_qp_type type, const ibv_qp_cap& capacity, bool signals_all);
 
-  // Zero, or why `request` cannot be posted after `ahead` others.
-  [[nodiscard]] int check(const ibv_send_wr& request, std::uint32_t ahead = 0) const;
+  // Why `request` cannot be posted after `ahead` others.
+  [[nodiscard]] Complaint check(const ibv_send_wr& request, std::uint32_t ahead = 0) const;
   void add(const ibv_send_wr& request);
 
   [[nodiscard]] std::uint32_t oldest() const { return oldest_; }
@@ -69,7 +73,7 @@ class SendQueue {
   void clear();
 
  private:
-  [[nodiscard]] int check_operation(const ibv_send_wr& request) const;
+  [[nodiscard]] Complaint check_operation(const ibv_send_wr& request) const;
   void copy_payload(const ibv_send_wr& from, SendRequest& to);
 
   const ibv_qp_type type_;

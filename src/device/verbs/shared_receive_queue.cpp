@@ -43,7 +43,11 @@ SharedReceiveQueue::SharedReceiveQueue(const std::shared_ptr<Context>& owner,
 
 int SharedReceiveQueue::post(ibv_recv_wr* requests, ibv_recv_wr** refused) {
   const std::scoped_lock lock(mutex_);
-  return post_each(requests, refused, [this](const auto& one) { return receives_.post(one); });
+  return post_each(requests, refused, [this](const auto& one) {
+    const Complaint complaint = receives_.post(one);
+    if (complaint.error == 0) return 0;
+    return receives_.explain_refused("ibv_post_srq_recv", "a shared queue", one, complaint);
+  });
 }
 
 bool SharedReceiveQueue::take(Receive& into) {

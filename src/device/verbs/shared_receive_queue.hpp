@@ -15,7 +15,7 @@ class QueuePair;
 // One of type XRC also has a number, a domain and a completion queue of its own.
 class SharedReceiveQueue final : public Object, public Addressee, public ibv_srq {
  public:
-  static constexpr Kind kKind{limits::kSharedQueues};
+  static constexpr Kind kKind{"ibv_srq", limits::kSharedQueues};
   static ibv_srq* create(ibv_context* context, ibv_srq_init_attr_ex& wish);
 
   SharedReceiveQueue(const std::shared_ptr<Context>& owner, const ibv_srq_init_attr_ex& wish);
@@ -35,7 +35,9 @@ class SharedReceiveQueue final : public Object, public Addressee, public ibv_srq
 
   bool greet(const std::shared_ptr<Link>& link, const wire::Hello& hello) override;
   void retire() override;
-  void wait_for_acknowledgements() override { async_events_.held().wait_for_none(); }
+  void wait_for_acknowledgements() override {
+    async_events_.held().wait_for_none(kKind.name, "ibv_ack_async_event");
+  }
 
  private:
   const Origin origin_;

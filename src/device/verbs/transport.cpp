@@ -40,7 +40,11 @@ Channel::Channel(std::shared_ptr<QueuePair> owner, std::shared_ptr<Link> its_lin
 void Channel::release() {
   if (direct) direct->expose({});
   direct.reset();
-  if (!is_managed) link->drop();
+  if (is_managed) {
+    link->pause_input(false);
+  } else {
+    link->drop();
+  }
 }
 
 void Channel::offer_for_polling() const {

@@ -67,6 +67,9 @@ class Transport {
   // The queue pair has stopped, in ERR or RESET, and is about to empty its queues.
   virtual void halt() = 0;
   virtual void release_links() = 0;
+  // For faults.
+  virtual void cut_links() {}
+  virtual void on_silence_changed() {}
   // Whether requests that were begun are still under way.
   [[nodiscard]] virtual bool is_sending() const { return false; }
 

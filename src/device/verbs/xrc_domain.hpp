@@ -12,7 +12,7 @@ class QueuePair;
 // its last process. The file itself is never read or written.
 class XrcDomain final : public Object {
  public:
-  static constexpr Kind kKind{limits::kDomains};
+  static constexpr Kind kKind{"ibv_xrcd", limits::kDomains};
   static ibv_xrcd* open(ibv_context* context, const ibv_xrcd_init_attr& wish);
 
   ibv_xrcd* c() { return &domain_; }

@@ -1,13 +1,13 @@
-#include "cli/units.hpp"
+#include "base/units.hpp"
 
 #include <algorithm>
 #include <cctype>
 #include <limits>
 #include <optional>
 
-#include <fmt/format.h>
+#include "base/concat.hpp"
 
-namespace verbena::cli {
+namespace verbena {
 namespace {
 
 // A unit's worth, as a fraction, since a bit is an eighth of a byte.
@@ -62,9 +62,9 @@ std::optional<Scale> time_scale(std::string_view unit) {
 }
 
 // Exact, in integers, and rounded up, so that only zero gives zero.
-Result<std::uint64_t> parse(std::string_view text, const Quantity& quantity) {
+Parsed<std::uint64_t> parse(std::string_view text, const Quantity& quantity) {
   const auto refuse = [&](std::string_view complaint, std::string_view advice) {
-    return fail(ErrorCode::kInvalidArgument, fmt::format("'{}' {} {}", text, complaint, advice));
+    return mistake(concat("'", text, "' ", complaint, " ", advice));
   };
   const std::string_view number = text.substr(0, text.find_first_not_of("0123456789."));
   std::string unit(text.substr(number.size()));
@@ -98,21 +98,21 @@ constexpr std::uint64_t kMostBytes = std::numeric_limits<std::int64_t>::max();
 
 }  // namespace
 
-Result<std::uint64_t> parse_size(std::string_view text) {
+Parsed<std::uint64_t> parse_size(std::string_view text) {
   return parse(text, {size_scale, kMostBytes, "a size such as 4096, 512M or 1.5GiB",
                       "a size is below 8192P"});
 }
 
-Result<std::uint64_t> parse_rate(std::string_view text) {
+Parsed<std::uint64_t> parse_rate(std::string_view text) {
   return parse(text, {rate_scale, kMostBytes, "a rate such as 100M (bytes a second) or 10Gbit",
                       "a rate is below 8192P"});
 }
 
-Result<std::chrono::microseconds> parse_time(std::string_view text) {
+Parsed<std::chrono::microseconds> parse_time(std::string_view text) {
   constexpr std::chrono::microseconds kYear = std::chrono::days(365);
   return parse(text, {time_scale, kYear.count(), "a time with a unit, such as 500us, 30ms or 2s",
                       "a time is at most 8760h"})
       .map([](std::uint64_t count) { return std::chrono::microseconds(count); });
 }
 
-}  // namespace verbena::cli
+}  // namespace verbena

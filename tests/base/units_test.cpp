@@ -1,10 +1,12 @@
-#include "cli/units.hpp"
+#include "base/units.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
-namespace verbena::cli {
+#include "account/text.hpp"
+
+namespace verbena {
 namespace {
 
 using namespace std::chrono_literals;
@@ -61,7 +63,7 @@ RC_GTEST_PROP(Units, AWholeSizeIsExactOrTooLarge, (std::uint64_t count)) {
   const int power = *rc::gen::inRange(0, 6);
   count >>= *rc::gen::inRange(0, 64);
   const __uint128_t exact = __uint128_t{count} << (10 * power);
-  const Result<std::uint64_t> size = parse_size(std::to_string(count) + "BKMGTP"[power]);
+  const Parsed<std::uint64_t> size = parse_size(std::to_string(count) + "BKMGTP"[power]);
   RC_ASSERT(size.has_value() == (exact >> 63 == 0));
   if (size) RC_ASSERT(*size == static_cast<std::uint64_t>(exact));
 }
@@ -86,7 +88,7 @@ RC_GTEST_PROP(Units, APrintedSizeReadsBackWithinFivePercent, (std::uint64_t size
 RC_GTEST_PROP(Units, AnyTextIsAnsweredAndEverySizeIsARate, ()) {
   const auto text = *rc::gen::resize(
       6, rc::gen::container<std::string>(rc::gen::elementOf(std::string("0019. kGiBs/\xff"))));
-  if (const Result<std::uint64_t> size = parse_size(text)) {
+  if (const Parsed<std::uint64_t> size = parse_size(text)) {
     RC_ASSERT(*parse_rate(text) == *size);
   } else {
     RC_ASSERT(size.error().message.find(text) != std::string::npos);
@@ -94,4 +96,4 @@ RC_GTEST_PROP(Units, AnyTextIsAnsweredAndEverySizeIsARate, ()) {
 }
 
 }  // namespace
-}  // namespace verbena::cli
+}  // namespace verbena

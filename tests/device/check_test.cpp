@@ -1,0 +1,172 @@
+// Small wrong programs, and the line that VERBENA_CHECK has for each.
+
+#include <thread>
+
+#include "device/own_process.hpp"
+
+namespace conformance {
+namespace {
+
+using testing::AllOf;
+using testing::ContainsRegex;
+using testing::HasSubstr;
+
+std::string checked(const std::function<void()>& program) {
+  return in_own_process({{"VERBENA_CHECK", "1"}}, program);
+}
+
+// For a request that `spoil` has made wrong.
+std::string checked_request(ibv_wr_opcode opcode, const std::function<void(Pair&, Request&)>& spoil,
+                            const Tuning& tuning = {}) {
+  return checked([&] {
+    Pair pair({}, tuning);
+    Request request = pair.request(opcode, 8);
+    spoil(pair, request);
+    EXPECT_NE(pair.a.run(request), IBV_WC_SUCCESS);
+  });
+}
+
+void leave_alone(Pair& /*pair*/, Request& /*request*/) {}
+
+TEST(Check, SaysNothingOfACorrectProgram) {
+  EXPECT_EQ(checked([] {
+              const Connection connection;
+              EXPECT_TRUE(carries_a_message(connection.client, connection.server));
+              // The reply shows that the buffer is free, though its completion was not polled.
+              const Pair pair;
+              pair.a.expect(0, 8);
+              pair.b.expect(0, 8);
+              pair.b.buffer.fill(pattern(8), 8);
+              must(post(pair.a.qp.get(), pair.request(IBV_WR_SEND, 8)) + pair.b.received().status);
+              must(pair.b.run({.parts = {pair.b.buffer.part(8, 8)}}) + pair.a.received().status);
+              must(next_completion(pair.a.sends.get()).status);
+              // Migration writes from memory that is changing.
+              must(post(pair.a.qp.get(), pair.request(IBV_WR_RDMA_WRITE, 8)));
+              pair.a.buffer.fill(pattern(8, 2));
+              must(next_completion(pair.a.sends.get()).status);
+            }),
+            "");
+}
+
+TEST(Check, NamesTheRuleThatARemoteAccessBroke) {
+  EXPECT_THAT(checked_request(IBV_WR_RDMA_WRITE,
+                              [](Pair& pair, Request& request) {
+                                request.address = pair.b.buffer.address(65533);
+                              }),
+              ContainsRegex("queue pair 0x[0-9a-f]+: WRITE of 8 bytes .*REM_ACCESS_ERR.*region of "
+                            "65536 bytes.* by 5 bytes"));
+  EXPECT_THAT(checked_request(IBV_WR_RDMA_READ,
+                              [](Pair& pair, Request& request) {
+                                pair.b.buffer =
+                                    Buffer(pair.b.domain.get(), 4096, IBV_ACCESS_LOCAL_WRITE);
+                                request = pair.request(IBV_WR_RDMA_READ, 8);
+                              }),
+              HasSubstr("lacks IBV_ACCESS_REMOTE_READ"));
+  EXPECT_THAT(checked_request(IBV_WR_RDMA_WRITE,
+                              [](Pair& pair, Request&) { pair.b.buffer.region.reset(); }),
+              HasSubstr("has been deregistered"));
+  EXPECT_THAT(checked_request(
+                  IBV_WR_RDMA_WRITE,
+                  [](Pair& pair, Request& request) { request.key = pair.a.buffer.region->rkey; }),
+              HasSubstr("another protection domain"));
+  EXPECT_THAT(checked_request(IBV_WR_RDMA_WRITE, leave_alone, {.rights = IBV_ACCESS_REMOTE_READ}),
+              HasSubstr("qp_access_flags lack IBV_ACCESS_REMOTE_WRITE"));
+  EXPECT_THAT(checked_request(IBV_WR_ATOMIC_FETCH_AND_ADD,
+                              [](Pair&, Request& request) { ++request.address; }),
+              HasSubstr("not a multiple of 8"));
+}
+
+TEST(Check, ExplainsTheOtherErrorCompletions) {
+  EXPECT_THAT(
+      checked_request(IBV_WR_SEND, [](Pair&, Request& request) { request.parts[0].addr -= 3; }),
+      ContainsRegex("LOC_PROT_ERR.*start 3 bytes before"));
+  EXPECT_THAT(checked_request(IBV_WR_SEND, leave_alone, {.rnr_retry = 0}),
+              HasSubstr("no receive posted, and rnr_retry is 0"));
+  EXPECT_THAT(checked_request(IBV_WR_SEND, [](Pair& pair, Request&) { pair.b.expect(0, 6); }),
+              ContainsRegex(
+                  "a receive .*LOC_LEN_ERR: a message of 8 bytes overruns the receive of 6 by 2"));
+  EXPECT_THAT(checked_request(IBV_WR_SEND, [](Pair& pair, Request&) { pair.b.qp.reset(); }),
+              ContainsRegex("RETRY_EXC_ERR.*does not answer"));
+}
+
+TEST(Check, ExplainsRefusedCallsAndFailedConnections) {
+  const std::string said = checked([] {
+    const Node node;
+    ibv_qp_attr wish{.qp_state = IBV_QPS_INIT, .port_num = 1};
+    EXPECT_EQ(ibv_modify_qp(node.qp.get(), &wish, IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX),
+              EINVAL);
+    EXPECT_EQ(post(node.qp.get(), {}) + post_receive(node.qp.get(), {}), 2 * EINVAL);
+    EXPECT_EQ(ibv_dealloc_pd(node.domain.get()), EBUSY);
+    const Channel events;
+    const Id bound = events.make_id();
+    EXPECT_EQ(rdma_resolve_route(bound.get(), 1), -1);
+    must(rdma_bind_addr(bound.get(), Address().get()));
+    const Id client = start_connecting(events, port_of(bound));
+    events.expect(RDMA_CM_EVENT_REJECTED);
+  });
+  EXPECT_THAT(
+      said,
+      AllOf(
+          ContainsRegex(
+              "ibv_modify_qp gives EINVAL: queue pair .* RESET to INIT lacks IBV_QP_ACCESS_FLAGS"),
+          ContainsRegex("ibv_post_send gives EINVAL.*state RESET"),
+          HasSubstr("ibv_post_recv gives EINVAL"), HasSubstr("still used by 1 ibv_mr, 1 ibv_qp"),
+          HasSubstr("rdma_resolve_route gives EINVAL"),
+          HasSubstr("REJECTED, status 8: nobody listens")));
+  EXPECT_EQ(std::ranges::count(said, '\n'), 6) << said;
+}
+
+TEST(Check, SeesABufferChangeUnderItsSend) {
+  EXPECT_THAT(
+      checked([] {
+        const Pair pair;
+        pair.b.expect(0, 8);
+        must(post(pair.a.qp.get(), pair.request(IBV_WR_SEND, 8)) + pair.b.received().status);
+        pair.a.buffer.fill(pattern(8));
+        must(next_completion(pair.a.sends.get()).status);
+      }),
+      HasSubstr("changed while their SEND"));
+}
+
+TEST(Check, SeesQueuesFillAndOverrun) {
+  EXPECT_THAT(checked([] {
+                const Pair pair({.depth = 7});
+                while (post(pair.a.qp.get(), {.opcode = IBV_WR_RDMA_WRITE, .flags = 0}) == 0) {
+                }
+              }),
+              HasSubstr("all 7 places hold unsignalled requests"));
+  EXPECT_THAT(checked([] {
+                const Pair pair({.completions = 3});
+                for (int i = 0; i < 4; ++i)
+                  must(post(pair.a.qp.get(), {.opcode = IBV_WR_RDMA_WRITE}));
+                next_event(pair.a.context.get());
+              }),
+              HasSubstr("a completion queue of 3 overruns"));
+}
+
+TEST(Check, SeesADestroyWaitForAnAcknowledgement) {
+  EXPECT_THAT(checked([] {
+                const Channel events;
+                Id id = events.make_id();
+                rdma_cm_event* event = nullptr;
+                must(rdma_resolve_addr(id.get(), nullptr, Address(1).get(), 1) +
+                     rdma_get_cm_event(events.channel.get(), &event));
+                const std::jthread late([event] {
+                  while (lseek(STDERR_FILENO, 0, SEEK_END) == 0) std::this_thread::sleep_for(10ms);
+                  rdma_ack_cm_event(event);
+                });
+                id.reset();
+              }),
+              HasSubstr("until rdma_ack_cm_event is called for 1 more"));
+}
+
+TEST(Check, ListsWhatIsLeftAtExit) {
+  EXPECT_THAT(
+      checked([] {
+        ibv_alloc_pd(ibv_open_device(*own(ibv_get_device_list(nullptr), ibv_free_device_list)));
+      }),
+      HasSubstr("exits without destroying 1 ibv_context, 1 ibv_pd\n"));
+}
+
+}  // namespace
+}  // namespace conformance

@@ -1,0 +1,108 @@
+"""Migrates the demo's workload under random faults and signals, all chosen by one seed."""
+
+import collections
+import os
+import random
+import re
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from harness import BUILD
+from harness.process import Process
+
+PEER = BUILD / "tests" / "live_peer"
+TIMEOUT_MS = 700
+
+
+def random_fault(dice):
+    when = dice.choice([f"nth={dice.randint(1, 25)}", f"p={dice.choice([0.01, 0.05])}",
+                        f"after={dice.randint(1, 150)}ms"])
+    times = f"times={dice.choice([1, 1, 2, 20])}"
+    length = f"for={dice.choice([5, 50, 300, 2000])}ms"
+    status = dice.choice(["retry-exc-err", "rem-access-err", "loc-prot-err", "fatal-err"])
+    return dice.choice([
+        f"cut,{when},{times}", f"cut,{when},{times}", f"cut,on=send,{when},{times}",
+        f"silence,{when},{length},{times}", f"port-down,{when},{length},{times}",
+        f"fail={status},{when},{times}", f"fail=loc-len-err,on=recv,{when},{times}",
+        f"rnr,{when},{times}", "delay=2ms", "jitter=10ms", "bandwidth=30M", "late-completion=5ms",
+        f"reg-fail,nth={dice.randint(1, 12)}", f"reject,nth={dice.randint(1, 8)}",
+        f"unreachable,nth={dice.randint(1, 8)}", f"connect-timeout=200ms,nth={dice.randint(1, 8)}",
+        "no-timewait",
+    ])
+
+
+def times_of(event, process):
+    return [int(stamp) for stamp in re.findall(rf"^{event} (\d+)$", process.stderr, re.MULTILINE)]
+
+
+def report_of(process, was_killed):
+    """Nothing, if it was killed before it could give one."""
+    process.popen.wait(60)
+    assert not re.search(r"Sanitizer|runtime error:", process.stderr)
+    assert process.popen.returncode in (0, 1) or was_killed, "it crashed"
+    return process.json if process.stdout.endswith("\n") else None
+
+
+def judge(source, target, sent, received):
+    runs, stops, arrival = times_of("runs", source), times_of("stops", source), times_of("runs", target)
+    source_runs = len(runs) > len(stops)
+    assert not arrival or (not source_runs and stops[-1] < arrival[0]), "two copies ran"
+    assert sent is None or sent["source_intact"], "the source's memory is wrong"
+    if sent:
+        assert source_runs == (sent["status"] == "failed"), "the source's report is untrue"
+        assert sent["status"] != "completed" or received is None or received["status"] == "completed"
+    if received and received["status"] == "completed":
+        assert received["verified"] and arrival, "a byte is wrong"
+        return "verified at the destination"
+    if received:
+        assert bool(arrival) == (received["pages"]["missing"] > 0), "the report is untrue"
+    if sent is None:
+        return "source lost in postcopy" if arrival else "source killed before the handover"
+    return {"failed": "running and verified at the source", "in-doubt": "in doubt, source whole",
+            "completed": "destination killed after the move"}[sent["status"]]
+
+
+def torture(seed):
+    """Returns the outcome, or fails."""
+    dice = random.Random(seed)
+    mode = dice.choice(["precopy", "postcopy", "auto"])
+    shape = ["never", 8, TIMEOUT_MS, 200 if mode == "auto" else 8]
+    link = dice.choice([{}, {"VERBENA_LINK": "tcp"}, {"VERBENA_DIRECT_COPY": "off"}])
+    faults = [";".join(random_fault(dice) for _ in range(dice.randint(0, 2))) for _ in range(2)]
+    harm = dice.choice([None, None, None, signal.SIGKILL, signal.SIGSTOP])
+    victim, delay, stop = dice.randrange(2), dice.uniform(0, 0.2), dice.choice([0.05, 0.5, 2])
+    ends = []
+
+    def begin(role, address):
+        settings = link | {"VERBENA_FAULTS": faults[len(ends)], "VERBENA_SEED": str(seed)}
+        ends.append(Process([PEER, role, mode, address, *shape], env=os.environ | settings))
+        return ends[-1]
+
+    try:
+        target = begin("receive", "127.0.0.1:0")
+        source = begin("send", target.says(r"listening on (\S+)\n")[1])
+        source.says("runs")
+        if harm:
+            time.sleep(delay)
+            ends[victim].signal(harm)
+        if harm == signal.SIGSTOP:
+            time.sleep(stop)
+            ends[victim].signal(signal.SIGCONT)
+        killed = ends[victim] if harm == signal.SIGKILL else None
+        sent = report_of(source, source is killed)
+        if "placing" not in target.stderr:  # It would wait for its sender for ever.
+            target.signal(signal.SIGKILL)
+            killed = target
+        return judge(source, target, sent, report_of(target, target is killed))
+    except Exception as error:
+        raise AssertionError(f"seed {seed}: {error}\n{link} {faults} {harm!r} {victim}\n"
+                             + "\n".join(map(repr, ends))) from None
+    finally:
+        for end in ends:
+            end.close()
+
+
+def count_outcomes(seeds):
+    with ThreadPoolExecutor(3 * os.cpu_count()) as pool:  # Most of a run is waiting.
+        return collections.Counter(pool.map(torture, seeds))
