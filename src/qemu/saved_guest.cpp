@@ -99,8 +99,10 @@ class SavedGuest::Indexer : public StreamReader {
   }
 
   Result<> on_data_page(std::size_t block, std::uint64_t page) override {
-    Tables& tables = guest_.positions_[block];
-    tables.try_emplace(tables.end(), page / kTableLength)->second[page % kTableLength] = position_;
+    const std::pair key(block, page / kTableLength);
+    if (table_ == nullptr || key != table_key_) table_ = &guest_.positions_[block][key.second];
+    table_key_ = key;
+    (*table_)[page % kTableLength] = position_;
     ++data_records_;
     consume(outline().page_size);
     next_look_ = kShortestLook;
@@ -124,6 +126,8 @@ class SavedGuest::Indexer : public StreamReader {
   View unread_;  // It starts at `position_` in the file.
   std::uint64_t position_ = 0;
   std::size_t next_look_ = kShortestLook;
+  Table* table_ = nullptr;  // The last that was written.
+  std::pair<std::size_t, std::uint64_t> table_key_;
   std::uint64_t data_records_ = 0;
   std::uint64_t zero_records_ = 0;
 };

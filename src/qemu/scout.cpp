@@ -38,8 +38,8 @@ void Scout::fetch(std::uint64_t position, std::size_t stride) {
   const std::size_t count = std::min({streak_, kMostWords, (file_size_ - position) / stride});
   const std::size_t skew = position % memory::page_size();
   const std::size_t size = skew + count * stride;
-  void* mapped = mmap(nullptr, size, PROT_READ, MAP_SHARED | MAP_POPULATE, fd_,
-                      static_cast<off_t>(position - skew));
+  void* mapped =
+      mmap(nullptr, size, PROT_READ, MAP_SHARED, fd_, static_cast<off_t>(position - skew));
   if (mapped == MAP_FAILED) return;
   std::array<iovec, kMostWords> pieces;
   for (std::size_t i = 0; i < count; ++i) {
