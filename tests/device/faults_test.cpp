@@ -38,7 +38,8 @@ std::vector<int> arrivals(const Pair& pair, int count, const std::function<Reque
 
 std::vector<int> datagram_arrivals(int count) {
   const Datagrams pair;
-  return arrivals(pair, count, [&](int length) { return pair.datagram(length); }, 40);
+  return arrivals(
+      pair, count, [&](int length) { return pair.datagram(length); }, 40);
 }
 
 TEST(Faults, CutFailsTheNthRequestOfABatchAndFlushesTheRest) {
@@ -161,6 +162,31 @@ TEST(Faults, RnrComesThoughAReceiveIsPosted) {
   });
 }
 
+TEST(Faults, RnrMeetsEveryMessageAndHidesNoneFromOtherFaults) {
+  under("rnr;fail=loc-prot-err,on=recv,nth=2", [] {
+    const Pair pair;
+    pair.b.expect(0, 8);
+    pair.b.expect(0, 8);
+    must(pair.a.run({}));
+    EXPECT_EQ(pair.a.run({}), IBV_WC_REM_OP_ERR);
+  });
+  under("rnr;rnr,nth=2,for=30ms", [] {
+    const Pair pair;
+    pair.b.expect(0, 8);
+    pair.b.expect(0, 8);
+    must(pair.a.run({}));
+    EXPECT_GE(time_of([&] { must(pair.a.run({})); }), 30ms);
+  });
+  under("rnr", [] {
+    // A timer of 24 is 40.96 ms.
+    const Pair pair({}, {.rnr_retry = 1, .rnr_timer = 24});
+    for (int message = 0; message < 2; ++message) {
+      pair.b.expect(0, 8);
+      EXPECT_GE(time_of([&] { must(pair.a.run({})); }), 40ms);
+    }
+  });
+}
+
 TEST(Faults, MessagesAreLostAndReorderedOnlyWhereAFabricCould) {
   const auto connected = [](ibv_qp_type type) {
     const Pair pair({.type = type});
@@ -193,6 +219,19 @@ TEST(Faults, ASendCompletesAfterItsReply) {
     must(post(pair.a.qp.get(), {}) + pair.b.received().status);
     EXPECT_FALSE(poll_for(pair.a.sends.get(), kQuiet));
     must(pair.b.run({}) + pair.a.received().status);
+    EXPECT_EQ(next_completion(pair.a.sends.get()).status, IBV_WC_SUCCESS);
+  });
+}
+
+// A reply can pass the acknowledgement. Here RNR holds that back.
+TEST(Faults, AReceiveThatComesBeforeTheSendIsThroughAlsoEndsItsLateness) {
+  under("late-completion=1h,qp=1", [] {
+    const Pair pair;
+    pair.a.expect(0, 8);
+    must(post(pair.a.qp.get(), {}));
+    must(pair.b.run({}));
+    must(pair.a.received().status);
+    pair.b.expect(0, 8);
     EXPECT_EQ(next_completion(pair.a.sends.get()).status, IBV_WC_SUCCESS);
   });
 }
@@ -230,7 +269,8 @@ TEST(Faults, ConnectionsFail) {
 }
 
 TEST(Faults, TheSeedAndWhatNeverFiredAreReported) {
-  const std::string said = under("cut,nth=9;delay=1us", [] { must(write(Pair())); }, "42");
+  const std::string said = under(
+      "cut,nth=9;delay=1us", [] { must(write(Pair())); }, "42");
   EXPECT_THAT(said, HasSubstr("VERBENA_SEED=42"));
   EXPECT_THAT(said, HasSubstr("'cut,nth=9' never fired"));
   EXPECT_THAT(said, testing::Not(HasSubstr("'delay=1us' never")));

@@ -65,7 +65,9 @@ struct Fault {
   std::optional<Time> length;
 
   // It begins a state, which `length` bounds, instead of touching one operation.
-  [[nodiscard]] bool is_episode() const { return kind <= Kind::kPortDown || kind == Kind::kRnr; }
+  [[nodiscard]] bool is_episode() const {
+    return kind <= Kind::kPortDown || (kind == Kind::kRnr && length);
+  }
   [[nodiscard]] bool has_remote_status() const {
     return status > IBV_WC_LOC_PROT_ERR && status < IBV_WC_FATAL_ERR;
   }

@@ -156,6 +156,7 @@ void Saboteur::review_silence() {
 
 ibv_wc_status Saboteur::on_arrival(std::uint64_t bytes, bool is_retry) {
   if (!is_retry) arrival_failure_ = nullptr;
+  bool is_unready = false;
   for (faults::Trigger& trigger : std::span(triggers_).first(is_retry ? 0 : triggers_.size())) {
     const Fault& fault = trigger.fault();
     if (!can_happen(fault, true) || fault.has_remote_status() ||
@@ -165,11 +166,11 @@ ibv_wc_status Saboteur::on_arrival(std::uint64_t bytes, bool is_retry) {
     if (fault.kind == Kind::kFail) {
       arrival_failure_ = &fault;
     } else {
-      unready_until_ = Clock::now() + fault.length.value_or(Fault::Time());
-      return IBV_WC_RNR_RETRY_EXC_ERR;
+      is_unready = true;
+      if (fault.length) unready_until_ = std::max(unready_until_, Clock::now() + *fault.length);
     }
   }
-  if (Clock::now() < unready_until_) return IBV_WC_RNR_RETRY_EXC_ERR;
+  if (is_unready || Clock::now() < unready_until_) return IBV_WC_RNR_RETRY_EXC_ERR;
   return arrival_failure_ != nullptr ? arrival_failure_->status : IBV_WC_SUCCESS;
 }
 
@@ -179,7 +180,11 @@ bool Saboteur::holds_back(std::uint32_t position, const Completion& completion) 
     release_completions();
     return false;
   }
-  const Clock::duration lateness = fate_at(position).lateness;
+  const Fate& fate = fate_at(position);
+  // The reply may have passed the acknowledgement.
+  const Clock::duration lateness = last_receive_ > fate.not_before
+                                       ? std::min<Clock::duration>(fate.lateness, kAfterReply)
+                                       : fate.lateness;
   if (held_.empty() && lateness == Clock::duration()) return false;
   held_.push_back({completion, Clock::now() + lateness});
   owner_.wake_at(held_.front().due);
@@ -187,8 +192,8 @@ bool Saboteur::holds_back(std::uint32_t position, const Completion& completion) 
 }
 
 void Saboteur::on_received() {
-  const Clock::time_point soon = Clock::now() + kAfterReply;
-  for (Held& held : held_) held.due = std::min(held.due, soon);
+  last_receive_ = Clock::now();
+  for (Held& held : held_) held.due = std::min(held.due, last_receive_ + kAfterReply);
   if (!held_.empty()) owner_.wake_at(held_.front().due);
 }
 

@@ -73,6 +73,7 @@ class Saboteur {
   std::vector<Fate> fates_;  // Parallel to the send queue.
   std::deque<Held> held_;
   const faults::Fault* arrival_failure_ = nullptr;
+  Clock::time_point last_receive_;
   Clock::time_point silent_until_;
   Clock::time_point unready_until_;
   std::optional<Clock::time_point> stalled_since_;
