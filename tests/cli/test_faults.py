@@ -75,7 +75,8 @@ def test_the_engine_takes_late_completions(start, run, verbena, mode):
 
 def test_check_has_nothing_against_correct_programs(start, run, verbena):
     programs = [*rping(start, run, "--check", server_options=["--check"]),
-                start(*run, "--check", "--", verbena, *DEMO), start(*run, "--check", "--", EXAMPLE)]
+                start(*run, "--check", "--", verbena, *DEMO), start(*run, "--check", "--", EXAMPLE),
+                start(*run, "--check", "--", "ibv_devinfo", "-v")]
     for program in programs:
         assert "check:" not in program.exits().stderr
 

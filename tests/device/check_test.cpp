@@ -48,6 +48,24 @@ TEST(Check, SaysNothingOfACorrectProgram) {
             "");
 }
 
+// Between queue pairs that are connected by hand, the reply can pass the acknowledgement.
+TEST(Check, LetsAReplyLandInTheBufferOfItsQuestion) {
+  const auto converse = [] {
+    const Pair pair;
+    for (int round = 0; round < 1000; ++round) {
+      pair.a.buffer.fill(pattern(8, 1));
+      pair.b.buffer.fill(pattern(8, 2), 8);
+      pair.a.expect(0, 8);
+      pair.b.expect(0, 8);
+      must(post(pair.a.qp.get(), pair.request(IBV_WR_SEND, 8)));
+      must(pair.b.received().status);
+      must(pair.b.run({.parts = {pair.b.buffer.part(8, 8)}}));
+      must(pair.a.received().status + next_completion(pair.a.sends.get()).status);
+    }
+  };
+  EXPECT_EQ(in_own_process({{"VERBENA_CHECK", "1"}, {"VERBENA_LINK", "tcp"}}, converse), "");
+}
+
 TEST(Check, NamesTheRuleThatARemoteAccessBroke) {
   EXPECT_THAT(checked_request(IBV_WR_RDMA_WRITE,
                               [](Pair& pair, Request& request) {

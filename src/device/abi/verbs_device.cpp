@@ -47,7 +47,7 @@ extern "C" {
 ibv_device** ibv_get_device_list(int* count) {
   return null_on_error([count] {
     if (count != nullptr) *count = 1;
-    return new ibv_device*[2]{the_device(), nullptr};
+    return new ibv_device* [2] { the_device(), nullptr };
   });
 }
 
@@ -178,12 +178,15 @@ int ibv_read_sysfs_file(const char* folder, const char* name, char* text, std::s
   int length = -1;
   error_of([&] {
     const std::string path = std::string(&given(folder)) + "/" + &given(name);
-    const verbena::UniqueFd file(checked(open(path.c_str(), O_RDONLY | O_CLOEXEC), "no such file"));
+    const verbena::UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+    // Not a refusal to be explained: correct programs look for files that a device may lack.
+    if (!file) return errno;
     std::size_t size = checked(read(file.get(), text, room), "cannot read the file");
     if (size != 0 && text[size - 1] == '\n') --size;
     require(size < room, ERANGE, "the text does not fit");
     text[size] = '\0';
     length = static_cast<int>(size);
+    return 0;
   });
   return length;
 }

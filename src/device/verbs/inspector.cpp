@@ -175,7 +175,8 @@ void Inspector::on_received(const ibv_wc& completion) {
 }
 
 void Inspector::on_peer_request() {
-  take_back([](const Lent& lent) { return lent.is_through; });
+  // Even those that are not yet through: an answer can pass the acknowledgement.
+  take_back([](const Lent&) { return true; });
 }
 
 void Inspector::on_polled(std::uint32_t places_freed) {
