@@ -95,8 +95,10 @@ Result<int> run_child(const std::function<ExitStatus()>& start) {
   while (waitpid(child, &status, WNOHANG) == 0) {
     siginfo_t from{};
     const int signal = sigwaitinfo(&passed, &from);
-    // What the kernel sends, such as Ctrl-C, has reached the child too.
-    if (signal > 0 && from.si_code <= 0) kill(child, signal);
+    // What the kernel sends, such as Ctrl-C, has reached the child too. But it tells only a
+    // session's leader of a hang-up.
+    const bool is_hang_up = signal == SIGHUP && getsid(0) == parent;
+    if (signal > 0 && (from.si_code <= 0 || is_hang_up)) kill(child, signal);
   }
   return status;
 }

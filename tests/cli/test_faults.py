@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import re
 import signal
 
@@ -36,6 +37,15 @@ def test_ends_as_the_command_does(start, run):
     sleeper.says("ready")
     sleeper.signal(signal.SIGTERM)
     sleeper.exits(-signal.SIGTERM)
+
+
+def test_a_hang_up_reaches_the_command(start, run):
+    master, terminal = os.openpty()
+    sleeper = start("sh", "-c", 'exec "$@" < "$0"', os.ttyname(terminal), *run, "--fault=cut", "--",
+                    "sh", "-c", "echo ready >&2; exec sleep 100")
+    sleeper.says("ready")
+    os.close(terminal), os.close(master)
+    sleeper.exits(-signal.SIGHUP, patience=20)
 
 
 @pytest.mark.parametrize("link", ["auto", "tcp"])
