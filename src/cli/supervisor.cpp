@@ -16,6 +16,7 @@
 #include "base/try.hpp"
 #include "base/unique_fd.hpp"
 #include "cli/console.hpp"
+#include "device/os/trace_file.hpp"
 
 namespace verbena::cli {
 namespace {
@@ -60,14 +61,15 @@ class Firings {
   UniqueFd file_;
 };
 
-Result<> append(const UniqueFd& trace, const std::string& path, std::string_view text) {
-  if (trace && write(trace.get(), text.data(), text.size()) == std::ssize(text)) return {};
-  return fail(ErrorCode::kSystem, fmt::format("cannot write {}: {}", path, error_text()));
+std::string cannot_write(const std::string& path) {
+  return fmt::format("cannot write {}: {}", path, error_text());
 }
 
 Result<UniqueFd> begin_trace(const std::string& path) {
   UniqueFd trace(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666));
-  VERBENA_TRY(append(trace, path, "[\n"));
+  if (!trace || !device::trace::write_whole(trace.get(), device::trace::kOpening)) {
+    return fail(ErrorCode::kSystem, cannot_write(path));
+  }
   std::error_code ignored;
   setenv("VERBENA_TRACE", std::filesystem::absolute(path, ignored).c_str(), 1);
   return trace;
@@ -110,11 +112,8 @@ Result<int> watch_over(const RunCommand& command, const std::function<ExitStatus
   if (!command.faults.empty()) VERBENA_TRY(firings.announce(command));
   const int status = VERBENA_TRY(run_child(start));
   firings.report(command.faults);
-  // Each event ends in a comma, so JSON needs one more.
-  constexpr std::string_view kEnd = R"({"ph":"M","name":"trace_end","pid":0,"args":{}}])"
-                                    "\n";
-  if (const Result<> ended = trace ? append(trace, command.trace, kEnd) : Result<>(); !ended) {
-    console::error(ended.error().message);
+  if (trace && !device::trace::close_unless_in_use(trace.get())) {
+    console::error(cannot_write(command.trace));
   }
   return status;
 }

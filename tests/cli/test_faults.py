@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from harness import BUILD
-from harness.process import free_port
+from harness.process import free_port, wait_until
 
 EXAMPLE = BUILD / "examples" / "assumes_order"
 DEMO = ["demo", "--size=32M", "--dirty-set=1M"]
@@ -20,6 +20,10 @@ def rping(start, run, *client_options, server_options=()):
     server = start(*run, *server_options, "--", "rping", "-s", *where)
     server.listens(where[3])
     return server, start(*run, *client_options, "--", "rping", "-c", "-V", "-v", *where)
+
+
+def unclosed(trace):
+    return json.loads(trace.read_text().removesuffix(",\n") + "]")
 
 
 def test_a_mistyped_fault_is_refused_before_the_command_starts(start, run, folder):
@@ -103,6 +107,25 @@ def test_trace_has_every_process(start, run, verbena, folder):
             spans[event["pid"], event["id2"]["local"], event["name"]].append(event["ph"])
     assert any(name.endswith("READ") for _, _, name in spans)
     assert all(phases in (["b", "e"], ["b"]) for phases in spans.values())
+
+
+def test_trace_goes_on_for_a_process_that_outlives_the_command(start, run, folder):
+    trace, port = folder / "trace.json", free_port()
+    pingpong = ["ibv_rc_pingpong", "-g", 0, "-p", port, "-n", 1]
+    shell = start(*run, f"--trace={trace}", "--", "sh", "-c",
+                  '(timeout 60 "$@"; echo over >&2) & read line', "sh", *pingpong)
+    shell.listens(port)
+    shell.press_enter()
+    shell.exits()
+    start(*run, "--", *pingpong, "127.0.0.1").exits()
+    wait_until(lambda: "over" in shell.stderr, "the server's end")
+    assert "RTS" in {event["name"] for event in unclosed(trace)}
+
+
+def test_the_variable_adds_to_a_trace_that_was_closed(start, run, folder):
+    start(*run, "--trace=trace.json", "--", EXAMPLE).exits()
+    start("env", "VERBENA_TRACE=trace.json", *run, "--", EXAMPLE).exits()
+    assert [event["name"] for event in unclosed(folder / "trace.json")].count("connect") == 2
 
 
 def test_trace_that_cannot_be_written(start, run):

@@ -7,6 +7,7 @@
 #include "device/os/diagnostics.hpp"
 #include "device/os/reactor.hpp"
 #include "device/os/settings.hpp"
+#include "device/os/trace_file.hpp"
 
 namespace verbena::device::trace {
 namespace {
@@ -30,13 +31,12 @@ class File {
     const std::string path(settings::value_of("VERBENA_TRACE"));
     if (path.empty()) return;
     fd_ = PrivateFd(
-        [&] { return open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666); });
-    if (!fd_) {
+        [&] { return open(path.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666); });
+    if (!fd_ || !join_writers(fd_.get())) {
       say(concat("cannot trace to ", path, ": ", error_text()));
       return;
     }
     is_open_ = true;
-    if (lseek(fd_.get(), 0, SEEK_END) == 0) append("[\n");
     name("process_name", kProcessTrack, program_invocation_short_name);
     name("thread_name", kProcessTrack, "connections and faults");
   }
@@ -49,6 +49,8 @@ class File {
 
   void add(char phase, std::uint32_t track, std::string_view name, std::string_view fields) {
     const std::chrono::nanoseconds now = Clock::now().time_since_epoch();
+    // To viewers, thread 0 is the kernel's idle task.
+    if (track == kProcessTrack) track = static_cast<std::uint32_t>(process_);
     append(concat(R"({"ph":")", std::string_view(&phase, 1), R"(","name":)", in_quotes(name),
                   R"(,"pid":)", process_, R"(,"tid":)", track, R"(,"ts":)", now.count() / 1000, ".",
                   std::to_string(1000 + now.count() % 1000).substr(1), ",", fields, "},\n"));
@@ -59,7 +61,7 @@ class File {
     if (!is_open_) return;
     const bool is_full =
         events_++ % kEventsBetweenChecks == 0 && lseek(fd_.get(), 0, SEEK_END) > kLargestFile;
-    if (!is_full && write(fd_.get(), line.data(), line.size()) == std::ssize(line)) return;
+    if (!is_full && write_whole(fd_.get(), line)) return;
     if (is_open_.exchange(false)) {
       say(concat("the trace ends here: ", is_full ? "it has reached 1 GiB" : error_text()));
     }
