@@ -16,10 +16,20 @@
 #include "base/try.hpp"
 #include "base/unique_fd.hpp"
 #include "cli/console.hpp"
+#include "device/faults/spec.hpp"
 #include "device/os/trace_file.hpp"
 
 namespace verbena::cli {
 namespace {
+
+// `--seed` has set the variable, if it was given.
+Result<std::uint64_t> choose_seed() {
+  const char* given = std::getenv("VERBENA_SEED");
+  if (given == nullptr || *given == '\0') return std::random_device()();
+  const auto seed = device::faults::parse_seed(given);
+  if (!seed) return fail(ErrorCode::kInvalidArgument, "VERBENA_SEED: " + seed.error().message);
+  return *seed;
+}
 
 // A file in which the device, in any process, sets a byte for each fault that fires.
 class Firings {
@@ -40,7 +50,7 @@ class Firings {
                   fmt::format("cannot make {}: {}; set TMPDIR", path_, error_text()));
     }
     fchmod(file_.get(), 0622);  // The command may become another user.
-    const std::uint64_t seed = command.seed.value_or(std::random_device()());
+    const std::uint64_t seed = VERBENA_TRY(choose_seed());
     setenv("VERBENA_FIRINGS", path_.c_str(), 1);
     setenv("VERBENA_FAULTS", fmt::format("{}", fmt::join(command.faults, ";")).c_str(), 1);
     setenv("VERBENA_SEED", std::to_string(seed).c_str(), 1);

@@ -43,6 +43,12 @@ def test_ends_as_the_command_does(start, run):
     sleeper.exits(-signal.SIGTERM)
 
 
+def test_the_seed_can_come_from_the_environment(start, run):
+    start("env", "VERBENA_SEED=7", *run, "--fault=cut", "--", "true").exits().says("--seed 7\n")
+    start("env", "VERBENA_SEED=7", *run, "--fault=cut", "--seed=8", "--", "true").says("--seed 8\n")
+    start("env", "VERBENA_SEED=x", *run, "--fault=cut", "--", "true").fails("VERBENA_SEED: 'x'")
+
+
 def test_a_hang_up_reaches_the_command(start, run):
     master, terminal = os.openpty()
     sleeper = start("sh", "-c", 'exec "$@" < "$0"', os.ttyname(terminal), *run, "--fault=cut", "--",
