@@ -115,6 +115,15 @@ TEST(Faults, ThePortGoesDownAndComesBack) {
   });
 }
 
+TEST(Faults, APortThatGoesDownWithOneQueuePairWaitsForIt) {
+  under("port-down,qp=2,after=1ms", [] {
+    const auto context = open_device();
+    EXPECT_FALSE(is_readable(context->async_fd, kQuiet));
+    const Pair pair;
+    EXPECT_EQ(next_event(context.get()).event_type, IBV_EVENT_PORT_ERR);
+  });
+}
+
 TEST(Faults, DelayJitterAndBandwidthTakeTheirTimeAndKeepTheOrder) {
   under("delay=40ms,on=read", [] {
     const Pair pair;

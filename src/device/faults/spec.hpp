@@ -77,7 +77,8 @@ struct Fault {
   }
   // It concerns the process, and no one queue pair.
   [[nodiscard]] bool is_hosts() const {
-    return operations >= kRegister || (kind == Kind::kPortDown && goes_by_the_clock());
+    return operations >= kRegister ||
+           (kind == Kind::kPortDown && goes_by_the_clock() && queue_pair == 0);
   }
 };
 
