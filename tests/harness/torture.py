@@ -41,7 +41,9 @@ def report_of(process, was_killed):
     process.popen.wait(60)
     assert not re.search(r"Sanitizer|runtime error:", process.stderr)
     assert process.popen.returncode in (0, 1) or was_killed, "it crashed"
-    return process.json if process.stdout.endswith("\n") else None
+    has_reported = process.stdout.endswith("\n")
+    assert has_reported or was_killed, "it ended without a report"
+    return process.json if has_reported else None
 
 
 def judge(source, target, sent, received):
