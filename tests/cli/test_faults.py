@@ -101,6 +101,13 @@ def test_check_has_nothing_against_correct_programs(start, run, verbena):
         assert "check:" not in program.exits().stderr
 
 
+def test_trace_shows_a_late_completion_after_its_reply(start, run, folder):
+    server, client = rping(start, run, "--trace=trace.json", "--fault=late-completion=10s,nth=1")
+    client.exits(), server.exits()
+    names = [event["name"] for event in json.loads((folder / "trace.json").read_text())]
+    assert names.index("receive") < names.index("late completion")
+
+
 def test_trace_has_every_process(start, run, verbena, folder):
     start(*run, "--trace=trace.json", "--fault=delay=1ms,nth=2", "--", verbena, *DEMO).exits()
     events = json.loads((folder / "trace.json").read_text())

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "device/os/trace.hpp"
 #include "device/verbs/names.hpp"
 #include "device/verbs/qp_attributes.hpp"
 #include "device/verbs/queue_pair.hpp"
@@ -199,6 +200,8 @@ void Saboteur::on_received() {
 
 void Saboteur::release_completions(Clock::time_point due_by) {
   for (; !held_.empty() && held_.front().due <= due_by; held_.pop_front()) {
+    trace::mark(owner_.number(), "completion", "late completion",
+                concat("wr_id ", held_.front().completion.wc.wr_id));
     owner_.deliver(*owner_.setup().send_cq, held_.front().completion);
   }
   if (!held_.empty()) owner_.wake_at(held_.front().due);
