@@ -44,6 +44,9 @@ class Parser {
     VERBENA_TRY(header());
     if (VERBENA_TRY(next_is(Tag::kConfiguration))) VERBENA_TRY(configuration());
     for (Tag tag{}; tag != Tag::kEnd;) {
+      if (tag == Tag::kPart && VERBENA_TRY(next_is(Tag::kFull))) {
+        return reader_.on_ram_without_end();
+      }
       tag = Tag{VERBENA_TRY(get<std::uint8_t>())};
       VERBENA_TRY(tag == Tag::kCommand ? command() : section(tag));
     }

@@ -28,6 +28,8 @@ class StreamReader {
   virtual Result<> on_return_path() { return {}; }
   // After the last record of RAM, and before any further byte is asked for.
   virtual Result<> on_ram_complete() { return {}; }
+  // Instead of that, when the devices follow a PART, as in a background snapshot.
+  virtual Result<> on_ram_without_end() { return {}; }
 };
 
 // Reads up to the device state. ErrorCode::kRefused is for a stream that is malformed, or that

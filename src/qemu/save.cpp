@@ -28,14 +28,16 @@ class Save : public StreamReader {
   std::optional<Report> run(rdma::Request request) {
     const SocketAddress caller = request.peer;
     Result<> outcome = guarded([&] { return meet(std::move(request)); });
-    if (!outcome && outcome.error().code != ErrorCode::kCancelled && !has_begun_) {
+    if (outcome) outcome = guarded([&] { return take_guest(); });
+    // 7.2 with return-path leaves by itself, before or just after its first bytes.
+    if (!outcome && outcome.error().code != ErrorCode::kCancelled &&
+        (!has_begun_ || lacks_return_path())) {
       meter_.notice(
-          fmt::format("turned away {}: it spoke like a QEMU, but sent no stream ({}); 7.2 does "
-                      "that until `migrate_set_capability return-path off`",
+          fmt::format("turned away {}: it spoke like a QEMU, but sent no guest ({}); 7.2 does "
+                      "that until `migrate_set_capability return-path off` and `multifd off`",
                       caller.text(), printable(outcome.error().message)));
       return std::nullopt;
     }
-    if (outcome) outcome = guarded([&] { return take_guest(); });
     if (!outcome) outcome = tl::unexpected(give_up(outcome.error()));
     Report& report = meter_.report();
     report.bytes = {report.pages.normal * outline_.page_size, peer_.bytes_carried()};
@@ -43,6 +45,10 @@ class Save : public StreamReader {
   }
 
  private:
+  [[nodiscard]] bool lacks_return_path() const {
+    return uses_return_path_ && !peer_.has_return_path();
+  }
+
   Result<> meet(rdma::Request request) {
     const Time start = Clock::now();
     VERBENA_TRY(accept(std::move(request)));
@@ -180,11 +186,7 @@ class Save : public StreamReader {
 
   // Not checked sooner, since postcopy also opens a return path, and has the better message.
   Result<> on_blocks() override {
-    if (uses_return_path_ && !peer_.has_return_path()) {
-      return fail(ErrorCode::kRefused,
-                  "QEMU wants a return path but has made none; migrate again after "
-                  "`migrate_set_capability return-path off`");
-    }
+    if (lacks_return_path()) return fail(ErrorCode::kRefused, "it has made no return path");
     // With switchover-ack QEMU waits for this, and nothing in the stream says so.
     if (uses_return_path_) VERBENA_TRY(reply(Reply::kSwitchoverAck));
     for (const Block& block : outline_.blocks) {
@@ -221,6 +223,13 @@ class Save : public StreamReader {
     meter_.report().pages = VERBENA_TRY(
         write_ram(file_.fd, outline_, ram_, [this] { return waiter_.check_cancelled(); }));
     return {};
+  }
+
+  // QEMU lets its guest change a page as soon as the WRITE is posted.
+  Result<> on_ram_without_end() override {
+    return fail(ErrorCode::kRefused,
+                "a background snapshot cannot be taken over RDMA; migrate again after "
+                "`migrate_set_capability background-snapshot off`");
   }
 
   void note_pause() {

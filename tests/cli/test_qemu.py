@@ -9,22 +9,6 @@ from harness import MIB
 BUSY = ["--size=32", "--workload=dirty", "--working-set=4", "--downtime-limit=2000"]
 
 
-@pytest.fixture
-def source(launch):
-    vm = launch("source")
-    vm.boot()
-    return vm
-
-
-@pytest.fixture
-def saved(source, receive, folder):
-    receiver = receive("guest.state")
-    source.configure([], {"downtime-limit": 2000})
-    source.qmp("migrate", {"uri": receiver.address})
-    receiver.exits()
-    return folder / "guest.state"
-
-
 def still_runs(vm):
     return vm.wait_for_migration()["status"] in ("failed", "cancelled") and vm.is_intact()
 
@@ -50,11 +34,12 @@ def test_source_that_asks_for_postcopy_keeps_running(source, receive, folder):
     assert still_runs(source) and not (folder / "guest.state").exists()
 
 
-def test_receiver_outlasts_a_source_that_never_begins(source, receive):
+@pytest.mark.parametrize("capability", ["return-path", "multifd"])
+def test_receiver_outlasts_a_source_that_never_begins(source, receive, capability):
     receiver = receive("guest.state")
-    source.configure(["return-path"])
+    source.configure([capability])
     source.qmp("migrate", {"uri": receiver.address})
-    receiver.says("return-path off")
+    receiver.says(f"{capability} off")
     assert still_runs(source) and receiver.is_running()
 
 

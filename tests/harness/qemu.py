@@ -27,6 +27,22 @@ def launch(run, folder):
 
 
 @pytest.fixture
+def source(launch):
+    vm = launch("source")
+    vm.boot()
+    return vm
+
+
+@pytest.fixture
+def saved(source, receive, folder):
+    receiver = receive("guest.state")
+    source.configure([], {"downtime-limit": 2000})
+    source.qmp("migrate", {"uri": receiver.address})
+    receiver.exits()
+    return folder / "guest.state"
+
+
+@pytest.fixture
 def incoming(launch):
     """Starts a QEMU that waits on the device, and returns it with its `address` set."""
     def start_listening(*extra, capabilities=(), **options):

@@ -32,6 +32,26 @@ struct FalseQemu {
   Peer peer{*manager, *waiter, meter, 30s};
 };
 
+TEST(FalseQemu, ThatOpensAReturnPathItNeverMadeGivesWayToTheNextSender) {
+  const Guest guest;
+  Saver saver;
+  {
+    FalseQemu qemu(saver.address);
+    Encoder out(guest.outline);
+    out.header();
+    out.command(Command::kOpenReturnPath);
+    ASSERT_TRUE(qemu.peer.send(qemu.peer.main(), Type::kStream, out.bytes()));
+    out.clear();
+    out.start_section();
+    out.block_list();
+    ASSERT_TRUE(qemu.peer.send(qemu.peer.main(), Type::kStream, out.bytes()));
+    ASSERT_EQ(qemu.peer.await([] { return false; }).error().code, ErrorCode::kPeerFailed);
+  }
+  const Bytes stream = guest.stream({guest.settle({})});
+  EXPECT_EQ(error_of(send_to_qemu(file_with(stream).get(), saver.address)), "");
+  EXPECT_TRUE(saver.report.get().status == Status::kCompleted && contents_of(saver.file) == stream);
+}
+
 TEST(FalseQemu, IsCaughtAtEachImpossibleRequest) {
   const auto verdict_on = [](Type type, View payload) {
     Saver saver;

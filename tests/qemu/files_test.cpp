@@ -69,6 +69,17 @@ TEST(Files, WithoutADescriptionGetAnEmptyOneIfTheReceiverAsks) {
   EXPECT_EQ(contents_of(saver.file).size(), stream.size() + 7);
 }
 
+TEST(Files, OfABackgroundSnapshotNeedNoEndSection) {
+  const Guest guest;
+  const std::vector<Record> pages = guest.settle({{{1, 2, 7}}});
+  Saver saver;
+  EXPECT_EQ(
+      error_of(send_to_qemu(file_with(guest.stream({pages}, Tag::kPart)).get(), saver.address)),
+      "");
+  EXPECT_EQ(error_of(saver.report.get()), "");
+  EXPECT_TRUE(contents_of(saver.file) == guest.stream({pages}));
+}
+
 TEST(Files, ThatCannotBeKeptFailAtBothEnds) {
   const Guest guest;
   Saver saver([] { return fail(ErrorCode::kApplication, "no room"); });

@@ -53,12 +53,13 @@ struct Guest {
   }
 
   // Each round but the last is a PART.
-  [[nodiscard]] Bytes stream(const std::vector<std::vector<Record>>& rounds) const {
+  [[nodiscard]] Bytes stream(const std::vector<std::vector<Record>>& rounds,
+                             Tag last = Tag::kEnd) const {
     Encoder out(outline);
     begin(out);
     out.end_section();
     for (const std::vector<Record>& round : rounds) {
-      out.begin_section(&round == &rounds.back() ? Tag::kEnd : Tag::kPart);
+      out.begin_section(&round == &rounds.back() ? last : Tag::kPart);
       for (const auto& [block, page, fill] : round) {
         if (fill == 0) {
           out.zero_page(block, page);
