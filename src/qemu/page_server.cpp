@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
+
 #include "base/try.hpp"
 
 namespace verbena::qemu {
@@ -128,7 +130,13 @@ Result<> PageServer::take_request(Reply kind, View payload) {
     const auto block = std::ranges::find_if(outline_.blocks, [&](const Block& known) {
       return std::ranges::equal(std::as_bytes(std::span(known.name)), name);
     });
-    if (block == outline_.blocks.end()) return violation("a request for an unknown block");
+    if (block == outline_.blocks.end()) {
+      const std::string_view text(reinterpret_cast<const char*>(name.data()), name.size());
+      return fail(ErrorCode::kRefused,
+                  fmt::format("QEMU needs a RAM block '{}' that the saved guest lacks; end it, and "
+                              "start another with the same devices as the guest was saved with",
+                              text));
+    }
     named_block_ = block - outline_.blocks.begin();
   }
   const memory::ByteRange range{request->offset.value(), request->size.value()};

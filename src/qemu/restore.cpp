@@ -80,7 +80,7 @@ class Restore {
 
     // QEMU takes a request that comes before it has seen the first one established for a failure.
     VERBENA_TRY(peer_->await([&] { return peer_->main().is_peer_ready(); }));
-    const Result<> added =
+    Result<> added =
         add_channel(address, main.domain(), std::min(kReturnPathPatience, options_.timeout));
     if (added || added.error().code == ErrorCode::kCancelled) return added;
     return fail(ErrorCode::kRefused,
@@ -227,15 +227,16 @@ class Restore {
     may_be_running_ = true;
     VERBENA_TRY(feed_->flush());
 
-    return PageServer(*feed_,
-                      [this] {
-                        meter_.report().downtime = meter_.time_paused();
-                        meter_.begin_postcopy(outline().total_size());
-                        suspicion_ =
-                            "QEMU left before it had all its memory; start another, and send the "
-                            "file again";
-                      })
-        .run();
+    const auto on_running = [this] {
+      meter_.report().downtime = meter_.time_paused();
+      meter_.begin_postcopy(outline().total_size());
+      suspicion_ = "QEMU left before it had all its memory; start another, and send the file again";
+    };
+    VERBENA_TRY(PageServer(*feed_, on_running).run());
+    meter_.stop();
+    // 7.2 exits if it sees a connection end that it has not closed itself.
+    std::ignore = peer_->await([] { return false; });
+    return {};
   }
 
   const SendOptions& options_;

@@ -1,5 +1,6 @@
 """A running guest goes to a file and back, with Verbena at the other end of a stock QEMU."""
 
+import json
 import os
 import re
 import shutil
@@ -46,8 +47,42 @@ def test_lazy_restore(qemu_tool, note, link):
          f"start; {result['restored']['pages']['requested']} requests")
 
 
+@pytest.mark.parametrize("link", ["auto", "tcp"])
+def test_lazy_restore_on_7_2_every_time(qemu_tool, note, link):
+    for _ in range(20):
+        qemu_tool("qemu-round-trip", "7.2", "--size=32", *BUSY, "--restore=postcopy",
+                  run_options=["--link", link])
+    note("20 of 20")
+
+
+def test_lazy_restore_names_a_block_that_the_file_lacks(saved, incoming, start, verbena):
+    target = incoming("-device", "VGA", capabilities=["postcopy-ram"])
+    sender = start(verbena, "send", "--qemu", "--mode=postcopy", "--max-bandwidth=1M", saved,
+                   target.address)
+    sender.wait_until(lambda: target.qmp("query-status")["running"], "the guest's start")
+    # QEMU never answers this read of video memory.
+    target.monitor.sendall(json.dumps(
+        {"execute": "human-monitor-command", "arguments": {"command-line": "xp 0xa0000"}}).encode())
+    sender.fails("vga.vram' that the saved guest lacks.*same devices")
+
+
+@pytest.mark.parametrize("version", QEMUS)
+def test_background_snapshot(qemu_tool, version):
+    qemu_tool("qemu-round-trip", version, "--size=64", *BUSY, "--save=qemu",
+              "--capability=background-snapshot")
+
+
+def test_background_snapshot_is_not_taken_over_rdma(source, receive):
+    receiver = receive("guest.state")
+    source.configure(["background-snapshot"])
+    source.qmp("migrate", {"uri": receiver.address})
+    receiver.fails("background-snapshot off")
+    assert source.wait_for_migration()["status"] == "failed" and source.is_intact()
+
+
 @pytest.mark.parametrize("version, options", [
     *[(version, way) for version in QEMUS for way in ("--restore=qemu", "", "--pin-all")],
+    ("7.2", "--restore=postcopy"),
     ("10", "--restore=postcopy --capability=return-path"),
 ])
 def test_round_trip_on_soft_roce(start, verbena, version, options):
