@@ -47,13 +47,15 @@ def report_of(process, was_killed):
 
 
 def judge(source, target, sent, received):
-    runs, stops, arrival = times_of("runs", source), times_of("stops", source), times_of("runs", target)
+    runs, stops = times_of("runs", source), times_of("stops", source)
+    arrival = times_of("runs", target)
     source_runs = len(runs) > len(stops)
     assert not arrival or (not source_runs and stops[-1] < arrival[0]), "two copies ran"
     assert sent is None or sent["source_intact"], "the source's memory is wrong"
     if sent:
         assert source_runs == (sent["status"] == "failed"), "the source's report is untrue"
-        assert sent["status"] != "completed" or received is None or received["status"] == "completed"
+        if sent["status"] == "completed":
+            assert received is None or received["status"] == "completed"
     if received and received["status"] == "completed":
         assert received["verified"] and arrival, "a byte is wrong"
         return "verified at the destination"
