@@ -38,8 +38,7 @@ std::vector<int> arrivals(const Pair& pair, int count, const std::function<Reque
 
 std::vector<int> datagram_arrivals(int count) {
   const Datagrams pair;
-  return arrivals(
-      pair, count, [&](int length) { return pair.datagram(length); }, 40);
+  return arrivals(pair, count, [&](int length) { return pair.datagram(length); }, 40);
 }
 
 TEST(Faults, CutFailsTheNthRequestOfABatchAndFlushesTheRest) {
@@ -278,8 +277,7 @@ TEST(Faults, ConnectionsFail) {
 }
 
 TEST(Faults, TheSeedAndWhatNeverFiredAreReported) {
-  const std::string said = under(
-      "cut,nth=9;delay=1us", [] { must(write(Pair())); }, "42");
+  const std::string said = under("cut,nth=9;delay=1us", [] { must(write(Pair())); }, "42");
   EXPECT_THAT(said, HasSubstr("VERBENA_SEED=42"));
   EXPECT_THAT(said, HasSubstr("'cut,nth=9' never fired"));
   EXPECT_THAT(said, testing::Not(HasSubstr("'delay=1us' never")));

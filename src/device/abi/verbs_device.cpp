@@ -47,7 +47,7 @@ extern "C" {
 ibv_device** ibv_get_device_list(int* count) {
   return null_on_error([count] {
     if (count != nullptr) *count = 1;
-    return new ibv_device* [2] { the_device(), nullptr };
+    return new ibv_device*[2]{the_device(), nullptr};
   });
 }
 
