@@ -1,0 +1,44 @@
+// The messages and private data of the native protocol.
+
+#include "fuzz/target.hpp"
+#include "migration/messages.hpp"
+
+namespace verbena::fuzz::native_messages {
+namespace {
+
+using namespace migration;
+
+void check_private_data(const auto& decoded, View input) {
+  if (!decoded) return;
+  const Bytes again = encode(*decoded);
+  require(again.size() <= input.size() && std::ranges::equal(again, input.first(again.size())),
+          "private data encodes to the same bytes, but for its padding");
+}
+
+bool run(View input) {
+  check_private_data(decode_greeting(input), input);
+  check_private_data(decode_answer(input), input);
+  const Result<Message> message = decode(input);
+  require(!message || std::ranges::equal(encode(*message), input),
+          "a message encodes to the same bytes");
+  return message.has_value();
+}
+
+template <std::size_t... Index>
+std::vector<Bytes> blank_messages(std::index_sequence<Index...> /*types*/) {
+  return {encode(Message(std::in_place_index<Index>))...};
+}
+
+std::vector<Bytes> seeds() {
+  auto all = blank_messages(std::make_index_sequence<std::variant_size_v<Message>>());
+  all.push_back(encode(Greeting{}));
+  all.push_back(encode(Answer::kAccepted));
+  all.push_back(encode(Regions{.entries = {{.name = "heap", .size = 1 << 20}}}));
+  all.push_back(encode(Offer{.extents = {{.pages = {1, 2}}}}));
+  return all;
+}
+
+const bool is_added = add_target("native_messages", {run, seeds});
+
+}  // namespace
+}  // namespace verbena::fuzz::native_messages
