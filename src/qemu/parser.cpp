@@ -136,6 +136,7 @@ class Parser {
     const std::string payload = VERBENA_TRY(get_text(VERBENA_TRY(get<std::uint16_t>())));
     switch (command) {
       case Command::kOpenReturnPath:
+        if (has_started()) return malformed("a return path that opens among its RAM");
         return reader_.on_return_path();
       case Command::kPing:
         return {};

@@ -51,9 +51,17 @@ void RamBlock::clear(memory::ByteRange range) {
   const memory::PageGrid grid{kChunk, 0, bytes().size()};
   used_.for_each_run(grid.pages_touching(range), [&](PageRun chunks) {
     const std::uint64_t end = std::min(range.end(), chunks.end() * kChunk);
-    // Page by page, since writing zeros over zeros would allocate them.
     for (std::uint64_t at = std::max(range.offset, chunks.first * kChunk); at < end;) {
-      const auto page = bytes().subspan(at, std::min<std::uint64_t>(end - at, memory::page_size()));
+      // One message can name terabytes that were granted and never written, too many to read.
+      const std::uint64_t whole = (end - at) / memory::kHugePage * memory::kHugePage;
+      if (whole != 0 && at % memory::page_size() == 0 && !domain_->device().pins &&
+          madvise(&bytes()[at], whole, MADV_DONTNEED) == 0) {
+        at += whole;
+        continue;
+      }
+      // Page by page, since writing zeros over zeros would allocate them.
+      const auto page =
+          bytes().subspan(at, std::min(end - at, memory::page_size() - at % memory::page_size()));
       if (!memory::is_zero(page)) std::ranges::fill(page, std::byte{});
       at += page.size();
     }
