@@ -23,6 +23,7 @@ verbena_test_program(fault_tests SOURCES check_test.cpp faults_test.cpp fault_sp
 verbena_test(device.faults COMMAND fault_tests)
 verbena_test(device.faults_tcp COMMAND fault_tests ENVIRONMENT VERBENA_LINK=tcp)
 
-verbena_test_program(bad_peer_tests SOURCES bad_peer_test.cpp USES verbena_base verbena_device)
+verbena_test_program(bad_peer_tests SOURCES bad_peer_test.cpp other_user_test.cpp
+  USES verbena_base verbena_device)
 verbena_test(device.bad_peers COMMAND bad_peer_tests)
 verbena_python_test(device.library test_library.py)

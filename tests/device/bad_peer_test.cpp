@@ -1,9 +1,11 @@
-// Peers that speak the TCP link's framing badly.
+// Peers that speak the links' framing badly.
 
 #include <rapidcheck.h>
 
 #include "device/ids.hpp"
 #include "device/link/wire.hpp"
+#include "device/own_process.hpp"
+#include "device/raw_local.hpp"
 
 namespace conformance {
 namespace {
@@ -149,6 +151,22 @@ TEST(BadPeer, AnswersThatWereNotAskedForFailTheRequest) {
     RC_ASSERT(next_completion(server->send_cq).status != IBV_WC_SUCCESS);
     RC_ASSERT(buffer.holds(Data(8092), 100));
   }));
+}
+
+TEST(BadPeer, ThatWasOfferedNoDirectCopyCannotHoldUpDeregistration) {
+  in_own_process({{"VERBENA_DIRECT_COPY", "off"}}, [] {
+    const Channel events;
+    const Id listener = events.listen();
+    const SharedFile<LinkMemory> memory;
+    memory->area.ends[0].direct_writes = 1;
+    const verbena::UniqueFd socket = local_socket(port_of(listener), ::connect);
+    offer_memory(socket.get(), memory);
+    for (const auto end = Clock::now() + kDeadline; memory->area.ends[0].reader_sleeps == 0;) {
+      must(Clock::now() > end, "waiting for the device to take the memory");
+    }
+    std::ignore = Buffer(listener->pd, 4096);
+    EXPECT_FALSE(is_readable(socket.get(), 0ms)) << "it waited until the link was dropped";
+  });
 }
 
 }  // namespace

@@ -1,40 +1,17 @@
 // A peer on the local link that scribbles on the rings, the shared area and its table of keys.
 
-#include <fcntl.h>
-#include <sys/un.h>
-
-#include "base/unique_fd.hpp"
-#include "device/link/shared_area.hpp"
 #include "device/memory/grant.hpp"
+#include "device/raw_local.hpp"
 #include "fuzz/victim.hpp"
 
 namespace verbena::fuzz::local_link {
 namespace {
 
 using namespace conformance;
-using device::SharedArea;
 using device::SharedEnd;
 using device::SharedGrantTable;
 
-constexpr std::size_t kRing = 64 << 10;
-
-template <class T>
-class SharedFile {
- public:
-  SharedFile() {
-    must(ftruncate(fd(), sizeof(T)) || fcntl(fd(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW));
-    memory_ = mmap(nullptr, sizeof(T), PROT_READ | PROT_WRITE, MAP_SHARED, fd(), 0);
-    must(memory_ == MAP_FAILED);
-  }
-  ~SharedFile() { munmap(memory_, sizeof(T)); }
-
-  [[nodiscard]] int fd() const { return file_.get(); }
-  T* operator->() const { return static_cast<T*>(memory_); }
-
- private:
-  UniqueFd file_{memfd_create("peer", MFD_CLOEXEC | MFD_ALLOW_SEALING)};
-  void* memory_;
-};
+constexpr std::size_t kRing = LinkMemory::kRing;
 
 // Where the peer's grants point. Both ends are one process, so all that a grant can cover is
 // reserved: a direct copy beyond the peer's memory fails, as it would in another process.
@@ -50,7 +27,7 @@ std::uint64_t peer_memory() {
 
 class RawLocalLink final : public RawLink {
  public:
-  RawLocalLink(std::uint16_t port, Choices& choices) {
+  RawLocalLink(std::uint16_t port, Choices& choices) : socket_(local_socket(port, ::connect)) {
     keys_->owner = own().identity = identity_;
     own().identity_address = choices.near(reinterpret_cast<std::uintptr_t>(&identity_));
     own().key_file = choices.one_of({keys_.fd(), shared_.fd(), socket_.get(), -1});
@@ -58,14 +35,7 @@ class RawLocalLink final : public RawLink {
     own().exposure = 0xffff;
     keys_->levels_in_use = 1;
     keys_->slots[0].write(std::uint64_t{1} << 32, {0, peer_memory(), kRing, 0, ~0U});
-
-    sockaddr_un address{.sun_family = AF_UNIX};
-    const std::size_t length =
-        ("verbena/" + std::to_string(wire::kVersion) + "/127.0.0.1:" + std::to_string(port))
-            .copy(address.sun_path + 1, sizeof address.sun_path - 1);
-    must(::connect(socket_.get(), reinterpret_cast<sockaddr*>(&address),
-                   static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length)));
-    send_area();
+    offer_memory(socket_.get(), shared_);
   }
 
   // What finds no room is lost.
@@ -125,11 +95,6 @@ class RawLocalLink final : public RawLink {
   }
 
  private:
-  struct Shared {
-    SharedArea area;
-    std::array<std::array<std::byte, kRing>, 2> rings;
-  };
-
   SharedEnd& own() { return shared_->area.ends[0]; }
   void ring_bell() { ::send(socket_.get(), "", 1, MSG_NOSIGNAL | MSG_DONTWAIT); }
 
@@ -160,27 +125,12 @@ class RawLocalLink final : public RawLink {
         std::uint64_t{choices.number()} << 32 | key, grant);
   }
 
-  void send_area() {
-    wire::Greeting greeting;
-    iovec piece{&greeting, sizeof greeting};
-    alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(sizeof(int))> control{};
-    const msghdr message{.msg_iov = &piece,
-                         .msg_iovlen = 1,
-                         .msg_control = control.data(),
-                         .msg_controllen = control.size()};
-    cmsghdr* rights = CMSG_FIRSTHDR(&message);
-    *rights = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
-    const int file = shared_.fd();
-    std::memcpy(CMSG_DATA(rights), &file, sizeof file);
-    must(sendmsg(socket_.get(), &message, 0) < 0);
-  }
-
   // The device keeps a table mapped for as long as a link with that identity lasts.
   static inline std::uint64_t identities = 0;
   const std::uint64_t identity_ = ++identities;
-  SharedFile<Shared> shared_;
+  SharedFile<LinkMemory> shared_;
   SharedFile<SharedGrantTable> keys_;
-  UniqueFd socket_{socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)};
+  UniqueFd socket_;
   std::uint64_t written_ = 0;
 };
 

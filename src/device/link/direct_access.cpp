@@ -159,11 +159,12 @@ bool DirectAccess::is_still_granted(const Batch& batch) const {
                      [](const auto& grant) { return grant.still_holds(); });
 }
 
-bool DirectAccess::is_writing() const { return peer_->direct_writes % 2 != 0; }
+bool DirectAccess::is_writing() const { return own_keys_ && peer_->direct_writes % 2 != 0; }
 
 void DirectAccess::wait_for_write() const {
   const std::uint64_t write = peer_->direct_writes;
-  if (write % 2 != 0) wait_until([&] { return peer_->direct_writes != write || has_peer_gone(); });
+  if (!own_keys_ || write % 2 == 0) return;
+  wait_until([&] { return peer_->direct_writes != write || has_peer_gone(); });
 }
 
 bool DirectAccess::has_peer_gone() const {

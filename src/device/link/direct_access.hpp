@@ -51,7 +51,7 @@ class DirectAccess final : public DirectWriter {
 
   // Says what the peer may do to our memory. Returns once no write that it forbids can land.
   void expose(const Access& access);
-  [[nodiscard]] bool peer_reads_directly() const { return peer_->reads_directly != 0; }
+  [[nodiscard]] bool peer_reads_directly() const { return own_keys_ && peer_->reads_directly != 0; }
   [[nodiscard]] bool is_usable() const { return is_usable_; }
 
   // Adds `size` bytes of the peer's extents, from `offset` on, if the peer grants the rights.
@@ -72,7 +72,7 @@ class DirectAccess final : public DirectWriter {
   SharedMapping area_;
   SharedEnd* own_ = nullptr;
   SharedEnd* peer_ = nullptr;
-  std::shared_ptr<KeyMirror> own_keys_;
+  std::shared_ptr<KeyMirror> own_keys_;  // Without them, no claim of the peer's to copy is true.
   std::shared_ptr<SharedMapping> peer_keys_;  // Set before `is_usable_`.
   std::atomic<bool> is_usable_ = false;
   Clock::time_point peer_seen_;  // Guarded, like `copy`, by the queue pair's mutex.

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cstddef>
+#include <cstdio>
 #include <memory>
 
 #include "device/os/refusal.hpp"
@@ -28,6 +29,20 @@ PrivateFd local_socket(const std::string& name, decltype(connect) bind_or_connec
   PrivateFd socket = try_socket(AF_UNIX, SOCK_STREAM);
   if (bind_or_connect(socket.get(), reinterpret_cast<sockaddr*>(&address), size) != 0) return {};
   return socket;
+}
+
+// The last of the numbers that a file starts with.
+unsigned last_number_in(const char* path, unsigned otherwise) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path, "re"), std::fclose);
+  unsigned number = otherwise;
+  while (file && std::fscanf(file.get(), "%u", &number) == 1) continue;
+  return number;
+}
+
+// In a user namespace, all the users that it does not map have the same number.
+bool names_one_user(uid_t user) {
+  static const uid_t unmapped = last_number_in("/proc/sys/kernel/overflowuid", 65534);
+  return user != unmapped || last_number_in("/proc/self/uid_map", 0) == UINT32_MAX;
 }
 
 }  // namespace
@@ -99,7 +114,8 @@ std::optional<pid_t> peer_of_same_user(int socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
   if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
-  return peer.uid == geteuid() ? std::optional(peer.pid) : std::nullopt;
+  const bool is_ours = peer.uid == geteuid() && (peer.pid == getpid() || names_one_user(peer.uid));
+  return is_ours ? std::optional(peer.pid) : std::nullopt;
 }
 
 }  // namespace verbena::device
