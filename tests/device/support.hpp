@@ -17,7 +17,7 @@ namespace conformance {
 
 inline bool is_readable(int fd, std::chrono::milliseconds time = kDeadline) {
   pollfd watched{fd, POLLIN};
-  return poll(&watched, 1, static_cast<int>(time.count())) == 1;
+  return TEMP_FAILURE_RETRY(poll(&watched, 1, static_cast<int>(time.count()))) == 1;
 }
 
 // Takes the next asynchronous event, and acknowledges it.

@@ -108,13 +108,15 @@ wire::Terms peer_terms(ibv_qp_type type) {
           .gid = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 127, 0, 0, 1}};
 }
 
-Victim::Victim(ibv_pd* domain)
-    : other_domain_(conformance::own(ibv_alloc_pd(domain->context), ibv_dealloc_pd)),
+Victim::Victim(ibv_pd* domain, ibv_srq* shared_queue)
+    : shared_queue_(shared_queue),
+      other_domain_(conformance::own(ibv_alloc_pd(domain->context), ibv_dealloc_pd)),
       granted_(share(domain, {memory_.area(kGranted), kArea}, conformance::kAllRights)),
       read_only_(share(domain, {memory_.area(kReadOnly), kArea}, IBV_ACCESS_REMOTE_READ)),
       local_(share(domain, memory_.all(), IBV_ACCESS_LOCAL_WRITE)),
       foreign_(share(other_domain_.get(), memory_.all(), conformance::kAllRights)) {
   for (const Area area : {kGranted, kReadOnly, kOutbox}) memory_.make_public(area);
+  if (shared_queue != nullptr) ibv_get_srq_num(shared_queue, &shared_queue_number_);
 }
 
 Victim::~Victim() {
@@ -163,15 +165,16 @@ void Victim::step(Choices& choices, RawLink& link, ibv_qp* qp) {
       return link.send(choices.bytes(choices.number()));
     case kPostReceive: {
       const ibv_sge room = end_of(kInbox, some_length(choices));
-      std::ignore = qp->srq != nullptr ? conformance::post_receive(qp->srq, {room})
-                                       : conformance::post_receive(qp, {room});
+      std::ignore = shared_queue_ != nullptr ? conformance::post_receive(shared_queue_, {room})
+                                             : conformance::post_receive(qp, {room});
       return;
     }
     case kPostRequest:
       return post_request(choices, qp);
     case kPoll: {
       ibv_wc completion{};
-      ibv_poll_cq(choices.flag() ? qp->send_cq : qp->recv_cq, 1, &completion);
+      ibv_cq* queue = choices.flag() ? qp->send_cq : qp->recv_cq;
+      if (queue != nullptr) ibv_poll_cq(queue, 1, &completion);
       return;
     }
     case kDeregister:
@@ -190,8 +193,13 @@ void Victim::send_request(Choices& choices, RawLink& link) {
   const std::uint64_t area = memory_.address(choices.below(GuardedMemory::kAreas));
   const std::uint64_t offset = choices.near<std::uint64_t>(choices.flag() ? kArea - length : 0);
   const std::uint32_t key = keys_[choices.below(keys_.size())];
-  const wire::Request request{operation,        flags, length, area + offset, choices.near(key),
-                              choices.near(key)};
+  const wire::Request request{operation,
+                              flags,
+                              length,
+                              area + offset,
+                              choices.near(key),
+                              choices.near(key),
+                              choices.near(shared_queue_number_)};
   Bytes rest;
   if (request.has(wire::Request::kByReference)) {
     append(rest, choices.spoiled(wire::bytes_of(wire::Reference{0, length, 0})));
@@ -222,7 +230,7 @@ Bytes Victim::honest_steps() {
   Bytes steps;
   const auto request = [&](wire::Operation operation, std::uint8_t length, std::uint8_t later) {
     append(steps, bytes_from({kSendRequest, static_cast<std::uint8_t>(operation), 0, length}));
-    append(steps, Bytes(7));
+    append(steps, Bytes(8));
     append(steps,
            later != 0 || operation > wire::Operation::kRead ? bytes_from({later}) : Bytes(2));
   };

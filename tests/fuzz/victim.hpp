@@ -33,7 +33,7 @@ wire::Terms peer_terms(ibv_qp_type type);
 // fourth. The peer also knows two keys that cover the guards but are not for it.
 class Victim {
  public:
-  explicit Victim(ibv_pd* domain);
+  explicit Victim(ibv_pd* domain, ibv_srq* shared_queue = nullptr);
   Victim(const Victim&) = delete;
   Victim& operator=(const Victim&) = delete;
   ~Victim();
@@ -54,6 +54,8 @@ class Victim {
   void send_request(Choices& choices, RawLink& link);
   void post_request(Choices& choices, ibv_qp* qp);
 
+  ibv_srq* shared_queue_;
+  std::uint32_t shared_queue_number_ = 0;  // For XRC.
   GuardedMemory memory_;
   std::shared_ptr<ibv_pd> other_domain_;
   std::vector<std::uint32_t> keys_;
