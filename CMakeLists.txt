@@ -10,6 +10,7 @@ include(cmake/Targets.cmake)
 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
 find_package(tl-expected REQUIRED)
 # Headers only: the RDMA libraries are opened at run time.
 find_path(VERBENA_RDMA_HEADERS rdma/rdma_cma.h REQUIRED)
@@ -17,6 +18,7 @@ find_path(VERBENA_RDMA_HEADERS rdma/rdma_cma.h REQUIRED)
 # Each folder depends only on those above it in this list; docs/architecture.md has the picture.
 add_subdirectory(src/base)
 add_subdirectory(src/device)
+add_subdirectory(src/crypto)
 add_subdirectory(src/rdma)
 add_subdirectory(src/memory)
 add_subdirectory(src/account)

@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -45,10 +44,13 @@ struct Destination {
   // Without privilege, a system call or KVM that touches a missing page fails with EFAULT. Set this
   // to allow postcopy all the same, if only the workload's own instructions touch the regions.
   bool touches_only_in_user_mode = false;
+  // A sender whose regions, or guest, have more bytes than this is refused before `place`.
+  std::uint64_t max_size = std::uint64_t{16} << 40;
   // The state is gathered in memory. A sender that sends more bytes than this is refused.
-  std::size_t max_state_size = std::numeric_limits<std::size_t>::max();
+  std::uint64_t max_state_size = std::uint64_t{4} << 30;
 
-  // With this a QEMU may be the sender. Its guest goes to the file, and no hook above is called.
+  // With this, and without a key, a QEMU may be the sender. Its guest goes to the file, and no hook
+  // above is called.
   std::optional<QemuFile> qemu;
 };
 

@@ -7,6 +7,7 @@
 #include <stop_token>
 #include <string>
 
+#include "verbena/key.hpp"
 #include "verbena/report.hpp"
 
 namespace verbena {
@@ -32,6 +33,12 @@ struct Options {
   // Postcopy needs the consent of both ends, because losing the source then loses the workload.
   // At the destination, kAuto and kPostcopy both give it.
   Mode mode = Mode::kPrecopy;
+  // With a key, each end proves to the other that it holds it, and all that travels is encrypted.
+  std::optional<Key> key;
+  // Clear it at both ends to let pages travel plain and uncopied, on a fabric that you trust.
+  bool encrypt_pages = true;
+  // Allows an address beyond loopback without a key, which is the only way to reach a QEMU there.
+  bool insecure = false;
   // Registers all memory at the start instead of chunk by chunk. Either end can ask for it.
   bool pin_all = false;
   // Bounds time without progress, which includes reconnecting, and time without converging after

@@ -28,6 +28,12 @@ enum class Mode {
 
 enum class Protocol { kVerbena, kQemu };
 
+enum class Security {
+  kNone,
+  kAuthenticated,  // Both ends held the key. Messages and state were encrypted, but not pages.
+  kEncrypted,      // The pages were too.
+};
+
 // Each page counts once for each time that it was moved.
 struct PageCounts {
   std::uint64_t normal = 0;
@@ -92,6 +98,7 @@ struct Report {
   Status status = Status::kFailed;
   std::optional<Error> error;  // Present unless the status is kCompleted.
   Protocol protocol = Protocol::kVerbena;
+  Security security = Security::kNone;
   Mode mode = Mode::kPrecopy;  // As it ended, so never kAuto.
   std::string device;          // Its verbs name, such as "verbena0"; empty if none was opened.
   std::string link;     // "local" or "tcp" on that device, else "roce", "infiniband" or "iwarp".

@@ -38,6 +38,10 @@ Report send(const Source& source, std::string_view address, const SendOptions& o
 
 Report send_to_qemu(int fd, std::string_view address, const SendOptions& options) {
   return report_of([&]() -> Result<Report> {
+    if (options.key) {
+      return fail(ErrorCode::kInvalidArgument,
+                  "QEMU can use no key; leave it out, and beyond loopback give --insecure");
+    }
     return qemu::restore(fd, address, VERBENA_TRY(checked(options)));
   });
 }
@@ -67,7 +71,7 @@ Report Receiver::receive(const Destination& destination) {
     migration::Door& door = *listener_;
     const auto waiter = VERBENA_TRY(rdma::Waiter::create(door.options().cancel));
     const auto is_welcome_qemu = [&](const rdma::Request& request) {
-      return destination.qemu && qemu::is_qemu(request);
+      return destination.qemu && !door.options().key && qemu::is_qemu(request);
     };
     while (true) {
       auto sender = VERBENA_TRY(door.await_sender(*waiter, is_welcome_qemu));
@@ -76,7 +80,7 @@ Report Receiver::receive(const Destination& destination) {
       }
       std::optional<Report> saved =
           qemu::save(door.manager(), *waiter, std::get<rdma::Request>(std::move(sender)),
-                     *destination.qemu, door.options(), [&] { door.serve({}); });
+                     destination, door.options(), [&] { door.serve({}); });
       if (saved) return std::move(*saved);
     }
   });

@@ -1,5 +1,7 @@
 // The only file that sees CLI11, which is slow to compile.
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <iostream>
 
@@ -89,7 +91,30 @@ void add_migration_options(CLI::App& app, MigrationSettings& settings) {
   app.add_flag("--pin-all", options.pin_all, "Register all memory at the start");
   add_value(app, "--timeout", options.timeout, parse_timeout, "TIME",
             "Give up after this long without progress or convergence (30s)");
+  CLI::Option* key_file =
+      app.add_option_function<std::string>(
+             "--key-file", [&settings](const std::string& path) { settings.key_file = path; },
+             "Authenticate and encrypt with this key")
+          ->type_name("FILE");
+  app.add_flag_callback(
+         "--no-encryption", [&options] { options.encrypt_pages = false; },
+         "With a key, let pages travel plain; both ends must say so")
+      ->needs(key_file);
+  app.add_flag("--insecure", options.insecure, "Go beyond loopback without a key")
+      ->excludes(key_file);
   add_json(app, settings.json);
+}
+
+void load_key(MigrationSettings& settings) {
+  if (!settings.key_file) return;
+  const std::string& path = *settings.key_file;
+  const Result<Key> key = Key::load(path);
+  if (!key) throw CLI::ValidationError("--key-file", key.error().message);
+  settings.options.key = *key;
+  struct stat file{};
+  if (stat(path.c_str(), &file) == 0 && S_ISREG(file.st_mode) && (file.st_mode & S_IROTH) != 0) {
+    console::note(fmt::format("every user can read the key in {}; mend that with chmod 600", path));
+  }
 }
 
 void add_sending_options(CLI::App& app, MigrationSettings& settings) {
@@ -108,6 +133,8 @@ void describe(CLI::App& app, DemoCommand& command) {
   app.description("Move a running, self-checking workload to another process");
   app.footer("Example: verbena demo --size 2G --dirty-rate 500M --max-downtime 10ms");
   add_value(app, "--size", command.size, parse_size, "SIZE", "The workload's memory (1G)");
+  add_value(app, "--mapping", command.mapping, parse_size, "SIZE",
+            "Map this much, of which it touches only --size");
   const CLI::Option* dirty_set = add_value(app, "--dirty-set", command.dirty_set, parse_size,
                                            "SIZE", "The part that it rewrites; 0 is idle (64M)");
   add_value(app, "--dirty-rate", command.dirty_rate, parse_rate, "RATE",
@@ -134,28 +161,46 @@ void describe(CLI::App& app, DemoCommand& command) {
     if (command.spoil == Spoil::kStale && (command.dirty_set == 0 || command.dirty_rate == 0)) {
       throw CLI::ValidationError("--spoil", "an idle workload has no page that could be stale");
     }
+    if (command.mapping != 0 && command.mapping < command.size) {
+      throw CLI::ValidationError("--mapping", "cannot be smaller than --size");
+    }
+    // The destination is handed the key instead: the file may have been a pipe.
+    if (!command.is_destination) load_key(command);
   });
 }
 
 void describe(CLI::App& app, SendCommand& command) {
   app.description("Send a file at rest, or start a saved guest in a waiting QEMU");
   app.footer(
-      "Examples: verbena send guest.mem rdma:host-b:4444\n"
-      "          verbena send --qemu --mode postcopy guest.state rdma:host-b:4444");
+      "Examples: verbena send guest.mem rdma:host-b:4444 --key-file migration.key\n"
+      "          verbena send --qemu --mode postcopy guest.state rdma:host-b:4444 --insecure");
   app.add_option("FILE", command.file, "The file to send")->type_name("")->required();
   add_address(app, command.address, "rdma:HOST:PORT, where the receiver listens");
   app.add_flag("--qemu", command.qemu, "FILE is a saved guest, and the receiver a QEMU");
   add_sending_options(app, command);
+  app.parse_complete_callback([&command] { load_key(command); });
 }
 
 void describe(CLI::App& app, ReceiveCommand& command) {
   app.description("Wait for one `verbena send` or one migrating QEMU, and store what it sends");
-  app.footer("Example: verbena receive rdma:0.0.0.0:4444 --output guest.mem");
+  app.footer(
+      "Example: verbena receive rdma:0.0.0.0:4444 --output guest.mem --key-file migration.key");
   add_address(app, command.address, "rdma:HOST:PORT to listen on; port 0 takes a free one");
   app.add_option("-o,--output", command.output, "Appears whole and synced, or not at all")
       ->type_name("FILE")
       ->required();
+  add_value(app, "--max-size", command.max_size, parse_size, "SIZE",
+            "Refuse a file or a guest that is larger (16T)");
   add_migration_options(app, command);
+  app.parse_complete_callback([&command] { load_key(command); });
+}
+
+void describe(CLI::App& app, KeygenCommand& command) {
+  app.description("Write a new key, for --key-file at both ends");
+  app.footer("Example: verbena keygen migration.key");
+  app.add_option("FILE", command.file, "It must not exist; only you can read it")
+      ->type_name("")
+      ->required();
 }
 
 void describe(CLI::App& app, DoctorCommand& command) {
@@ -228,11 +273,13 @@ Command parse_command_line(int argc, char** argv) {
   ReceiveCommand receive;
   RunCommand run;
   DoctorCommand doctor;
+  KeygenCommand keygen;
   add_command(app, "demo", demo, chosen);
   add_command(app, "send", send, chosen);
   add_command(app, "receive", receive, chosen);
   add_command(app, "run", run, chosen);
   add_command(app, "doctor", doctor, chosen);
+  add_command(app, "keygen", keygen, chosen);
 
   if (words.size() > 1 && words[1] == "run") {
     const std::size_t start = start_of_program(*app.get_subcommand("run"), words);

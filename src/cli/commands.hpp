@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "verbena/source.hpp"
+#include "verbena/destination.hpp"
 
 namespace verbena::cli {
 
@@ -24,6 +24,7 @@ enum ExitStatus : int {
 struct MigrationSettings {
   SendOptions options{{.mode = Mode::kAuto}};
   std::string link;  // "auto" or "tcp"; empty leaves it to the environment.
+  std::optional<std::string> key_file;
   bool json = false;
 };
 
@@ -32,6 +33,7 @@ enum class Spoil { kNothing, kStale, kDamaged };
 
 struct DemoCommand : MigrationSettings {
   std::uint64_t size = std::uint64_t{1} << 30;
+  std::uint64_t mapping = 0;  // If more than `size`, the rest is never touched.
   std::uint64_t dirty_set = std::uint64_t{64} << 20;
   std::uint64_t dirty_rate = std::uint64_t{100} << 20;
   Tracking tracking = Tracking::kAuto;
@@ -51,6 +53,7 @@ struct SendCommand : MigrationSettings {
 struct ReceiveCommand : MigrationSettings {
   std::string address;
   std::string output;
+  std::uint64_t max_size = Destination().max_size;
 };
 
 struct RunCommand {
@@ -64,13 +67,17 @@ struct RunCommand {
   std::vector<std::string> words;
 };
 
+struct KeygenCommand {
+  std::string file;
+};
+
 struct DoctorCommand {
   bool json = false;
 };
 
 // An ExitStatus stands for a command line that has been answered already: help, or a mistake.
-using Command =
-    std::variant<ExitStatus, DemoCommand, SendCommand, ReceiveCommand, RunCommand, DoctorCommand>;
+using Command = std::variant<ExitStatus, DemoCommand, SendCommand, ReceiveCommand, RunCommand,
+                             DoctorCommand, KeygenCommand>;
 
 Command parse_command_line(int argc, char** argv);
 
@@ -79,6 +86,7 @@ ExitStatus execute(const SendCommand& command);
 ExitStatus execute(const ReceiveCommand& command);
 ExitStatus execute(const RunCommand& command);
 ExitStatus execute(const DoctorCommand& command);
+ExitStatus execute(const KeygenCommand& command);
 inline ExitStatus execute(ExitStatus answered) { return answered; }
 
 }  // namespace verbena::cli

@@ -27,6 +27,11 @@ const char* name_of(Status status) {
   return "failed";
 }
 
+const char* name_of(Security security) {
+  if (security == Security::kNone) return "none";
+  return security == Security::kEncrypted ? "encrypted" : "authenticated";
+}
+
 double milliseconds(std::chrono::nanoseconds time) {
   return static_cast<double>(std::chrono::round<std::chrono::microseconds>(time).count()) / 1000;
 }
@@ -58,6 +63,7 @@ std::string json_text(const Outcome& outcome) {
       {"status", name_of(report.status)},
       {"error", report.error ? Json(report.error->message) : Json()},
       {"protocol", report.protocol == Protocol::kQemu ? "qemu" : "verbena"},
+      {"security", name_of(report.security)},
       {"mode", report.mode == Mode::kPostcopy ? "postcopy" : "precopy"},
       {"device", text_or_null(report.device)},
       {"link", text_or_null(report.link)},

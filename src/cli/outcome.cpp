@@ -24,9 +24,12 @@ SendOptions console_options(const MigrationSettings& settings, std::stop_token c
 void summarize(const Report& report) {
   const double seconds = std::chrono::duration<double>(report.total).count();
   const double rate = seconds > 0 ? static_cast<double>(report.bytes.total()) / seconds : 0;
-  console::note(fmt::format("  moved   {} in {} ({}/s) on {}, {} link",
+  const char* const security = report.security == Security::kNone        ? ""
+                               : report.security == Security::kEncrypted ? ", encrypted"
+                                                                         : ", authenticated";
+  console::note(fmt::format("  moved   {} in {} ({}/s) on {}, {} link{}",
                             size_text(report.bytes.total()), duration_text(report.total),
-                            size_text(rate), report.device, report.link));
+                            size_text(rate), report.device, report.link, security));
   console::note(fmt::format("  pages   {} with data and {} zero, in {} round{}",
                             report.pages.normal, report.pages.zero, report.rounds,
                             report.rounds == 1 ? "" : "s"));

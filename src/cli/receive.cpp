@@ -55,6 +55,7 @@ Report receive_file(const ReceiveCommand& command, const std::stop_token& cancel
                 [&](mode_t mode) { return output.seal(mode); });
           },
       .resume = [&] { published = output.publish(); },
+      .max_size = command.max_size,
       .max_state_size = kMaxStateSize,
       // A guest's memory holds its secrets, so only the owner may read a new file.
       .qemu = QemuFile{output.fd(),

@@ -53,22 +53,26 @@ struct PageGrid {
   }
 };
 
-// A set of the pages of one region, a bit for each. Runs must lie within the region.
+// A set of the pages of one region. Runs must lie within the region. Only blocks that are partly in
+// the set have a bit for each page, so the vast holes of a sparse region cost next to nothing.
 class PageSet {
  public:
   explicit PageSet(std::uint64_t page_count = 0);
 
-  void add(PageRun pages);
-  void remove(PageRun pages);
-  [[nodiscard]] bool contains(PageRun pages) const { return first_gap(pages).empty(); }
-  [[nodiscard]] std::uint64_t count() const { return count_shared(*this); }
+  void add(PageRun pages) { assign(true, pages); }
+  void remove(PageRun pages) { assign(false, pages); }
+  [[nodiscard]] bool contains(PageRun pages) const { return first_missing(pages) == pages.end(); }
+  [[nodiscard]] std::uint64_t count() const { return count_; }
   [[nodiscard]] std::uint64_t count_shared(const PageSet& other) const;
 
   // The first stretch of `within` that is in the set, or that is not; empty if there is none.
   [[nodiscard]] PageRun first_run(PageRun within) const { return first_of(true, within); }
   [[nodiscard]] PageRun first_gap(PageRun within) const { return first_of(false, within); }
 
-  // The first page of `within` that is not in the set, or its end.
+  // The first page of `within` that is in the set, or that is not; or else its end.
+  [[nodiscard]] std::uint64_t first_member(PageRun within) const {
+    return find(true, within.first, within.end());
+  }
   [[nodiscard]] std::uint64_t first_missing(PageRun within) const {
     return find(false, within.first, within.end());
   }
@@ -88,10 +92,19 @@ class PageSet {
   }
 
  private:
+  struct Block {
+    std::uint64_t count = 0;
+    std::vector<std::uint64_t> words;  // Empty if it has none of its pages, or all.
+  };
+
+  [[nodiscard]] PageRun pages_of(std::size_t block) const;
+  void assign(bool member, PageRun pages);
   [[nodiscard]] std::uint64_t find(bool member, std::uint64_t from, std::uint64_t end) const;
   [[nodiscard]] PageRun first_of(bool member, PageRun within) const;
 
-  std::vector<std::uint64_t> words_;
+  std::uint64_t page_count_;
+  std::uint64_t count_ = 0;
+  std::vector<Block> blocks_;
 };
 
 std::size_t page_size();

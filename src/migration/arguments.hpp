@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "memory/region.hpp"
-#include "migration/messages.hpp"
+#include "migration/session.hpp"
 #include "verbena/destination.hpp"
 
 namespace verbena::migration {
@@ -17,6 +17,9 @@ Result<std::vector<memory::Region>> source_regions(std::span<const SourceRegion>
 Result<std::vector<memory::Region>> destination_regions(std::span<const DestinationRegion> given,
                                                         std::span<const RegionEntry> wanted,
                                                         std::uint32_t page_size);
+
+// Fails if the locked-memory limit rules out registering all of the regions.
+Result<> check_pin_all(const Session& session, std::span<const memory::Region> regions);
 
 // Both say why this end cannot take part in postcopy, and what would let it.
 Result<> check_postcopy_source(std::span<const memory::Region> regions);

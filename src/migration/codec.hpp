@@ -1,7 +1,8 @@
 #pragma once
 
 // Values as they travel: integers big-endian, a bool or an enumeration in one byte, a string or a
-// list as a 16-bit count and then its elements, a structure as its fields with no padding.
+// list as a 16-bit count and then its elements, an array as its elements, an optional value as a
+// bool and then perhaps the value, a structure as its fields with no padding.
 
 #include <algorithm>
 #include <concepts>
@@ -18,6 +19,10 @@ concept HasFields = requires(T value) { value.fields(); };
 template <class T>
 concept List = requires(T value) { value.resize(0); };
 template <class T>
+concept Array = requires(T value) { value.fill({}); };
+template <class T>
+concept Optional = requires(T value) { value.has_value(); };
+template <class T>
 concept Octet = std::same_as<T, char> || std::same_as<T, std::byte>;
 
 class Encoder {
@@ -26,6 +31,11 @@ class Encoder {
   void put(const T& value) {
     if constexpr (HasFields<T>) {
       std::apply([this](const auto&... field) { (this->put(field), ...); }, value.fields());
+    } else if constexpr (Array<T>) {
+      for (const auto& element : value) put(element);
+    } else if constexpr (Optional<T>) {
+      put(value.has_value());
+      if (value) put(*value);
     } else if constexpr (List<T>) {
       put(static_cast<std::uint16_t>(value.size()));
       if constexpr (Octet<typename T::value_type>) {
@@ -57,6 +67,11 @@ class Decoder {
     if constexpr (HasFields<T>) {
       return std::apply([this](auto&... field) { return (this->get(field) && ...); },
                         value.fields());
+    } else if constexpr (Array<T>) {
+      return std::ranges::all_of(value, [this](auto& element) { return this->get(element); });
+    } else if constexpr (Optional<T>) {
+      bool is_present = false;
+      return get(is_present) && (!is_present || get(value.emplace()));
     } else if constexpr (List<T>) {
       return get_list(value);
     } else {
@@ -92,7 +107,7 @@ class Decoder {
     std::uint64_t number = 0;
     for (const std::byte byte : take(sizeof(T))) number = number << 8 | std::to_integer<int>(byte);
     value = static_cast<T>(number);
-    if constexpr (std::is_enum_v<T>) {
+    if constexpr (std::is_enum_v<T> && !Octet<T>) {
       return number != 0 && value < T::kEnd;
     } else {
       return static_cast<std::uint64_t>(value) == number;

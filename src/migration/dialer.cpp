@@ -8,14 +8,34 @@
 #include "rdma/address.hpp"
 
 namespace verbena::migration {
+namespace {
 
+using Channel = Credentials::Channel;
 using Purpose = Greeting::Purpose;
 using rdma::Connection;
 
-Dialer::Dialer(const rdma::Waiter& waiter, std::chrono::milliseconds timeout)
-    : waiter_(waiter), timeout_(timeout) {}
+std::string_view reason_for(Answer refusal) {
+  switch (refusal) {
+    case Answer::kBusy:
+      return "it is busy with another migration";
+    case Answer::kNeedsKey:
+      return "it takes only senders that hold its key; give the same --key-file here";
+    case Answer::kHasNoKey:
+      return "it has no key, and so cannot prove who it is; give the same --key-file there";
+    case Answer::kWrongKey:
+      return "it holds another key; give both ends the same --key-file";
+    case Answer::kOtherEncryption:
+      return "only one end encrypts pages; give --no-encryption at both ends, or at neither";
+    case Answer::kAccepted:
+      return "it did not prove that it holds the key";
+    default:
+      return "it refused the connection";
+  }
+}
 
-Result<std::unique_ptr<Session>> Dialer::open(std::string_view address, Device device) {
+}  // namespace
+
+Result<std::unique_ptr<Session>> Dialer::open(std::string_view address) {
   if (getentropy(&migration_, sizeof migration_) != 0) return rdma::cannot("get random bytes");
   const std::vector<SocketAddress> peers = VERBENA_TRY(rdma::resolve(address));
   if (peers.front().port() == 0) {
@@ -23,11 +43,8 @@ Result<std::unique_ptr<Session>> Dialer::open(std::string_view address, Device d
   }
   std::optional<Error> first_error;
   for (const SocketAddress& peer : peers) {
-    auto control = open_control(peer, device);
-    if (control) {
-      return std::make_unique<Session>(*manager_, waiter_, std::move(*control), "receiver",
-                                       timeout_);
-    }
+    auto control = open_control(peer);
+    if (control) return session_on(std::move(*control));
     const ErrorCode code = control.error().code;
     if (code == ErrorCode::kCancelled || code == ErrorCode::kRefused) {
       return tl::unexpected(control.error());
@@ -37,28 +54,55 @@ Result<std::unique_ptr<Session>> Dialer::open(std::string_view address, Device d
   return tl::unexpected(*first_error);
 }
 
-Result<> Dialer::aim_at(const SocketAddress& peer, Device device) {
-  const rdma::Library* library = VERBENA_TRY(rdma::choose_library(device, peer));
+std::unique_ptr<Session> Dialer::session_on(std::unique_ptr<rdma::MessageChannel> control) const {
+  return std::make_unique<Session>(*manager_, waiter_, std::move(control), "receiver",
+                                   options_.timeout, credentials_.page_key(link_number_));
+}
+
+Result<> Dialer::aim_at(const SocketAddress& peer) {
+  VERBENA_TRY(rdma::check_exposure(peer, options_, Protocol::kVerbena));
+  const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_.device, peer));
   manager_ = VERBENA_TRY(rdma::Manager::open(*library));
   peer_ = peer;
   return {};
 }
 
-Result<> Dialer::turn_to(std::string_view address, Device device) {
-  return aim_at(VERBENA_TRY(rdma::resolve(address)).front(), device);
+Result<> Dialer::turn_to(std::string_view address) {
+  return aim_at(VERBENA_TRY(rdma::resolve(address)).front());
 }
 
-Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_control(const SocketAddress& peer,
-                                                                   Device device) {
-  VERBENA_TRY(aim_at(peer, device));
+Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_control(const SocketAddress& peer) {
+  VERBENA_TRY(aim_at(peer));
   opened_ = Clock::now();
-  return open_channel(Purpose::kControl, nullptr);
+  auto control = VERBENA_TRY(open_channel(Purpose::kControl, nullptr));
+  if (const Result<> shaken = shake_hands(*control); !shaken) {
+    return fail(shaken.error().code,
+                fmt::format("cannot migrate to {}: {}", peer_.text(), shaken.error().message));
+  }
+  return control;
+}
+
+Result<> Dialer::shake_hands(rdma::MessageChannel& control) {
+  Handshake handshake(shared_, migration_);
+  for (const Time deadline = Clock::now() + options_.timeout; Clock::now() < deadline;) {
+    if (const std::optional<Credentials> own = VERBENA_TRY(handshake.advance(control))) {
+      credentials_ = *own;
+      return {};
+    }
+    if (control.connection().is_closed()) return fail(ErrorCode::kPeerFailed, "it hung up");
+    VERBENA_TRY(waiter_.check_cancelled());
+    waiter_.wait(std::array{manager_->fd(), control.connection().completion_fd()}, deadline);
+    manager_->poll();
+  }
+  return fail(ErrorCode::kTimedOut, "it did not prove in time that it holds the key");
 }
 
 Result<> Dialer::widen(Session& session, std::size_t lanes) {
-  session.add_return_path(VERBENA_TRY(open_channel(Purpose::kReturnPath, &session.control())));
+  auto return_path = VERBENA_TRY(open_channel(Purpose::kReturnPath, &session.control()));
+  credentials_.protect(*return_path, Channel::kReturnPath, link_number_);
+  session.add_return_path(std::move(return_path));
   while (session.lanes().size() < lanes) {
-    const Time deadline = Clock::now() + timeout_;
+    const Time deadline = Clock::now() + options_.timeout;
     auto lane = VERBENA_TRY(Connection::towards(*manager_, peer_, waiter_, deadline));
     VERBENA_TRY(lane->create_queues(session.domain(), 1, 1));
     VERBENA_TRY(connect(*lane, Purpose::kLane, &session.control(), deadline));
@@ -69,7 +113,7 @@ Result<> Dialer::widen(Session& session, std::size_t lanes) {
 
 Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_channel(Purpose purpose,
                                                                    const Connection* control) {
-  const Time deadline = Clock::now() + timeout_;
+  const Time deadline = Clock::now() + options_.timeout;
   auto connection = VERBENA_TRY(Connection::towards(*manager_, peer_, waiter_, deadline));
   auto channel = VERBENA_TRY(rdma::MessageChannel::create(
       std::move(connection), control != nullptr ? control->domain() : nullptr));
@@ -77,17 +121,32 @@ Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_channel(Purpose purpo
   return channel;
 }
 
+Greeting Dialer::greet(Purpose purpose, std::uint32_t number) {
+  return credentials_.signed_greeting(
+      {.purpose = purpose, .migration = migration_, .number = number, .serial = ++serial_});
+}
+
+// A receiver that does not know the migration has only the shared key to say so with.
+std::optional<Answer> Dialer::proven_answer(const Connection& connection,
+                                            const Greeting& greeting) const {
+  const Result<Reply> reply = decode_reply(connection.answer());
+  if (!reply) return std::nullopt;
+  const bool is_strangers =
+      reply->answer == Answer::kUnknownMigration || reply->answer == Answer::kBusy;
+  const bool is_proven = credentials_.vouches_for(*reply, greeting) ||
+                         (is_strangers && shared_.vouches_for(*reply, greeting));
+  return is_proven ? std::optional(reply->answer) : std::nullopt;
+}
+
 Result<> Dialer::connect(Connection& connection, Purpose purpose, const Connection* control,
                          Time deadline) {
-  Result<> connected = connection.connect(encode(Greeting{purpose, migration_, link_number_}),
-                                          waiter_, deadline, control);
+  const Greeting greeting = greet(purpose, link_number_);
+  Result<> connected = connection.connect(encode(greeting), waiter_, deadline, control);
   if (!connected && connected.error().code != ErrorCode::kRefused) return connected;
+  if (connected && proven_answer(connection, greeting) == Answer::kAccepted) return {};
 
-  const Result<Answer> answer = decode_answer(connection.answer());
-  if (connected && answer == Answer::kAccepted) return {};
-  const std::string reason = !answer                   ? answer.error().message
-                             : answer == Answer::kBusy ? "it is busy with another migration"
-                                                       : "it refused the connection";
+  const Result<Reply> reply = decode_reply(connection.answer());
+  const std::string_view reason = reply ? reason_for(reply->answer) : reply.error().message;
   // A further connection is refused when the receiver has just given the migration up.
   return fail(control == nullptr ? ErrorCode::kRefused : ErrorCode::kPeerFailed,
               fmt::format("cannot migrate to {}: {}", peer_.text(), reason));
@@ -97,12 +156,10 @@ std::optional<Answer> Dialer::ask(std::uint32_t attempt, const rdma::Waiter& wai
                                   Time deadline) {
   const auto connection = Connection::towards(*manager_, peer_, waiter, deadline);
   if (!connection || !(*connection)->create_queues(nullptr, 1, 1)) return std::nullopt;
+  const Greeting greeting = greet(Purpose::kQuestion, attempt);
   // The answer comes as a rejection.
-  std::ignore =
-      (*connection)
-          ->connect(encode(Greeting{Purpose::kQuestion, migration_, attempt}), waiter, deadline);
-  const Result<Answer> answer = decode_answer((*connection)->answer());
-  return answer ? std::optional(*answer) : std::nullopt;
+  std::ignore = (*connection)->connect(encode(greeting), waiter, deadline);
+  return proven_answer(**connection, greeting);
 }
 
 std::optional<Answer> Dialer::reopen(std::unique_ptr<Session>& session, const rdma::Waiter& waiter,
@@ -112,15 +169,15 @@ std::optional<Answer> Dialer::reopen(std::unique_ptr<Session>& session, const rd
   });
   if (!control) return std::nullopt;
   Connection& connection = (*control)->connection();
-  const Result<> connected = connection.connect(
-      encode(Greeting{Purpose::kResume, migration_, ++link_number_}), waiter, deadline);
-  const Result<Answer> answer = decode_answer(connection.answer());
+  const Greeting greeting = greet(Purpose::kResume, ++link_number_);
+  const Result<> connected = connection.connect(encode(greeting), waiter, deadline);
+  const std::optional<Answer> answer = proven_answer(connection, greeting);
   if (!answer || connected.has_value() != (answer == Answer::kAccepted)) return std::nullopt;
   if (connected) {
-    session =
-        std::make_unique<Session>(*manager_, waiter_, std::move(*control), "receiver", timeout_);
+    credentials_.protect(**control, Channel::kControl, link_number_);
+    session = session_on(std::move(*control));
   }
-  return *answer;
+  return answer;
 }
 
 }  // namespace verbena::migration

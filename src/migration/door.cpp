@@ -16,6 +16,23 @@ using Purpose = Greeting::Purpose;
 constexpr std::size_t kMaxCallers = 8;
 constexpr std::size_t kMaxRecords = 256;
 
+std::string_view complaint_for(Answer refusal) {
+  switch (refusal) {
+    case Answer::kBusy:
+      return "a migration is under way";
+    case Answer::kNeedsKey:
+      return "it has no key; give it the same --key-file";
+    case Answer::kHasNoKey:
+      return "it has a key, and this end has none; give the same --key-file here";
+    case Answer::kWrongKey:
+      return "it holds another key, or repeats what another has said";
+    case Answer::kOtherEncryption:
+      return "only one end encrypts pages; give --no-encryption at both ends, or at neither";
+    default:
+      return "it belongs to no migration that is under way";
+  }
+}
+
 Result<> take_introduction(Caller& caller, const Message& message) {
   if (const auto* hello = std::get_if<Hello>(&message); hello != nullptr && !caller.hello) {
     caller.hello = *hello;
@@ -37,7 +54,13 @@ Result<> take_introduction(Caller& caller, const Message& message) {
 
 // True once the introduction is complete.
 Result<bool> hear(Caller& caller, std::chrono::milliseconds timeout) {
-  caller.control->poll_and_arm();
+  if (caller.handshake) {
+    if (const auto own = VERBENA_TRY(caller.handshake->advance(*caller.control))) {
+      caller.credentials = *own;
+      caller.handshake.reset();
+    }
+  }
+  if (!caller.handshake) caller.control->poll_and_arm();
   while (const auto bytes = caller.control->receive()) {
     const Message message = VERBENA_TRY(decode(*bytes));
     VERBENA_TRY(take_introduction(caller, message));
@@ -55,6 +78,7 @@ Result<bool> hear(Caller& caller, std::chrono::milliseconds timeout) {
 
 Result<> Door::open(std::string_view address) {
   const auto listen_on = [&](const SocketAddress& local) -> Result<> {
+    VERBENA_TRY(rdma::check_exposure(local, options_, Protocol::kVerbena));
     const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_.device, local));
     auto manager = VERBENA_TRY(rdma::Manager::open(*library));
     address_ = VERBENA_TRY(manager->listen(local));
@@ -107,6 +131,7 @@ std::optional<Caller> Door::listen_to(std::deque<Caller>& callers) {
       Caller sender = std::move(*caller);
       callers.erase(caller);
       for (const Caller& other : callers) {
+        if (other.handshake) continue;
         other.control->send_last(
             encode(Abort{Abort::Reason::kRefused, "it is busy with another migration"}));
       }
@@ -121,14 +146,17 @@ Result<Caller> Door::admit(Visitor visitor) {
   // A record must never be begun again: it may have refused a commit.
   if (visitor.greeting.purpose != Purpose::kControl ||
       find_record(visitor.greeting.migration) != nullptr) {
-    manager_->reject(std::move(visitor.request), encode(Answer::kUnknownMigration));
-    return fail(ErrorCode::kRefused, "it belongs to no migration that is under way");
+    reject(std::move(visitor), Answer::kUnknownMigration);
+    return fail(ErrorCode::kRefused, std::string(complaint_for(Answer::kUnknownMigration)));
   }
+  const Greeting& greeting = visitor.greeting;
   auto control = VERBENA_TRY(rdma::MessageChannel::create(
       rdma::Connection::adopt(*manager_, std::move(visitor.request)), nullptr));
-  VERBENA_TRY(control->connection().accept(encode(Answer::kAccepted)));
-  return Caller{
-      .migration = visitor.greeting.migration, .since = now, .control = std::move(control)};
+  VERBENA_TRY(control->connection().accept(encode(shared_.reply_to(greeting, Answer::kAccepted))));
+  return Caller{.migration = greeting.migration,
+                .since = now,
+                .control = std::move(control),
+                .handshake = std::make_unique<Handshake>(shared_, greeting.migration)};
 }
 
 std::optional<Door::Addition> Door::serve(const MigrationId& current) {
@@ -137,7 +165,7 @@ std::optional<Door::Addition> Door::serve(const MigrationId& current) {
       return Addition{visitor->greeting,
                       rdma::Connection::adopt(*manager_, std::move(visitor->request))};
     }
-    turn_away(std::move(visitor->request), Answer::kBusy, "a migration is under way");
+    turn_away(std::move(*visitor), Answer::kBusy);
   }
   return std::nullopt;
 }
@@ -147,14 +175,41 @@ std::optional<Door::Visitor> Door::next_visitor(const rdma::RequestFilter& is_el
   while (std::optional<rdma::Request> request = manager_->take_request(is_eligible)) {
     const Result<Greeting> greeting = decode_greeting(request->private_data);
     if (!greeting) {
-      turn_away(std::move(*request), Answer::kOtherVersion, greeting.error().message);
+      const bool may_be_qemu = options_.key && greeting.error().code == ErrorCode::kRefused;
+      notice(request->peer,
+             greeting.error().message +
+                 (may_be_qemu ? "; a QEMU can use no key, and needs --insecure instead" : ""));
+      manager_->reject(std::move(*request), encode(Reply{Answer::kOtherVersion}));
+      continue;
+    }
+    Visitor visitor{*greeting, std::move(*request)};
+    if (const std::optional<Answer> objection = objection_to(*greeting)) {
+      turn_away(std::move(visitor), *objection);
     } else if (const std::optional<Answer> answer = answer_to(*greeting)) {
-      manager_->reject(std::move(*request), encode(*answer));
+      reject(std::move(visitor), *answer);
     } else {
-      return Visitor{*greeting, std::move(*request)};
+      return visitor;
     }
   }
   return std::nullopt;
+}
+
+// What names an unknown migration cannot be checked, and is refused later in any case.
+std::optional<Answer> Door::objection_to(const Greeting& greeting) {
+  if (const std::optional<Answer> mismatch = shared_.mismatch_with(greeting)) return mismatch;
+  const bool is_first = greeting.purpose == Purpose::kControl;
+  Record* record = is_first ? nullptr : find_record(greeting.migration);
+  if (!options_.key || (!is_first && record == nullptr)) return std::nullopt;
+  if (!credentials_for(greeting).vouches_for(greeting)) return Answer::kWrongKey;
+  if (is_first) return std::nullopt;
+  if (greeting.serial <= record->last_serial) return Answer::kWrongKey;
+  record->last_serial = greeting.serial;
+  return std::nullopt;
+}
+
+const Credentials& Door::credentials_for(const Greeting& greeting) {
+  const Record* record = find_record(greeting.migration);
+  return record != nullptr && greeting.purpose != Purpose::kControl ? record->credentials : shared_;
 }
 
 // A source that comes back to a migration that is complete needs only to hear that.
@@ -168,9 +223,10 @@ std::optional<Answer> Door::answer_to(const Greeting& greeting) {
                            : Answer::kUnknownMigration;
 }
 
-DestinationHandover& Door::open_record(const MigrationId& migration) {
+DestinationHandover& Door::open_record(const MigrationId& migration,
+                                       const Credentials& credentials) {
   if (records_.size() == kMaxRecords) records_.pop_front();
-  records_.push_back({migration, {}});
+  records_.push_back({migration, credentials});
   return records_.back().handover;
 }
 
@@ -179,10 +235,14 @@ Door::Record* Door::find_record(const MigrationId& migration) {
   return record != records_.end() ? &*record : nullptr;
 }
 
-void Door::turn_away(rdma::Request request, Answer answer, std::string_view why) {
-  const SocketAddress peer = request.peer;
-  manager_->reject(std::move(request), encode(answer));
-  notice(peer, why);
+void Door::reject(Visitor visitor, Answer answer) {
+  const Reply reply = credentials_for(visitor.greeting).reply_to(visitor.greeting, answer);
+  manager_->reject(std::move(visitor.request), encode(reply));
+}
+
+void Door::turn_away(Visitor visitor, Answer answer) {
+  notice(visitor.request.peer, complaint_for(answer));
+  reject(std::move(visitor), answer);
 }
 
 void Door::notice(const SocketAddress& peer, std::string_view why) const {

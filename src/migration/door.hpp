@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "migration/credentials.hpp"
 #include "migration/handover.hpp"
 #include "migration/session.hpp"
 #include "verbena/options.hpp"
@@ -18,6 +19,8 @@ struct Caller {
   MigrationId migration{};
   Time since;
   std::unique_ptr<rdma::MessageChannel> control;
+  std::unique_ptr<Handshake> handshake;  // Until it has given the next.
+  Credentials credentials;
   std::optional<Hello> hello;
   std::vector<RegionEntry> regions;
   std::uint64_t total_size = 0;
@@ -27,7 +30,7 @@ struct Caller {
 // questions about recent handovers. Nothing that a stranger does makes it fail or wait.
 class Door {
  public:
-  // A further connection of the migration in hand.
+  // A further connection of the migration in hand, which has proved that it is one.
   struct Addition {
     Greeting greeting;
     std::unique_ptr<rdma::Connection> connection;
@@ -46,7 +49,8 @@ class Door {
                                                            const rdma::RequestFilter& is_wanted);
   // The record from which questions about this migration are answered. The reference holds until
   // the next call.
-  DestinationHandover& open_record(const MigrationId& migration);
+  DestinationHandover& open_record(const MigrationId& migration,
+                                   const Credentials& credentials = {});
   // While `current` is in hand: deals with the requests that the manager has queued, and returns
   // the next that wants to join it.
   std::optional<Addition> serve(const MigrationId& current);
@@ -54,7 +58,9 @@ class Door {
  private:
   struct Record {
     MigrationId migration;
+    Credentials credentials;
     DestinationHandover handover;
+    std::uint32_t last_serial = 0;
   };
   struct Visitor {
     Greeting greeting;
@@ -62,14 +68,18 @@ class Door {
   };
 
   std::optional<Visitor> next_visitor(const rdma::RequestFilter& is_eligible = {});
+  std::optional<Answer> objection_to(const Greeting& greeting);
   std::optional<Answer> answer_to(const Greeting& greeting);
   Record* find_record(const MigrationId& migration);
   Result<Caller> admit(Visitor visitor);
   std::optional<Caller> listen_to(std::deque<Caller>& callers);
-  void turn_away(rdma::Request request, Answer answer, std::string_view why);
+  const Credentials& credentials_for(const Greeting& greeting);
+  void reject(Visitor visitor, Answer answer);
+  void turn_away(Visitor visitor, Answer answer);
   void notice(const SocketAddress& peer, std::string_view why) const;
 
   const Options options_;
+  const Credentials shared_{End::kDestination, options_};
   std::unique_ptr<rdma::Manager> manager_;
   SocketAddress address_;
   std::deque<Record> records_;

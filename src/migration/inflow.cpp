@@ -1,6 +1,7 @@
 #include "migration/inflow.hpp"
 
 #include "base/try.hpp"
+#include "migration/opener.hpp"
 #include "migration/tallies.hpp"
 
 namespace verbena::migration {
@@ -8,15 +9,11 @@ namespace {
 
 using memory::PageRun;
 
-// Small enough to stay in the cache between the READ and the copy out.
-constexpr std::size_t kStagingSize = 512 << 10;
-
-// Pages are read straight into the region. For a file, or memory that the device will not
-// register, they pass through the lane's staging buffer.
+// Pages are read straight into the region. For a file, or memory that the device or the
+// budget will not have registered, they pass through the lane's staging buffer.
 class DirectLane final : public Lane {
  public:
-  DirectLane(std::span<const memory::Region> regions, std::deque<rdma::Chunks>& chunks,
-             rdma::Buffer staging)
+  DirectLane(std::span<const memory::Region> regions, rdma::Chunks& chunks, rdma::Buffer staging)
       : regions_(regions), chunks_(chunks), staging_(std::move(staging)) {}
 
   Result<> land(const Offer& offer, rdma::Reader& reader) override {
@@ -36,18 +33,13 @@ class DirectLane final : public Lane {
 
   Result<> fetch(const Extent& extent, rdma::Reader& reader) {
     const memory::Region& region = regions_[extent.region];
-    rdma::Chunks& chunks = chunks_[extent.region];
     const memory::ByteRange whole = region.grid.bytes_of(extent.pages);
     for (std::uint64_t at = whole.offset; at < whole.end();) {
       const rdma::RemoteAddress source{extent.address + (at - whole.offset), extent.key};
       std::span<std::byte> target;
       std::uint32_t key = staging_.local_key();
-      if (const ibv_mr* mr =
-              region.is_file() ? nullptr : chunks.registration_at(&region.memory[at])) {
-        const std::span<std::byte> chunk = chunks.around(&region.memory[at]);
-        target = chunk.subspan(&region.memory[at] - chunk.data());
-        target = target.first(std::min(target.size(), whole.end() - at));
-        key = mr->lkey;
+      if (const ibv_mr* registration = lease(region, {at, whole.end() - at}, target)) {
+        key = registration->lkey;
       } else {
         if (staging_used_ == kStagingSize) VERBENA_TRY(finish(reader));
         target = stage(region, {at, whole.end() - at});
@@ -56,6 +48,21 @@ class DirectLane final : public Lane {
       at += target.size();
     }
     return {};
+  }
+
+  // Registers the front of `wanted` until the next `finish`, and makes that the target.
+  const ibv_mr* lease(const memory::Region& region, memory::ByteRange wanted,
+                      std::span<std::byte>& target) {
+    if (region.is_file()) return nullptr;
+    const std::span<std::byte> chunk = chunks_.around(region.memory, wanted.offset);
+    target = chunk.subspan(&region.memory[wanted.offset] - chunk.data());
+    target = target.first(std::min(target.size(), wanted.size));
+    if (leases_.empty() || leases_.back()->addr != chunk.data()) {
+      rdma::Chunks::Lease lease = chunks_.lease(chunk, target.size());
+      if (!lease) return nullptr;
+      leases_.push_back(std::move(lease));
+    }
+    return leases_.back().get();
   }
 
   // Finds space for the front of `wanted`.
@@ -71,35 +78,69 @@ class DirectLane final : public Lane {
     VERBENA_TRY(reader.finish());
     for (const Staged& it : staged_) VERBENA_TRY(it.region->write(it.offset, it.bytes));
     staged_.clear();
+    leases_.clear();
     staging_used_ = 0;
     return {};
   }
 
   const std::span<const memory::Region> regions_;
-  std::deque<rdma::Chunks>& chunks_;
+  rdma::Chunks& chunks_;
   const rdma::Buffer staging_;
   std::vector<Staged> staged_;
   std::size_t staging_used_ = 0;
+  std::vector<rdma::Chunks::Lease> leases_;
+};
+
+// Encrypted pages are opened into the region. What fails to open is not acknowledged, and so is
+// either sent again or never used.
+class OpeningLane final : public Lane {
+ public:
+  OpeningLane(std::span<const memory::Region> regions, Opener opener)
+      : regions_(regions), opener_(std::move(opener)) {}
+
+  Result<> land(const Offer& offer, rdma::Reader& reader) override {
+    for (const Extent& extent : offer.extents) {
+      if (extent.kind == Extent::Kind::kZero) {
+        VERBENA_TRY(regions_[extent.region].clear(extent.pages));
+      }
+    }
+    return opener_.fetch(offer, reader, [this](const Extent& extent, std::span<std::byte> bytes) {
+      const memory::Region& region = regions_[extent.region];
+      if (!region.is_file()) return opener_.open(extent, bytes, region.bytes_of(extent.pages));
+      return opener_.open(extent, bytes, bytes).and_then([&] {
+        return region.write(region.grid.bytes_of(extent.pages).offset, bytes);
+      });
+    });
+  }
+
+ private:
+  const std::span<const memory::Region> regions_;
+  Opener opener_;
 };
 
 }  // namespace
 
 Inflow::Inflow(Session& session, const rdma::Waiter& waiter, Meter& meter, Holdings& holdings)
-    : session_(session), meter_(meter), holdings_(holdings), lanes_(session, waiter) {
-  for (const memory::Region& region : holdings.regions()) {
-    chunks_.emplace_back(*session.domain(), region.memory, rdma::Access::kLocal);
-  }
-}
+    : session_(session), meter_(meter), holdings_(holdings), lanes_(session, waiter) {}
 
 Result<> Inflow::start(bool pin_all, std::chrono::milliseconds timeout) {
-  const auto make_lane = [this]() -> Result<std::unique_ptr<Lane>> {
+  const rdma::Domain& domain = *session_.domain();
+  const std::span<const memory::Region> regions = holdings_.regions();
+  if (const std::optional<Key>& key = session_.page_key()) {
+    return lanes_.start(timeout, [&]() -> Result<std::unique_ptr<Lane>> {
+      return std::make_unique<OpeningLane>(regions,
+                                           VERBENA_TRY(Opener::create(domain, *key, regions)));
+    });
+  }
+  rdma::Chunks& chunks = chunks_.emplace(domain, rdma::Access::kLocal);
+  const auto make_lane = [&]() -> Result<std::unique_ptr<Lane>> {
     return std::make_unique<DirectLane>(
-        holdings_.regions(), chunks_,
-        VERBENA_TRY(rdma::Buffer::create(*session_.domain(), kStagingSize, rdma::Access::kLocal)));
+        regions, chunks,
+        VERBENA_TRY(rdma::Buffer::create(domain, Lane::kStagingSize, rdma::Access::kLocal)));
   };
   VERBENA_TRY(lanes_.start(timeout, make_lane));
   if (!pin_all) return {};
-  for (rdma::Chunks& chunks : chunks_) VERBENA_TRY(chunks.register_all());
+  for (const memory::Region& region : regions) VERBENA_TRY(chunks.register_all(region.memory));
   return {};
 }
 
@@ -117,7 +158,7 @@ Result<> Inflow::take(const Offer& offer) {
   Offer work{.number = offer.number};
   std::vector<Extent> being_cleared;
   for (const Extent& extent : offer.extents) {
-    VERBENA_TRY(check_within(holdings_.regions(), extent.region, extent.pages));
+    VERBENA_TRY(check_offered(holdings_.regions(), extent, session_.page_key().has_value()));
     Holdings::Pages& pages = holdings_.pages(extent.region);
     pages.offered.add(extent.pages);
     if (extent.kind == Extent::Kind::kData) {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <map>
+#include <optional>
 
 #include "account/meter.hpp"
 #include "migration/holdings.hpp"
@@ -39,7 +39,7 @@ class Inflow {
   bool has_round_ = false;
   std::uint64_t next_offer_ = 0;
   std::map<std::uint64_t, InFlight> in_flight_;
-  std::deque<rdma::Chunks> chunks_;  // One for each region.
+  std::optional<rdma::Chunks> chunks_;  // Unless pages are encrypted.
   Lanes lanes_;
 };
 

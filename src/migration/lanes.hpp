@@ -18,6 +18,9 @@ namespace verbena::migration {
 // One thread's way of putting an offer's pages in place.
 class Lane {
  public:
+  // Small enough to stay in the cache between the READ and the copy out.
+  static constexpr std::size_t kStagingSize = 512 << 10;
+
   virtual ~Lane() = default;
   virtual Result<> land(const Offer& offer, rdma::Reader& reader) = 0;
 };

@@ -101,14 +101,14 @@ Result<Message> decode(std::span<const std::byte> bytes) {
 }
 
 std::vector<std::byte> encode(const Greeting& greeting) { return encode_private_data(greeting); }
-std::vector<std::byte> encode(Answer answer) { return encode_private_data(answer); }
+std::vector<std::byte> encode(const Reply& reply) { return encode_private_data(reply); }
 
 Result<Greeting> decode_greeting(std::span<const std::byte> bytes) {
   return decode_private_data<Greeting>(bytes);
 }
 
-Result<Answer> decode_answer(std::span<const std::byte> bytes) {
-  return decode_private_data<Answer>(bytes);
+Result<Reply> decode_reply(std::span<const std::byte> bytes) {
+  return decode_private_data<Reply>(bytes);
 }
 
 tl::unexpected<Error> violation(std::string_view what) {

@@ -3,6 +3,7 @@
 // The wire protocol; docs/protocol.md describes it. Any change to it takes a new version.
 //
 //   source                                    destination
+//     (with a key: a TLS handshake, after which every frame is sealed)
 //     Hello, Regions...              ->
 //                                    <-       Welcome
 //     (connects the return path and the lanes)
@@ -43,6 +44,7 @@
 #include <vector>
 
 #include "account/limits.hpp"
+#include "crypto/derive.hpp"
 #include "memory/pages.hpp"
 #include "verbena/report.hpp"
 
@@ -60,6 +62,8 @@ constexpr std::size_t kMaxRequests = 16;
 // Postcopy streams a region in stretches of this size. They are whole huge pages, so that two lanes
 // seldom work on the same one.
 constexpr std::uint64_t kStretch = 4 << 20;
+// Pages are sealed in extents of at most this size, or of one page.
+constexpr std::uint64_t kMaxSealed = 64 << 10;
 // These keep each message within a frame.
 constexpr std::size_t kMaxRegionsPerMessage = 32;
 constexpr std::size_t kMaxExtents = 128;
@@ -83,10 +87,14 @@ struct Greeting {
   MigrationId migration{};
   // For kQuestion, the attempt; else the link, which is 0 at first and grows with each kResume.
   std::uint32_t number = 0;
-  VERBENA_FIELDS(purpose, migration[0], migration[1], number)
+  bool has_key = false;
+  bool encrypts_pages = false;
+  std::uint32_t serial = 0;  // Grows with each connection, so that none can be replayed.
+  crypto::Tag proof{};       // Over all of the above.
+  VERBENA_FIELDS(purpose, migration, number, has_key, encrypts_pages, serial, proof)
 };
 
-// The private data of an acceptance or a rejection. A question is answered by rejecting it.
+// A question is answered by rejecting it.
 enum class Answer : std::uint8_t {
   kAccepted = 1,
   kOtherVersion,
@@ -95,7 +103,18 @@ enum class Answer : std::uint8_t {
   kCommitted,  // The workload runs at the destination, which still lacks pages.
   kNotCommitted,
   kCompleted,
+  kNeedsKey,
+  kHasNoKey,
+  kWrongKey,
+  kOtherEncryption,
   kEnd
+};
+
+// The private data of an acceptance or a rejection.
+struct Reply {
+  Answer answer = Answer::kAccepted;
+  crypto::Tag proof{};  // Over the greeting and the answer.
+  VERBENA_FIELDS(answer, proof)
 };
 
 struct Hello {
@@ -136,6 +155,13 @@ struct Round {
   VERBENA_FIELDS(is_paused, size, dirty_rate)
 };
 
+struct Seal {
+  std::uint64_t nonce = 0;
+  std::uint32_t round = 0;
+  crypto::Tag tag{};
+  VERBENA_FIELDS(nonce, round, tag)
+};
+
 struct Extent {
   enum class Kind : std::uint8_t { kData = 1, kZero, kEnd };
   Kind kind = Kind::kZero;
@@ -143,7 +169,8 @@ struct Extent {
   memory::PageRun pages;
   std::uint64_t address = 0;  // For kData: where its bytes can be read, until the acknowledgement.
   std::uint32_t key = 0;
-  VERBENA_FIELDS(kind, region, pages.first, pages.count, address, key)
+  std::optional<Seal> seal;  // If those bytes are encrypted.
+  VERBENA_FIELDS(kind, region, pages.first, pages.count, address, key, seal)
 };
 
 struct Offer {
@@ -259,10 +286,10 @@ std::vector<std::byte> encode(const Message& message);
 Result<Message> decode(std::span<const std::byte> bytes);
 
 std::vector<std::byte> encode(const Greeting& greeting);
-std::vector<std::byte> encode(Answer answer);
+std::vector<std::byte> encode(const Reply& reply);
 // Private data may be padded. Another version of Verbena gives ErrorCode::kUnsupported.
 Result<Greeting> decode_greeting(std::span<const std::byte> bytes);
-Result<Answer> decode_answer(std::span<const std::byte> bytes);
+Result<Reply> decode_reply(std::span<const std::byte> bytes);
 
 // The error for a peer that has sent `what`.
 tl::unexpected<Error> violation(std::string_view what);

@@ -11,8 +11,6 @@ namespace {
 
 using memory::PageRun;
 
-constexpr std::size_t kSlotSize = 512 << 10;
-constexpr std::size_t kSlots = 8;
 // Ends an offer in a long stretch of zeros, so that a cancel is seen and progress shown.
 constexpr std::uint64_t kMostExamined = 64 << 20;
 // Looking at the first bytes of each page is all cache misses, so they are overlapped.
@@ -20,8 +18,6 @@ constexpr std::uint64_t kPrefetchPages = 8;
 
 // Under a bandwidth limit, offers are small enough to leave this often.
 constexpr std::uint64_t kOffersPerSecond = 100;
-
-static_assert(kSlotSize >= kMaxPageSize);
 
 // An offer carries at least one page all the same.
 std::uint64_t largest_payload(std::uint64_t max_bandwidth) {
@@ -31,43 +27,41 @@ std::uint64_t largest_payload(std::uint64_t max_bandwidth) {
 
 }  // namespace
 
-OfferMaker::OfferMaker(const rdma::Domain& domain, std::span<const memory::Region> regions,
+OfferMaker::OfferMaker(Session& session, std::span<const memory::Region> regions,
                        std::uint64_t max_bandwidth)
-    : domain_(domain), regions_(regions), largest_payload_(largest_payload(max_bandwidth)) {
-  for (const memory::Region& region : regions) {
-    chunks_.emplace_back(domain, region.memory, rdma::Access::kRemoteRead);
-  }
-}
+    : session_(session),
+      pins_(session.domain()->device().pins),
+      regions_(regions),
+      largest_payload_(largest_payload(max_bandwidth)) {}
 
 Result<> OfferMaker::prepare(bool pin_all) {
-  // Later, the locked-memory limit may have no room left for it.
-  if (domain_.device().pins) VERBENA_TRY(create_staging());
+  const rdma::Domain& domain = *session_.domain();
+  const std::optional<Key>& key = session_.page_key();
+  // First, while the locked-memory limit has room. A whole huge page in one offer can stay huge.
+  staging_ = VERBENA_TRY(Staging::create(domain, key ? memory::kHugePage : Staging::kSmallSlot));
+  if (key) {
+    sealers_.emplace(*key, session_.waiter());
+    return {};
+  }
+  chunks_.emplace(domain, rdma::Access::kRemoteRead);
   pin_all_ = pin_all;
   if (!pin_all) return {};
-  for (std::size_t region = 0; region < regions_.size(); ++region) {
+  for (const memory::Region& region : regions_) {
     // Some kernels cannot pin write-protected pages at all; those are staged.
-    const Result<> pinned = chunks_[region].register_all();
+    const Result<> pinned = chunks_->register_all(region.memory);
     if (!pinned && pinned.error().code != ErrorCode::kUnsupported) return pinned;
   }
   return {};
 }
 
-Result<> OfferMaker::create_staging() {
-  staging_ =
-      VERBENA_TRY(rdma::Buffer::create(domain_, kSlots * kSlotSize, rdma::Access::kRemoteRead));
-  for (std::size_t slot = 0; slot < kSlots; ++slot) {
-    free_slots_.push_back(staging_->bytes().subspan(slot * kSlotSize, kSlotSize));
-  }
-  return {};
-}
-
 bool OfferMaker::has_room() const {
-  return in_flight_.size() < kMaxOffersInFlight && (!staging_ || !free_slots_.empty());
+  return in_flight_.size() < kMaxOffersInFlight && staging_->has_slot();
 }
 
 bool OfferMaker::is_full() const {
-  return offer_.extents.size() == kMaxExtents || payload_ >= largest_payload_ ||
-         examined_ >= kMostExamined || kSlotSize - slot_used_ < memory::page_size();
+  return draft_.offer.extents.size() == kMaxExtents || payload_ >= largest_payload_ ||
+         examined_ >= kMostExamined ||
+         (!draft_.slot.empty() && draft_.slot.size() - slot_used_ < memory::page_size());
 }
 
 Result<> OfferMaker::add(std::uint32_t region, PageRun& dirty, const memory::PageSet& data) {
@@ -89,96 +83,132 @@ Result<> OfferMaker::add(std::uint32_t region, PageRun& dirty, const memory::Pag
 Result<std::uint64_t> OfferMaker::add_data(std::uint32_t index, PageRun pages,
                                            const memory::PageSet& data) {
   const memory::Region& region = regions_[index];
-  const bool pins = domain_.device().pins;
   // An adapter goes on reading the old page after a discard, and not every tracker sees discards.
-  if (region.is_file() || (pins && !is_first_round_)) return add_staged(index, pages);
+  if (!chunks_ || region.is_file() || (pins_ && round_ != 0)) return add_staged(index, pages);
 
-  const std::byte* start = region.bytes_of(pages).data();
   const PageRun chunk = chunk_around(index, pages.first);
   pages = pages.within(chunk);
-  const bool would_fill_holes = pins && !pin_all_ && !data.contains(chunk);
-  const ibv_mr* registration = would_fill_holes ? nullptr : chunks_[index].registration_at(start);
-  if (registration == nullptr) return add_staged(index, pages);
-  return add_readable(index, pages, region.bytes_of(pages), registration->rkey);
+  const std::span<std::byte> bytes = region.bytes_of(pages);
+  const bool would_fill_holes = pins_ && !pin_all_ && !data.contains(chunk);
+  const rdma::Chunks::Lease lease =
+      would_fill_holes ? nullptr : chunks_->lease(region.bytes_of(chunk), bytes.size());
+  if (!lease) return add_staged(index, pages);
+  if (draft_.leases.empty() || draft_.leases.back() != lease) draft_.leases.push_back(lease);
+  return add_readable(index, pages, bytes,
+                      {reinterpret_cast<std::uintptr_t>(bytes.data()), lease->rkey});
 }
 
 PageRun OfferMaker::chunk_around(std::uint32_t index, std::uint64_t page) const {
   const memory::Region& region = regions_[index];
-  const std::span<std::byte> bytes = chunks_[index].around(region.bytes_of({page, 1}).data());
+  const std::span<std::byte> bytes =
+      chunks_->around(region.memory, region.grid.bytes_of({page, 1}).offset);
   return region.grid.pages_touching(
       {static_cast<std::uint64_t>(bytes.data() - region.memory.data()), bytes.size()});
 }
 
 std::optional<Extent> OfferMaker::key_for(std::uint32_t region, PageRun chunk) {
-  const std::byte* start = regions_[region].bytes_of(chunk).data();
-  const ibv_mr* registration = chunks_[region].registration_at(start);
+  const std::span<std::byte> bytes = regions_[region].bytes_of(chunk);
+  const ibv_mr* registration = chunks_->keep(bytes);
   if (registration == nullptr) return std::nullopt;
-  return Extent{Extent::Kind::kData, region, chunk, reinterpret_cast<std::uintptr_t>(start),
+  return Extent{Extent::Kind::kData, region, chunk, reinterpret_cast<std::uintptr_t>(bytes.data()),
                 registration->rkey};
 }
 
 Result<std::uint64_t> OfferMaker::add_staged(std::uint32_t index, PageRun pages) {
-  if (!staging_) VERBENA_TRY(create_staging());
-  if (slot_.empty()) {
-    slot_ = free_slots_.back();
-    free_slots_.pop_back();
-  }
+  if (draft_.slot.empty()) draft_.slot = staging_->take_slot();
   const memory::Region& region = regions_[index];
-  pages = pages.within({pages.first, (kSlotSize - slot_used_) / memory::page_size()});
+  pages = pages.within({pages.first, (draft_.slot.size() - slot_used_) / memory::page_size()});
   const memory::ByteRange range = region.grid.bytes_of(pages);
-  const std::span<std::byte> copy = slot_.subspan(slot_used_, range.size);
-  VERBENA_TRY(region.read(range.offset, copy));
+  const std::span<std::byte> space = draft_.slot.subspan(slot_used_, range.size);
   slot_used_ += range.size;
-  return add_readable(index, pages, copy, staging_->remote_key());
+  const rdma::RemoteAddress source{reinterpret_cast<std::uintptr_t>(space.data()),
+                                   staging_->remote_key()};
+  if (sealers_ && !region.is_file()) {
+    return add_readable(index, pages, region.bytes_of(pages), source);
+  }
+  const std::span<std::byte> copy = sealers_ ? staging_->shadow_of(space) : space;
+  VERBENA_TRY(region.read(range.offset, copy));
+  return add_readable(index, pages, copy, source);
 }
 
 std::uint64_t OfferMaker::add_readable(std::uint32_t index, PageRun pages,
-                                       std::span<const std::byte> bytes, std::uint32_t key) {
+                                       std::span<const std::byte> bytes,
+                                       rdma::RemoteAddress source) {
   const memory::PageGrid& grid = regions_[index].grid;
   const std::size_t ahead = kPrefetchPages * grid.page_size;
   std::uint64_t page = pages.first;
-  for (; page < pages.end() && offer_.extents.size() < kMaxExtents; ++page) {
+  for (; page < pages.end() && draft_.offer.extents.size() < kMaxExtents; ++page) {
     if (ahead < bytes.size()) __builtin_prefetch(&bytes[ahead]);
     const std::span<const std::byte> content = bytes.first(grid.bytes_of({page, 1}).size);
-    Extent extent{.kind = Extent::Kind::kZero, .region = index, .pages = {page, 1}};
-    if (!memory::is_zero(content)) {
-      extent.kind = Extent::Kind::kData;
-      extent.address = reinterpret_cast<std::uintptr_t>(content.data());
-      extent.key = key;
+    if (memory::is_zero(content)) {
+      append({Extent::Kind::kZero, index, {page, 1}});
+    } else {
+      append({Extent::Kind::kData, index, {page, 1}, source.address, source.key}, content);
       payload_ += content.size();
     }
-    append(extent);
     examined_ += content.size();
+    source.address += content.size();
     bytes = bytes.subspan(content.size());
   }
   return page - pages.first;
 }
 
-void OfferMaker::append(const Extent& extent) {
-  if (!offer_.extents.empty()) {
-    Extent& last = offer_.extents.back();
-    const bool follows = last.kind == extent.kind && last.region == extent.region &&
-                         last.key == extent.key && last.pages.end() == extent.pages.first;
-    if (follows &&
-        (last.kind == Extent::Kind::kZero ||
-         last.address + regions_[last.region].grid.bytes_of(last.pages).size == extent.address)) {
+void OfferMaker::append(Extent extent, std::span<const std::byte> bytes) {
+  const bool is_sealed = sealers_ && extent.kind == Extent::Kind::kData;
+  if (!is_empty()) {
+    Extent& last = draft_.offer.extents.back();
+    bool joins = last.kind == extent.kind && last.region == extent.region &&
+                 last.key == extent.key && last.pages.end() == extent.pages.first;
+    if (joins && extent.kind == Extent::Kind::kData) {
+      const std::uint64_t size = regions_[last.region].grid.bytes_of(last.pages).size;
+      joins = last.address + size == extent.address &&
+              (!is_sealed || size + bytes.size() <= kMaxSealed);
+    }
+    if (joins) {
       last.pages.count += extent.pages.count;
+      if (is_sealed) plain_.back() = {plain_.back().data(), plain_.back().size() + bytes.size()};
       return;
     }
   }
-  offer_.extents.push_back(extent);
+  if (is_sealed) {
+    extent.seal = Seal{session_.take_nonce(), round_};
+    plain_.push_back(bytes);
+  }
+  draft_.offer.extents.push_back(extent);
 }
 
-Offer OfferMaker::take() {
-  in_flight_[offer_.number] = {offer_, std::exchange(slot_, {})};
+Sealers::Job OfferMaker::end_offer() {
+  const std::uint64_t number = draft_.offer.number;
   payload_ = examined_ = slot_used_ = 0;
-  return std::exchange(offer_, {.number = offer_.number + 1});
+  in_flight_[number] = std::exchange(draft_, {.offer = {.number = number + 1}});
+  return {in_flight_[number].offer, std::exchange(plain_, {})};
+}
+
+void OfferMaker::queue() {
+  queued_.push_back(draft_.offer.number);
+  Sealers::Job job = end_offer();
+  if (sealers_) sealers_->submit(std::move(job));
+}
+
+Result<std::optional<Offer>> OfferMaker::take_ready() {
+  if (queued_.empty()) return std::nullopt;
+  std::optional<Offer> offer =
+      sealers_ ? VERBENA_TRY(sealers_->take_sealed()) : in_flight_[queued_.front()].offer;
+  if (offer) queued_.pop_front();
+  return offer;
+}
+
+Result<Offer> OfferMaker::take_now() {
+  Sealers::Job job = end_offer();
+  return sealers_ ? sealers_->seal_now(std::move(job)) : std::move(job.offer);
 }
 
 Result<Tally> OfferMaker::acknowledge(std::uint64_t number) {
+  if (!in_flight_.contains(number) || std::ranges::count(queued_, number) != 0) {
+    return violation("an acknowledgement of no offer");
+  }
   const auto entry = in_flight_.extract(number);
-  if (entry.empty()) return violation("an acknowledgement of no offer");
-  if (!entry.mapped().slot.empty()) free_slots_.push_back(entry.mapped().slot);
+  if (!entry.mapped().slot.empty()) staging_->give_back(entry.mapped().slot);
   return tally_of(entry.mapped().offer, regions_);
 }
 
@@ -186,7 +216,7 @@ std::uint64_t OfferMaker::take_back(memory::Tracker& tracker) const {
   const auto make_dirty = [&tracker](const Offer& offer) {
     for (const Extent& extent : offer.extents) tracker.dirty(extent.region).add(extent.pages);
   };
-  make_dirty(offer_);
+  make_dirty(draft_.offer);
   std::uint64_t payload = 0;
   for (const auto& [number, sent] : in_flight_) {
     make_dirty(sent.offer);

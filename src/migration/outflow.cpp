@@ -15,7 +15,7 @@ Outflow::Outflow(Session& session, const rdma::Waiter& waiter, Meter& meter,
       waiter_(waiter),
       meter_(meter),
       tracker_(tracker),
-      offers_(*session.domain(), regions, max_bandwidth),
+      offers_(session, regions, max_bandwidth),
       pacer_(max_bandwidth) {}
 
 void Outflow::begin_round(const Round& round) {
@@ -41,14 +41,21 @@ Result<> Outflow::offer(std::uint32_t region, PageRun part) {
 Result<> Outflow::flush() {
   if (offers_.is_empty()) return {};
   VERBENA_TRY(sleep_until(pacer_.schedule(offers_.payload(), Clock::now())));
-  session_.send(offers_.take());
+  offers_.queue();
+  VERBENA_TRY(send_ready());
   // Offers that wait for credit go nowhere until the channel is polled.
   return wait_for([&] { return session_.backlog() == 0; });
 }
 
+Result<> Outflow::send_ready() {
+  while (const std::optional<Offer> offer = VERBENA_TRY(offers_.take_ready()))
+    session_.send(*offer);
+  return {};
+}
+
 Result<> Outflow::end_round() {
   VERBENA_TRY(flush());
-  offers_.end_first_round();
+  offers_.end_round();
   return wait_for([&] { return offers_.is_idle(); });
 }
 
@@ -59,6 +66,8 @@ Result<> Outflow::send(const Message& message) {
 }
 
 Result<> Outflow::send_state(std::span<const std::byte> state) {
+  // The message that ends the state must not pass an offer that is still being sealed.
+  VERBENA_TRY(wait_for([&] { return !offers_.has_queued(); }));
   while (!state.empty()) {
     const std::span<const std::byte> part = state.first(std::min(state.size(), kMaxStatePart));
     VERBENA_TRY(sleep_until(pacer_.schedule(part.size(), Clock::now())));
@@ -87,6 +96,7 @@ Result<std::optional<Message>> Outflow::step(Time until) {
   if (Clock::now() >= deadline_) return fail(ErrorCode::kNotConverging, "not converging");
   std::optional<Message> message =
       VERBENA_TRY(session_.receive(std::min({until, next_progress, deadline_})));
+  VERBENA_TRY(send_ready());
   const Ack* ack = message ? std::get_if<Ack>(&*message) : nullptr;
   if (ack == nullptr) return message;
   for (const std::uint64_t number : ack->offers) {

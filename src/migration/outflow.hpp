@@ -43,6 +43,7 @@ class Outflow {
   std::uint64_t take_back() { return offers_.take_back(tracker_); }
 
  private:
+  Result<> send_ready();
   Result<> wait_for(const std::function<bool()>& is_done, Time check_at = Time::max());
 
   Session& session_;

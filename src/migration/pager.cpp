@@ -11,11 +11,11 @@ namespace {
 using memory::PageRun;
 using rdma::MessageChannel;
 
-constexpr std::size_t kSlotBytes = 64 << 10;
-constexpr std::size_t kMaxKeys = 1 << 22;
+// Further keys are dropped, and their pages asked for.
+constexpr std::size_t kMaxKeys = 1 << 18;
 constexpr std::size_t kMaxFetches = 1 << 14;
 
-std::size_t slot_size() { return std::max(kSlotBytes, memory::page_size()); }
+std::size_t slot_size() { return std::max<std::size_t>(kMaxSealed, memory::page_size()); }
 
 }  // namespace
 
@@ -32,6 +32,7 @@ Result<std::unique_ptr<Pager>> Pager::start(Session& session, const rdma::Waiter
   std::unique_ptr<Pager> pager(
       new Pager(session.lend_return_path(), std::move(slots), regions, arrivals));
   pager->is_committed_ = is_committed;
+  if (const std::optional<Key>& key = session.page_key()) pager->cipher_.emplace(*key);
   pager->waiter_ = VERBENA_TRY(rdma::Waiter::create(pager->stop_.get_token()));
   arrivals.placer().listen([&waiter = *pager->waiter_] { waiter.wake(); });
   pager->thread_ = std::jthread([&self = *pager, &owner, timeout] {
@@ -127,18 +128,20 @@ void Pager::add_fetches(const Spot& spot, rdma::RemoteAddress source) {
   }
 }
 
-Result<> Pager::take(const Message& message) {
-  if (const auto* keys = std::get_if<Keys>(&message); keys != nullptr && keys_.size() < kMaxKeys) {
-    for (const Extent& extent : keys->extents) {
-      VERBENA_TRY(check_within(regions_, extent.region, extent.pages));
-      keys_[{extent.region, extent.pages.end() - 1}] = extent;
-    }
-    return {};
+Result<> Pager::take_keys(const Keys& keys) {
+  for (const Extent& extent : keys.extents) {
+    VERBENA_TRY(check_offered(regions_, extent, false));
+    if (keys_.size() < kMaxKeys) keys_[{extent.region, extent.pages.end() - 1}] = extent;
   }
+  return {};
+}
+
+Result<> Pager::take(const Message& message) {
+  if (const auto* keys = std::get_if<Keys>(&message); keys && !cipher_) return take_keys(*keys);
   const auto* offer = std::get_if<Offer>(&message);
   if (offer == nullptr) return violation("a message out of turn");
   for (const Extent& extent : offer->extents) {
-    VERBENA_TRY(check_within(regions_, extent.region, extent.pages));
+    VERBENA_TRY(check_offered(regions_, extent, cipher_.has_value()));
     const Spot spot{extent.region, extent.pages};
     if (spot.pages.count > regions_[spot.area].granule_pages() || unstarted_.size() > kMaxFetches) {
       return violation("more pages than were asked for");
@@ -147,8 +150,10 @@ Result<> Pager::take(const Message& message) {
       VERBENA_TRY(arrivals_.place_zeros(spot, Arrivals::Turn::kForAFault));
     } else if (!arrivals_.placer().first_missing(spot).empty()) {
       add_fetches(spot, {extent.address, extent.key});
+      unstarted_.back().seal = extent.seal;  // What is sealed fits one slot.
     }
   }
+  if (unstarted_.size() > kMaxFetches) return violation("more offers than were asked for");
   unstarted_.push_back({.offer = offer->number});
   return {};
 }
@@ -176,7 +181,12 @@ Result<bool> Pager::finish_reads() {
       continue;
     }
     if (reads_placed_ == channel_.reads_done()) break;
-    VERBENA_TRY(arrivals_.place(spot, slot(reads_placed_++, spot), Arrivals::Turn::kForAFault));
+    const std::span<std::byte> bytes = slot(reads_placed_++, spot);
+    if (cipher_) {
+      const Extent extent{.region = spot.area, .pages = spot.pages, .seal = started_.front().seal};
+      VERBENA_TRY(cipher_->open(extent, bytes, bytes));
+    }
+    VERBENA_TRY(arrivals_.place(spot, bytes, Arrivals::Turn::kForAFault));
     // Only now, so that the waiting thread is not kept for it.
     if (hinted_.emplace(spot.area, spot.pages.first * memory::page_size() / kStretch).second) {
       channel_.send(encode(Hint{{spot.area, spot.pages}}));

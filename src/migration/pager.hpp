@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "migration/arrivals.hpp"
+#include "migration/page_cipher.hpp"
 #include "migration/session.hpp"
 
 namespace verbena::migration {
@@ -36,6 +37,7 @@ class Pager {
     Spot spot;
     rdma::RemoteAddress source;
     std::uint64_t offer = 0;
+    std::optional<Seal> seal;
   };
 
   Pager(rdma::MessageChannel& channel, rdma::Buffer slots, std::span<const memory::Region> regions,
@@ -45,6 +47,7 @@ class Pager {
   void seek(const Spot& spot);
   void add_fetches(const Spot& spot, rdma::RemoteAddress source);
   Result<> take(const Message& message);
+  Result<> take_keys(const Keys& keys);
   void start_reads();
   Result<bool> finish_reads();
   [[nodiscard]] std::span<std::byte> slot(std::uint64_t read, const Spot& spot) const;
@@ -55,6 +58,7 @@ class Pager {
   Arrivals& arrivals_;
 
   // The thread's own.
+  std::optional<PageCipher> cipher_;                                // If pages are encrypted.
   std::map<std::pair<std::uint32_t, std::uint64_t>, Extent> keys_;  // By region and last page.
   std::set<std::pair<std::uint32_t, std::uint64_t>> hinted_;
   std::vector<Spot> sought_;

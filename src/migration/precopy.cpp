@@ -74,8 +74,12 @@ Result<> Precopy::offer_rest(Outflow& outflow) {
   if (!tracker_.expects_writes()) return {};
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
     const memory::PageGrid& grid = regions_[region].grid;
-    for (PageRun part{0, kScanPart / grid.page_size}; part.first < grid.all().end();
-         part.first = part.end()) {
+    for (PageRun part; part.end() < grid.all().end();) {
+      // Holes are quick to scan, so they do not count.
+      const std::uint64_t data =
+          tracker_.data(region).first_member(PageRun::between(part.end(), grid.all().end()));
+      const std::uint64_t unit = kScanPart / grid.page_size;
+      part = PageRun::between(part.end(), PageRun{data, 1}.widened(unit).end());
       if (part.first != 0) VERBENA_TRY(outflow.flush());
       VERBENA_TRY(tracker_.collect_last(region, part.within(grid.all())));
       VERBENA_TRY(outflow.offer(region, part.within(grid.all())));

@@ -115,6 +115,7 @@ class Arrival {
 
     abort_reason_ = Abort::Reason::kRefused;
     if (!destination_.place) return fail(ErrorCode::kRefused, "it takes only a QEMU's migration");
+    VERBENA_TRY(check_size(sender.total_size, destination_.max_size));
     std::vector<RegionInfo> wanted;
     wanted.reserve(sender.regions.size());
     for (const RegionEntry& entry : sender.regions) wanted.push_back({entry.name, entry.size});
@@ -122,6 +123,9 @@ class Arrival {
     holdings_.emplace(VERBENA_TRY(destination_regions(places, sender.regions, hello_.page_size)),
                       places);
     welcome_ = {Lanes::suitable_count(), options_.pin_all || hello_.pin_all};
+    if (welcome_.pin_all && hello_.postcopy != Hello::Postcopy::kAtOnce) {
+      VERBENA_TRY(check_pin_all(link_->session(), holdings_->regions()));
+    }
     if (hello_.postcopy != Hello::Postcopy::kNever) {
       const Result<> able = check_postcopy_destination(holdings_->regions(), sender.regions,
                                                        destination_, options_.mode);

@@ -6,6 +6,7 @@
 
 namespace verbena::migration {
 
+using Channel = Credentials::Channel;
 using Purpose = Greeting::Purpose;
 
 Reception::Reception(Door& door, const rdma::Waiter& waiter, Meter& meter, Caller& sender)
@@ -13,8 +14,19 @@ Reception::Reception(Door& door, const rdma::Waiter& waiter, Meter& meter, Calle
       waiter_(waiter),
       meter_(meter),
       migration_(sender.migration),
-      handover_(door.open_record(migration_)) {
-  session_.emplace(door_.manager(), waiter_, std::move(sender.control), "sender", options_.timeout);
+      credentials_(sender.credentials),
+      handover_(door.open_record(migration_, credentials_)) {
+  meter_.report().security = credentials_.security();
+  open_session(std::move(sender.control));
+}
+
+void Reception::open_session(std::unique_ptr<rdma::MessageChannel> control) {
+  session_.emplace(door_.manager(), waiter_, std::move(control), "sender", options_.timeout,
+                   credentials_.page_key(link_number_));
+}
+
+Result<> Reception::accept(rdma::Connection& connection, const Greeting& greeting) const {
+  return connection.accept(encode(credentials_.reply_to(greeting, Answer::kAccepted)));
 }
 
 Result<> Reception::welcome(const Welcome& welcome) {
@@ -55,8 +67,10 @@ Result<> Reception::serve_door() {
 Result<> Reception::add_connection(Door::Addition addition) {
   rdma::Connection& connection = *addition.connection;
   if (addition.greeting.purpose == Purpose::kReturnPath && !session_->has_return_path()) {
-    session_->add_return_path(VERBENA_TRY(
-        rdma::MessageChannel::create(std::move(addition.connection), session_->domain())));
+    auto return_path = VERBENA_TRY(
+        rdma::MessageChannel::create(std::move(addition.connection), session_->domain()));
+    credentials_.protect(*return_path, Channel::kReturnPath, link_number_);
+    session_->add_return_path(std::move(return_path));
   } else if (addition.greeting.purpose == Purpose::kLane &&
              session_->lanes().size() < lanes_wanted_) {
     VERBENA_TRY(connection.create_queues(session_->domain(), rdma::Reader::kDepth, 1));
@@ -64,7 +78,7 @@ Result<> Reception::add_connection(Door::Addition addition) {
   } else {
     return {};
   }
-  const Result<> accepted = connection.accept(encode(Answer::kAccepted));
+  const Result<> accepted = accept(connection, addition.greeting);
   return accepted ? accepted : session_->lost(accepted.error().message);
 }
 
@@ -100,9 +114,10 @@ Result<> Reception::await_return(const Error& cause) {
     VERBENA_TRY(serve_door());
     if (returning_) {  // It may have given this try up already.
       auto control = rdma::MessageChannel::create(std::move(returning_->connection), nullptr);
-      returning_.reset();
-      if (!control || !(*control)->connection().accept(encode(Answer::kAccepted))) continue;
-      session_.emplace(door_.manager(), waiter_, std::move(*control), "sender", options_.timeout);
+      const Greeting greeting = std::exchange(returning_, std::nullopt)->greeting;
+      if (!control || !accept((*control)->connection(), greeting)) continue;
+      credentials_.protect(**control, Channel::kControl, link_number_);
+      open_session(std::move(*control));
       continue;
     }
     if (!waiter_.check_cancelled()) {

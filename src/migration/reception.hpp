@@ -37,6 +37,8 @@ class Reception {
   Result<> await_connections(std::size_t besides_control);
   Result<> serve_door();
   Result<> add_connection(Door::Addition addition);
+  Result<> accept(rdma::Connection& connection, const Greeting& greeting) const;
+  void open_session(std::unique_ptr<rdma::MessageChannel> control);
   Result<> await_return(const Error& cause);
   bool hold_on(const Error& cause);
   void close_session();
@@ -46,6 +48,7 @@ class Reception {
   Meter& meter_;
   const Options& options_ = door_.options();
   const MigrationId migration_;
+  const Credentials credentials_;
   DestinationHandover& handover_;
   Reconnection reconnection_{options_.timeout};
   std::uint32_t link_number_ = 0;

@@ -58,8 +58,9 @@ class Departure {
     precopy_.emplace(*tracker_, regions_, meter_, source_, options_);
     waiter_ = VERBENA_TRY(rdma::Waiter::create(options_.cancel));
     VERBENA_TRY(waiter_->check_cancelled());
-    dialer_.emplace(*waiter_, options_.timeout);
-    session_ = VERBENA_TRY(dialer_->open(address, options_.device));
+    dialer_.emplace(*waiter_, options_);
+    session_ = VERBENA_TRY(dialer_->open(address));
+    meter_.report().security = dialer_->security();
     meter_.connected(session_->control(), dialer_->opened());
     return {};
   }
@@ -109,6 +110,7 @@ class Departure {
   }
 
   Result<> hand_over(bool pin_all) {
+    if (pin_all) VERBENA_TRY(check_pin_all(*session_, regions_));
     outflow_.emplace(*session_, *waiter_, meter_, *tracker_, regions_, options_.max_bandwidth);
     if (mode_ != Mode::kPostcopy) VERBENA_TRY(tracker_->collect());
     if (!is_switching_) {
@@ -284,7 +286,7 @@ class Departure {
     const std::optional<std::string> address = meter_.report_outage(cause);
     if (!address) return false;
     if (!address->empty()) {
-      const Result<> turned = dialer_->turn_to(*address, options_.device);
+      const Result<> turned = dialer_->turn_to(*address);
       if (!turned) meter_.notice(turned.error().message);
     }
     reconnection_.handle_extension(Clock::now());

@@ -27,12 +27,13 @@ bool takes_return_path(const Message& message) {
 
 Session::Session(rdma::Manager& manager, const rdma::Waiter& waiter,
                  std::unique_ptr<rdma::MessageChannel> control, std::string_view peer_role,
-                 std::chrono::milliseconds timeout)
+                 std::chrono::milliseconds timeout, std::optional<Key> page_key)
     : manager_(manager),
       waiter_(waiter),
       peer_name_(fmt::format("the {} at {}", peer_role, control->connection().peer().text())),
       longest_silence_(std::min<Clock::duration>(kLongestSilence, Clock::duration(timeout) / 2)),
-      heartbeat_(std::min<Clock::duration>(kSlowestHeartbeat, Clock::duration(timeout) / 8)) {
+      heartbeat_(std::min<Clock::duration>(kSlowestHeartbeat, Clock::duration(timeout) / 8)),
+      page_key_(std::move(page_key)) {
   channels_.push_back(std::move(control));
   keeper_ = std::jthread([this](const std::stop_token& stop) { keep_alive(stop); });
 }

@@ -27,7 +27,12 @@ class Session {
   // `peer_role` is "sender" or "receiver". The manager and the waiter outlive the session.
   Session(rdma::Manager& manager, const rdma::Waiter& waiter,
           std::unique_ptr<rdma::MessageChannel> control, std::string_view peer_role,
-          std::chrono::milliseconds timeout);
+          std::chrono::milliseconds timeout, std::optional<Key> page_key = {});
+
+  // If pages are encrypted, this link's key for them; and a nonce that has not been used with it.
+  [[nodiscard]] const std::optional<Key>& page_key() const { return page_key_; }
+  [[nodiscard]] std::uint64_t take_nonce() { return next_nonce_++; }
+  [[nodiscard]] const rdma::Waiter& waiter() const { return waiter_; }
 
   void add_return_path(std::unique_ptr<rdma::MessageChannel> channel);
   void add_lane(std::unique_ptr<rdma::Connection> lane) { lanes_.push_back(std::move(lane)); }
@@ -88,6 +93,8 @@ class Session {
   const std::string peer_name_;
   const Clock::duration longest_silence_;
   const Clock::duration heartbeat_;
+  const std::optional<Key> page_key_;
+  std::uint64_t next_nonce_ = 0;
   bool has_peer_aborted_ = false;
   bool is_broken_ = false;
   std::vector<std::unique_ptr<rdma::Connection>> lanes_;

@@ -23,7 +23,7 @@ Supplier::Supplier(Session& session, Meter& meter, memory::Tracker& tracker,
       meter_(meter),
       tracker_(tracker),
       regions_(regions),
-      offers_(*session.domain(), regions, max_bandwidth),
+      offers_(session, regions, max_bandwidth),
       pacer_(max_bandwidth) {}
 
 // Left until it is needed, so that it does not lengthen the pause.
@@ -37,7 +37,8 @@ Result<> Supplier::start_streaming(bool pin_all) {
   VERBENA_TRY(prepare());
   is_streaming_ = true;
   // On a device that pins, a key costs locked memory, so a chunk gets one only after a request.
-  if (!pin_all && session_.domain()->device().pins) key_cursor_.region = UINT32_MAX;
+  const bool gives_keys = !session_.page_key() && (pin_all || !session_.domain()->device().pins);
+  if (!gives_keys) key_cursor_.region = UINT32_MAX;
   meter_.begin_postcopy(tracker_.dirty_pages() * memory::page_size());
   return {};
 }
@@ -48,7 +49,7 @@ Result<std::optional<Message>> Supplier::serve(Time until) {
   if (is_streaming_) {
     VERBENA_TRY(give_keys());
     has_more = VERBENA_TRY(offer_next()) || key_cursor_.region < regions_.size();
-    until = std::min({until, meter_.show_progress(), paced_ ? paced_until_ : Time::max()});
+    until = std::min({until, meter_.show_progress(), paced_until_.value_or(Time::max())});
   }
   std::optional<Message> message = VERBENA_TRY(session_.receive(has_more ? Time() : until));
   if (message && VERBENA_TRY(take(*message))) message.reset();
@@ -87,9 +88,9 @@ Result<> Supplier::answer_requests() {
     if (!offers_.has_room()) break;
     Place& place = requests_.front();
     VERBENA_TRY(offers_.add(place.region, place.pages, tracker_.data(place.region)));
-    session_.send_on_return_path(offers_.take());
+    session_.send_on_return_path(VERBENA_TRY(offers_.take_now()));
     if (!place.pages.empty()) continue;
-    if (is_streaming_) {
+    if (is_streaming_ && !session_.page_key()) {
       const PageRun chunk = offers_.chunk_around(place.region, place.pages.first - 1);
       if (const auto key = key_for(place.region, chunk)) session_.send_on_return_path(Keys{{*key}});
     }
@@ -103,13 +104,15 @@ Result<> Supplier::give_keys() {
   for (std::size_t count = 0; count < kKeysAtOnce && key_cursor_.region < regions_.size();
        ++count) {
     const std::uint32_t region = key_cursor_.region;
-    const PageRun owed = tracker_.dirty(region).first_run(
-        PageRun::between(key_cursor_.pages.first, regions_[region].grid.all().end()));
-    if (owed.empty()) {
+    const std::uint64_t end = regions_[region].grid.all().end();
+    const std::uint64_t data =
+        tracker_.data(region).first_member(PageRun::between(key_cursor_.pages.first, end));
+    const std::uint64_t owed = tracker_.dirty(region).first_member(PageRun::between(data, end));
+    if (owed >= end) {
       key_cursor_ = {region + 1};
       continue;
     }
-    const PageRun chunk = offers_.chunk_around(region, owed.first);
+    const PageRun chunk = offers_.chunk_around(region, owed);
     key_cursor_.pages.first = chunk.end();
     if (const auto extent = key_for(region, chunk)) keys.extents.push_back(*extent);
   }
@@ -134,19 +137,25 @@ std::optional<Extent> Supplier::key_for(std::uint32_t index, PageRun chunk) {
   return zeros < kSamples / 4 ? offers_.key_for(index, chunk) : std::nullopt;
 }
 
+Result<> Supplier::send_ready() {
+  if (paced_until_ && Clock::now() < *paced_until_) return {};
+  paced_until_.reset();
+  while (const std::optional<Offer> offer = VERBENA_TRY(offers_.take_ready()))
+    session_.send(*offer);
+  return {};
+}
+
 // True if there may be more to do at once.
 Result<bool> Supplier::offer_next() {
-  if (!paced_) {
-    if (offers_.in_flight() >= kStreamWindow || !offers_.has_room()) return false;
-    const std::optional<Place> stretch = next_stretch();
-    if (!stretch) return false;
-    VERBENA_TRY(fill_offer(*stretch));
-    paced_until_ = pacer_.schedule(offers_.payload(), Clock::now());
-    paced_ = offers_.take();
-  }
-  if (Clock::now() < paced_until_) return false;
-  session_.send(*std::exchange(paced_, std::nullopt));
-  return true;
+  VERBENA_TRY(send_ready());
+  if (paced_until_ || offers_.in_flight() >= kStreamWindow || !offers_.has_room()) return false;
+  const std::optional<Place> stretch = next_stretch();
+  if (!stretch) return false;
+  VERBENA_TRY(fill_offer(*stretch));
+  paced_until_ = pacer_.schedule(offers_.payload(), Clock::now());
+  offers_.queue();
+  VERBENA_TRY(send_ready());
+  return !paced_until_;
 }
 
 // A stretch with data gets an offer of its own, so that no huge page is divided between two.
@@ -181,13 +190,10 @@ std::optional<Place> Supplier::next_stretch() {
   }
   for (std::size_t tried = 0; tried <= regions_.size() && !regions_.empty(); ++tried) {
     const std::uint32_t region = stream_cursor_.region;
-    const memory::PageSet& owed = tracker_.dirty(region);
     const std::uint64_t end = regions_[region].grid.all().end();
-    // A stretch at a time, since finding a run's end would walk all that is owed.
-    for (Place place = stream_cursor_; place.pages.first < end; place.pages = {place.pages.end()}) {
-      place = stretch_around(place);
-      if (!owed.first_run(place.pages).empty()) return stream_cursor_ = place;
-    }
+    const std::uint64_t owed =
+        tracker_.dirty(region).first_member(PageRun::between(stream_cursor_.pages.first, end));
+    if (owed < end) return stream_cursor_ = stretch_around({region, {owed, 1}});
     stream_cursor_ = {static_cast<std::uint32_t>((region + 1) % regions_.size())};
   }
   return std::nullopt;

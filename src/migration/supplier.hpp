@@ -31,6 +31,7 @@ class Supplier {
   Result<> answer_requests();
   Result<> give_keys();
   std::optional<Extent> key_for(std::uint32_t index, memory::PageRun chunk);
+  Result<> send_ready();
   Result<bool> offer_next();
   Result<> fill_offer(Place place);
   [[nodiscard]] Place stretch_around(const Place& place) const;
@@ -49,8 +50,7 @@ class Supplier {
   std::deque<Place> hints_;  // The latest last.
   Place key_cursor_;         // The first page of each is where to go on.
   Place stream_cursor_;
-  std::optional<Offer> paced_;
-  Time paced_until_;
+  std::optional<Time> paced_until_;  // While the latest offer waits for the bandwidth limit.
 };
 
 }  // namespace verbena::migration

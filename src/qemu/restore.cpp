@@ -56,6 +56,7 @@ class Restore {
 
   Result<> restore(int fd, std::string_view address) {
     const std::vector<SocketAddress> peers = VERBENA_TRY(rdma::resolve(address));
+    VERBENA_TRY(rdma::check_exposure(peers.front(), options_, Protocol::kQemu));
     waiter_ = VERBENA_TRY(rdma::Waiter::create(options_.cancel));
     // A QEMU that gets half a guest exits, so the file is checked before it is disturbed.
     guest_ = VERBENA_TRY(SavedGuest::index(fd, [&] { return waiter_->check_cancelled(); }));

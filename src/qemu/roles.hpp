@@ -7,7 +7,7 @@
 
 #include "rdma/manager.hpp"
 #include "rdma/waiter.hpp"
-#include "verbena/qemu.hpp"
+#include "verbena/destination.hpp"
 
 namespace verbena::qemu {
 
@@ -16,8 +16,8 @@ bool is_qemu(const rdma::Request& request);
 // Takes the migration that `request` begins; nothing if it never begins one. Other requests stay
 // with the manager until then, and afterwards are left to `turn_others_away`.
 std::optional<Report> save(rdma::Manager& manager, const rdma::Waiter& waiter,
-                           rdma::Request request, const QemuFile& file, const Options& options,
-                           const std::function<void()>& turn_others_away);
+                           rdma::Request request, const Destination& destination,
+                           const Options& options, const std::function<void()>& turn_others_away);
 
 Report restore(int fd, std::string_view address, const SendOptions& options);
 

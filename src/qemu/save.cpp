@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "account/guarded.hpp"
+#include "account/limits.hpp"
 #include "base/try.hpp"
 #include "qemu/file_writer.hpp"
 #include "qemu/parser.hpp"
@@ -17,11 +18,12 @@ constexpr std::chrono::seconds kFirstWord(5);
 
 class Save : public StreamReader {
  public:
-  Save(rdma::Manager& manager, const rdma::Waiter& waiter, const QemuFile& file,
+  Save(rdma::Manager& manager, const rdma::Waiter& waiter, const Destination& destination,
        const Options& options, std::function<void()> turn_others_away)
       : manager_(manager),
         waiter_(waiter),
-        file_(file),
+        file_(destination.qemu.value()),
+        max_size_(destination.max_size),
         options_(options),
         turn_others_away_(std::move(turn_others_away)) {}
 
@@ -187,6 +189,8 @@ class Save : public StreamReader {
   // Not checked sooner, since postcopy also opens a return path, and has the better message.
   Result<> on_blocks() override {
     if (lacks_return_path()) return fail(ErrorCode::kRefused, "it has made no return path");
+    VERBENA_TRY(check_size(outline_.total_size(), max_size_));
+    if (pin_all_) VERBENA_TRY(domain_->check_pin_all(outline_.total_size()));
     // With switchover-ack QEMU waits for this, and nothing in the stream says so.
     if (uses_return_path_) VERBENA_TRY(reply(Reply::kSwitchoverAck));
     for (const Block& block : outline_.blocks) {
@@ -239,6 +243,7 @@ class Save : public StreamReader {
   rdma::Manager& manager_;
   const rdma::Waiter& waiter_;
   const QemuFile& file_;
+  const std::uint64_t max_size_;
   const Options& options_;
   const std::function<void()> turn_others_away_;
   Meter meter_{options_};
@@ -265,9 +270,9 @@ bool is_qemu(const rdma::Request& request) {
 }
 
 std::optional<Report> save(rdma::Manager& manager, const rdma::Waiter& waiter,
-                           rdma::Request request, const QemuFile& file, const Options& options,
-                           const std::function<void()>& turn_others_away) {
-  return Save(manager, waiter, file, options, turn_others_away).run(std::move(request));
+                           rdma::Request request, const Destination& destination,
+                           const Options& options, const std::function<void()>& turn_others_away) {
+  return Save(manager, waiter, destination, options, turn_others_away).run(std::move(request));
 }
 
 }  // namespace verbena::qemu

@@ -1,4 +1,4 @@
 verbena_layer(rdma
   SOURCES address.cpp chunks.cpp connection.cpp domain.cpp library.cpp manager.cpp
     message_channel.cpp reader.cpp waiter.cpp
-  USES verbena_base verbena_headers fmt::fmt ${CMAKE_DL_LIBS})
+  USES verbena_crypto fmt::fmt ${CMAKE_DL_LIBS})

@@ -1,6 +1,7 @@
 #include "rdma/domain.hpp"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -41,6 +42,19 @@ Result<DeviceInfo> describe(const Library& library, const rdma_cm_id& id) {
       .pins = !library.is_soft};
 }
 
+std::uint64_t locked_memory_limit() {
+  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  return limit.rlim_cur;
+}
+
+std::string remedy_for_registering(int error) {
+  if (error != ENOMEM && error != EPERM) return "";
+  const std::uint64_t limit = locked_memory_limit();
+  return fmt::format("; raise the locked-memory limit (RLIMIT_MEMLOCK, ulimit -l){}",
+                     limit == RLIM_INFINITY ? "" : fmt::format(", which is {} KiB", limit >> 10));
+}
+
 }  // namespace
 
 Result<std::shared_ptr<Domain>> Domain::open(const Library& library, const rdma_cm_id& id) {
@@ -64,8 +78,26 @@ Result<Owned<ibv_mr>> Domain::register_memory(std::span<std::byte> memory, Acces
   const int error = errno;
   return fail(error == EFAULT ? ErrorCode::kUnsupported : ErrorCode::kSystem,
               fmt::format("cannot register {} bytes with {}: {}{}", memory.size(), device_.name,
-                          error_text(error),
-                          error == ENOMEM ? "; raise the locked-memory limit (ulimit -l)" : ""));
+                          error_text(error), remedy_for_registering(error)));
+}
+
+// Privilege lifts the limit, and some devices pin nothing. The trial only reads fresh pages, so it
+// allocates none.
+std::optional<std::uint64_t> Domain::enforced_limit_below(std::uint64_t wanted) const {
+  const std::uint64_t limit = locked_memory_limit();
+  if (limit >= wanted) return std::nullopt;
+  const Result<Pages> trial = Pages::create(limit + getpagesize());
+  if (!trial || register_memory(trial->bytes(), Access::kRemoteRead)) return std::nullopt;
+  return limit;
+}
+
+Result<> Domain::check_pin_all(std::uint64_t size) const {
+  const std::optional<std::uint64_t> limit = enforced_limit_below(size);
+  if (!limit) return {};
+  return fail(ErrorCode::kSystem,
+              fmt::format("cannot pin all {} KiB: the locked-memory limit (RLIMIT_MEMLOCK, ulimit "
+                          "-l) is {} KiB; raise it, or leave out --pin-all",
+                          (size + 1023) >> 10, *limit >> 10));
 }
 
 Result<Pages> Pages::create(std::size_t size, std::size_t huge_page) {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -44,6 +45,11 @@ class Domain {
   // ErrorCode::kUnsupported means that the device cannot take these pages as they are mapped.
   [[nodiscard]] Result<Owned<ibv_mr>> register_memory(std::span<std::byte> memory,
                                                       Access access) const;
+  // The process's locked-memory limit, if it is below `wanted` bytes and a trial shows that the
+  // device enforces it.
+  [[nodiscard]] std::optional<std::uint64_t> enforced_limit_below(std::uint64_t wanted) const;
+  // Fails, naming that limit, if it rules out registering so many bytes at once.
+  [[nodiscard]] Result<> check_pin_all(std::uint64_t size) const;
 
  private:
   const Library& library_;

@@ -33,6 +33,12 @@ MessageChannel::MessageChannel(std::unique_ptr<Connection> connection, Buffer fr
       frames_(std::move(frames)),
       connection_(std::move(connection)) {}
 
+void MessageChannel::encrypt(const Key& outgoing, const Key& incoming) {
+  sealer_.emplace(outgoing);
+  opener_.emplace(incoming);
+  expects_encryption_ = false;
+}
+
 void MessageChannel::send(Bytes message) {
   if (!health_ || is_closing_) return;
   outbox_.push_back(std::move(message));
@@ -114,8 +120,15 @@ Result<> MessageChannel::post_frame(std::span<const std::byte> message) {
   const Be16 returned = std::exchange(owed_, 0);
   std::memcpy(space.data(), &returned, sizeof returned);
   std::ranges::copy(message, space.begin() + sizeof returned);
+  std::size_t size = sizeof returned + message.size();
+  if (sealer_) {
+    const crypto::Tag tag =
+        VERBENA_TRY(sealer_->seal(posted_, {}, space.first(size), space.first(size)));
+    std::ranges::copy(tag, space.subspan(size).begin());
+    size += tag.size();
+  }
   ibv_sge bytes{.addr = reinterpret_cast<std::uintptr_t>(space.data()),
-                .length = static_cast<std::uint32_t>(sizeof returned + message.size()),
+                .length = static_cast<std::uint32_t>(size),
                 .lkey = frames_.local_key()};
   ibv_send_wr request{
       .sg_list = &bytes, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
@@ -127,13 +140,24 @@ Result<> MessageChannel::post_frame(std::span<const std::byte> message) {
   return {};
 }
 
+Result<std::span<std::byte>> MessageChannel::open_frame(std::span<std::byte> bytes) {
+  if (!opener_) return bytes;
+  crypto::Tag tag;
+  std::ranges::copy(bytes.last(tag.size()), tag.begin());
+  bytes = bytes.first(bytes.size() - tag.size());
+  VERBENA_TRY(opener_->open(taken_, {}, bytes, tag, bytes));
+  return bytes;
+}
+
 Result<> MessageChannel::take_frame(const ibv_wc& completion) {
   VERBENA_TRY(connection_->check(completion));
-  const auto bytes = frame(Queue::kReceive, completion.wr_id).first(completion.byte_len);
   Be16 returned;
-  if (completion.opcode != IBV_WC_RECV || bytes.size() < sizeof returned) {
+  if (completion.opcode != IBV_WC_RECV ||
+      completion.byte_len < sizeof returned + (opener_ ? sizeof(crypto::Tag) : 0)) {
     return fail(ErrorCode::kPeerFailed, "a malformed frame arrived");
   }
+  const std::span<std::byte> bytes =
+      VERBENA_TRY(open_frame(frame(Queue::kReceive, completion.wr_id).first(completion.byte_len)));
   std::memcpy(&returned, bytes.data(), sizeof returned);
   if (returned.value() > kWindow - credits_) {
     return fail(ErrorCode::kPeerFailed, "a frame returned credits that were never spent");
@@ -142,7 +166,8 @@ Result<> MessageChannel::take_frame(const ibv_wc& completion) {
   if (bytes.size() > sizeof returned) {
     inbox_.emplace_back(bytes.begin() + sizeof returned, bytes.end());
   }
-  bytes_carried_ += bytes.size();
+  ++taken_;
+  bytes_carried_ += completion.byte_len;
   last_heard_ = Clock::now();
   ++owed_;
   return post_receive(completion.wr_id);
@@ -151,8 +176,13 @@ Result<> MessageChannel::take_frame(const ibv_wc& completion) {
 Result<> MessageChannel::take_arrivals() {
   if (inbox_.size() >= kInboxLimit) return {};
   std::array<ibv_wc, kWindow> space;
-  const std::span<ibv_wc> arrivals = VERBENA_TRY(connection_->poll(Queue::kReceive, space));
+  const std::size_t most = expects_encryption_ ? 1 : space.size();
+  const std::span<ibv_wc> arrivals =
+      VERBENA_TRY(connection_->poll(Queue::kReceive, std::span(space).first(most)));
   for (const ibv_wc& arrival : arrivals) VERBENA_TRY(take_frame(arrival));
+  if (expects_encryption_ && !arrivals.empty() && inbox_.empty()) {
+    return fail(ErrorCode::kPeerFailed, "an empty frame arrived in the handshake");
+  }
   return {};
 }
 

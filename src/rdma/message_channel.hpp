@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/big_endian.hpp"
+#include "crypto/cipher.hpp"
 #include "rdma/connection.hpp"
 #include "rdma/reader.hpp"
 
@@ -20,7 +21,7 @@ class MessageChannel {
  public:
   using Bytes = std::vector<std::byte>;
   static constexpr std::size_t kFrameSize = 16 << 10;
-  static constexpr std::size_t kMaxMessage = kFrameSize - sizeof(Be16);
+  static constexpr std::size_t kMaxMessage = kFrameSize - sizeof(Be16) - sizeof(crypto::Tag);
   static constexpr std::uint16_t kWindow = 16;
   static constexpr std::uint16_t kMaxReads = 16;
 
@@ -30,6 +31,12 @@ class MessageChannel {
   MessageChannel(std::unique_ptr<Connection> connection, Buffer frames);
 
   [[nodiscard]] Connection& connection() const { return *connection_; }
+
+  // For a handshake: until `encrypt`, a poll takes in one message at most, since the next may be
+  // the first that is sealed.
+  void expect_encryption() { expects_encryption_ = true; }
+  // Seals every later frame, with its number as the nonce. No other channel may use these keys.
+  void encrypt(const Key& outgoing, const Key& incoming);
 
   // Sends a message of 1 to `kMaxMessage` bytes, or queues it until there is credit.
   void send(Bytes message);
@@ -62,6 +69,7 @@ class MessageChannel {
   [[nodiscard]] bool can_post(std::uint16_t credits_needed) const;
   Result<> post_receive(std::uint64_t slot);
   Result<> post_frame(std::span<const std::byte> message);
+  Result<std::span<std::byte>> open_frame(std::span<std::byte> bytes);
   Result<> take_frame(const ibv_wc& completion);
   Result<> take_arrivals();
   Result<> flush();
@@ -70,6 +78,10 @@ class MessageChannel {
   Buffer frames_;                   // `kWindow` frames for sending, then as many for receiving.
   std::unique_ptr<Connection> connection_;
   Result<> health_;
+  bool expects_encryption_ = false;
+  std::optional<crypto::Cipher> sealer_;
+  std::optional<crypto::Cipher> opener_;
+  std::uint64_t taken_ = 0;
   std::deque<Bytes> inbox_;
   std::deque<Bytes> outbox_;
   std::uint16_t credits_ = kWindow;  // Receives that the peer is known to have waiting.

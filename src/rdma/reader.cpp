@@ -22,6 +22,16 @@ Reader::Reader(Connection& connection, const Waiter& waiter, std::chrono::millis
       longest_list_((connection.send_depth() + 1) / 2) {}
 
 Result<> Reader::read(std::span<std::byte> target, std::uint32_t local_key, RemoteAddress source) {
+  if (!list_.empty() && target.size() + targets_.back().length <= largest_read_) {
+    ibv_sge& last = targets_.back();
+    const auto& remote = list_.back().wr.rdma;
+    if (last.lkey == local_key && remote.rkey == source.key &&
+        last.addr + last.length == reinterpret_cast<std::uintptr_t>(target.data()) &&
+        remote.remote_addr + last.length == source.address) {
+      last.length += static_cast<std::uint32_t>(target.size());
+      return {};
+    }
+  }
   while (!target.empty()) {
     const std::size_t length = std::min(target.size(), largest_read_);
     targets_.push_back({.addr = reinterpret_cast<std::uintptr_t>(target.data()),

@@ -24,7 +24,7 @@ class Reader {
   // A wait fails when `waiter` is cancelled, or nothing has landed for `timeout`.
   Reader(Connection& connection, const Waiter& waiter, std::chrono::milliseconds timeout);
 
-  // The bytes are in `target` only after `finish`.
+  // The bytes are in `target` only after `finish`. A READ that goes on from the last joins it.
   Result<> read(std::span<std::byte> target, std::uint32_t local_key, RemoteAddress source);
   Result<> finish();
 

@@ -83,7 +83,8 @@ def test_qemu_keeps_its_guest_when_the_link_is_cut(launch, incoming, monkeypatch
 def test_late_completions_find_the_examples_bug(start, run):
     assert "3 squared is 9" in start(*run, "--", EXAMPLE).exits().stdout
     for _ in range(5):
-        start(*run, "--fault=late-completion=10s,qp=1", "--", EXAMPLE).exits(1).says("should complete")
+        late = start(*run, "--fault=late-completion=10s,qp=1", "--", EXAMPLE)
+        late.exits(1).says("should complete")
 
 
 @pytest.mark.parametrize("mode", ["precopy", "postcopy"])

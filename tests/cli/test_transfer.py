@@ -76,8 +76,8 @@ def test_to_a_name_and_without_the_scheme(start, verbena, receive, folder):
 def test_between_two_network_namespaces(start, verbena, receive, folder, two_hosts):
     here, there = two_hosts
     file = write_noise(folder / "in", 5 * MIB + 1)
-    receiver = receive("out", host=there.address, prefix=there.prefix)
-    sender = start(*here.prefix, verbena, "send", file, receiver.address, "--json")
+    receiver = receive("out", "--insecure", host=there.address, prefix=there.prefix)
+    sender = start(*here.prefix, verbena, "send", file, receiver.address, "--insecure", "--json")
     assert sender.exits().json["link"] == "tcp"
     assert are_identical(file, folder / "out")
 

@@ -69,7 +69,8 @@ def test_the_name_does_not_resolve(start, verbena, send, new_host):
 
 
 def test_the_address_is_another_hosts(start, verbena, new_host):
-    start(*new_host().prefix, verbena, "receive", "10.77.0.9:4444", "-o", "out").fails("10.77.0.9")
+    start(*new_host().prefix, verbena, "receive", "10.77.0.9:4444", "-o", "out",
+          "--insecure").fails("10.77.0.9")
 
 
 @pytest.mark.parametrize("file, complaint", [

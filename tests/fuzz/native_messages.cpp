@@ -17,7 +17,7 @@ void check_private_data(const auto& decoded, View input) {
 
 bool run(View input) {
   check_private_data(decode_greeting(input), input);
-  check_private_data(decode_answer(input), input);
+  check_private_data(decode_reply(input), input);
   const Result<Message> message = decode(input);
   require(!message || std::ranges::equal(encode(*message), input),
           "a message encodes to the same bytes");
@@ -32,9 +32,9 @@ std::vector<Bytes> blank_messages(std::index_sequence<Index...> /*types*/) {
 std::vector<Bytes> seeds() {
   auto all = blank_messages(std::make_index_sequence<std::variant_size_v<Message>>());
   all.push_back(encode(Greeting{}));
-  all.push_back(encode(Answer::kAccepted));
+  all.push_back(encode(Reply{}));
   all.push_back(encode(Regions{.entries = {{.name = "heap", .size = 1 << 20}}}));
-  all.push_back(encode(Offer{.extents = {{.pages = {1, 2}}}}));
+  all.push_back(encode(Offer{.extents = {{.pages = {1, 2}, .seal = Seal{}}}}));
   return all;
 }
 

@@ -28,7 +28,7 @@ def random_fault(dice):
         f"rnr,{when},{times}", "delay=2ms", "jitter=10ms", "bandwidth=30M", "late-completion=5ms",
         f"reg-fail,nth={dice.randint(1, 12)}", f"reject,nth={dice.randint(1, 8)}",
         f"unreachable,nth={dice.randint(1, 8)}", f"connect-timeout=200ms,nth={dice.randint(1, 8)}",
-        "no-timewait",
+        "no-timewait", "memlock=8M",
     ])
 
 
@@ -76,6 +76,8 @@ def torture(seed):
     faults = [";".join(random_fault(dice) for _ in range(dice.randint(0, 2))) for _ in range(2)]
     harm = dice.choice([None, None, None, signal.SIGKILL, signal.SIGSTOP])
     victim, delay, stop = dice.randrange(2), dice.uniform(0, 0.2), dice.choice([0.05, 0.5, 2])
+    if dice.random() < 0.5:
+        link = link | {"VERBENA_TEST_KEY": "verbena-key-1:" + dice.randbytes(32).hex()}
     ends = []
 
     def begin(role, address):

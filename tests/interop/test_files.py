@@ -33,8 +33,8 @@ def file(request):
 def test_file(start, verbena, receive, two_hosts, folder, file, route, note):
     there = two_hosts[0]
     here = two_hosts[1] if route == "two hosts" else there
-    receiver = receive("out", host=there.address, prefix=there.prefix)
-    sender = start(*here.prefix, verbena, "send", file, receiver.address, "--json",
+    receiver = receive("out", "--insecure", host=there.address, prefix=there.prefix)
+    sender = start(*here.prefix, verbena, "send", file, receiver.address, "--insecure", "--json",
                    *(["--pin-all"] if route == "pin-all" else []))
     result = sender.exits(patience=PATIENCE_S).json
     receiver.exits()

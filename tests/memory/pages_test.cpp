@@ -37,6 +37,36 @@ TEST(PageSet, AgreesWithAListOfFlags) {
   }));
 }
 
+TEST(PageSet, AgreesAcrossItsBlocks) {
+  constexpr std::uint64_t kUnit = 1 << 13;  // Runs end at the borders of blocks, or next to them.
+  constexpr std::uint64_t kPages = 14 * kUnit + 1;
+  const auto near_border = [&] {
+    const auto border = *rc::gen::resize(100, rc::gen::inRange<std::uint64_t>(0, 15)) * kUnit;
+    return std::min(kPages, border + *rc::gen::element<std::uint64_t>(0, 0, 0, 1, kUnit - 1));
+  };
+  EXPECT_TRUE(rc::check([&](std::array<bool, 12> changes) {
+    std::array sets{PageSet(kPages), PageSet(kPages)};
+    std::array expected{std::string(kPages, '-'), std::string(kPages, '-')};
+    for (std::size_t i = 0; i < changes.size(); ++i) {
+      const std::uint64_t first = near_border();
+      const PageRun run = PageRun::between(first, near_border());
+      changes[i] ? sets[i % 2].add(run) : sets[i % 2].remove(run);
+      expected[i % 2].replace(run.first, run.count, run.count, changes[i] ? 'x' : '-');
+    }
+    std::string seen(kPages, '-');
+    std::uint64_t count = 0;
+    std::uint64_t shared = 0;
+    sets[0].for_each_run({0, kPages}, [&](PageRun run) {
+      seen.replace(run.first, run.count, run.count, 'x');
+      count += run.count;
+      sets[1].for_each_run(run, [&](PageRun both) { shared += both.count; });
+    });
+    RC_ASSERT(seen.compare(expected[0]) == 0);
+    RC_ASSERT(sets[0].count() == count);
+    RC_ASSERT(sets[0].count_shared(sets[1]) == shared);
+  }));
+}
+
 TEST(PageGrid, PagesTileTheRegion) {
   EXPECT_TRUE(rc::check([](std::uint16_t skew, std::uint16_t size) {
     const PageGrid grid{4096, skew % 4096U, size};

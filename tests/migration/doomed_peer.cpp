@@ -17,8 +17,7 @@ int main(int count, char** words) {
     if (hook == fatal) kill(getpid(), std::stoi(words[2]));
   };
   std::vector<std::byte> memory(4 << 20, std::byte{1});
-  SendOptions options;
-  options.device = test::kDevice;
+  SendOptions options{test::usual_options()};
 
   if (fatal == "sending" || fatal == "save_state") {
     options.on_progress = [&](const Progress&) { reach("sending"); };

@@ -10,6 +10,7 @@
 
 #include "cli/demo/workload.hpp"
 #include "cli/json.hpp"
+#include "rdma/test_device.hpp"
 #include "verbena/verbena.hpp"
 
 using namespace verbena;
@@ -80,7 +81,10 @@ int main(int count, char** words) {
                                                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
                          size);
   cli::demo::Workload workload(memory, settings);
-  SendOptions options{{.timeout = std::chrono::milliseconds(number(6, 30'000)), .on_notice = tell}};
+  SendOptions options{test::usual_options()};
+  options.insecure = true;
+  options.timeout = std::chrono::milliseconds(number(6, 30'000));
+  options.on_notice = tell;
   if (mode != "precopy") options.mode = mode == "auto" ? Mode::kAuto : Mode::kPostcopy;
   options.max_bandwidth = 64 << 20;
   options.on_progress = [&](const Progress& now) {

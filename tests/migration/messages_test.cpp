@@ -17,11 +17,12 @@ Bytes bytes_of(const std::vector<std::uint8_t>& numbers) {
 }
 
 const Extent kExtent{Extent::Kind::kData, 1, {2, 3}, 4, 5};
+const Extent kSealed{Extent::Kind::kData, 1, {2, 3}, 4, 5, Seal{6, 7, {std::byte{8}}}};
 const std::vector<Message> kOneOfEach{Hello{4096, 2, true},
                                       Regions{{{"ram", 1 << 20, 7}, {"", 0, 0}}},
                                       Welcome{2, false},
                                       Round{true, 1, 2},
-                                      Offer{9, {kExtent, kExtent}},
+                                      Offer{9, {kExtent, kSealed}},
                                       Ack{{1, 2}},
                                       StatePart{bytes_of({1, 2, 3})},
                                       Finish{1, 3},
@@ -40,9 +41,12 @@ const std::vector<Message> kOneOfEach{Hello{4096, 2, true},
 
 TEST(Messages, TheLayoutIsAsDocumented) {
   EXPECT_EQ(encode(Offer{9, {kExtent}}),
-            bytes_of({5, 0, 0, 0, 0, 0, 0, 0, 9, 0, 1, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0,
-                      0, 2, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0, 4, 0, 0, 0, 5}));
-  EXPECT_EQ(encode(Answer::kCommitted), bytes_of({'V', 'R', 'B', 'N', 0, 1, 5}));
+            bytes_of({5, 0, 0, 0, 0, 0, 0, 0, 9, 0, 1, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0,
+                      2, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0, 4, 0, 0, 0, 5, 0}));
+  EXPECT_EQ(
+      encode(Reply{Answer::kCommitted, {std::byte{7}}}),
+      bytes_of({'V', 'R', 'B', 'N', 0, 1, 5, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}));
+  EXPECT_LE(encode(Greeting{}).size(), 56) << "a request's private data holds no more";
 }
 
 TEST(Messages, EachSurvivesTheTripAndNoPrefixOrExtensionPasses) {

@@ -8,23 +8,6 @@ namespace {
 
 using Resume = WithPostcopy<testing::Test>;
 
-struct RelayedTrip : Trip {
-  explicit RelayedTrip(Mode mode, std::chrono::milliseconds timeout = 20s) : Trip(mode) {
-    send_options.device = receive_options.device = Device::kSoft;
-    send_options.timeout = receive_options.timeout = timeout;
-    listen_at = "127.0.0.1:0";
-    detour = [this](const std::string& address) { return relay.emplace(address).address(); };
-  }
-
-  // Breaks the link the first time that it is called.
-  void cut_once() {
-    if (!has_cut.exchange(true)) relay->cut(false);
-  }
-
-  std::optional<Relay> relay;
-  std::atomic<bool> has_cut = false;
-};
-
 TEST_F(Resume, InMidStreamSendsAgainOnlyWhatWasInFlight) {
   for (const Mode mode : {Mode::kPrecopy, Mode::kPostcopy}) {
     RelayedTrip trip(mode);

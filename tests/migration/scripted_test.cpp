@@ -21,17 +21,16 @@ class Script {
   }
 
   const std::unique_ptr<rdma::Waiter> waiter = rdma::Waiter::create({}).value();
-  Dialer dialer{*waiter, 10s};
-  Door door{{.device = kDevice}};
+  const Options options = usual_options();
+  Dialer dialer{*waiter, options};
+  Door door{options};
   std::unique_ptr<Session> session;
 };
 
 // Sends one region of 4 MiB, all zeros.
 class ScriptedSender : public Script {
  public:
-  explicit ScriptedSender(const std::string& address) {
-    session = dialer.open(address, kDevice).value();
-  }
+  explicit ScriptedSender(const std::string& address) { session = dialer.open(address).value(); }
 
   void introduce() {
     session->send(Hello{.page_size = 4096, .region_count = 1});
@@ -103,6 +102,7 @@ TEST(BadSender, IsCaughtBeforeAnythingIsWrittenOrRun) {
       {last, Offer{.number = 5, .extents = {{.pages = {0, 1}}}}},
       {last, Offer{.extents = {{.pages = {1, 1023}}}}, Finish{.attempt = 1}},
       {last, Offer{.extents = {{.pages = {0, 1024}}}}, Finish{.attempt = 1, .state_size = 1}},
+      {last, Offer{.extents = {{Extent::Kind::kData, 0, {0, 1}, 0, 0, Seal{}}}}},
       {Round{}, Finish{.attempt = 1}},
       {Commit{.attempt = 1}},
       {Stale{{{0, {0, 1}}}}},
@@ -226,7 +226,7 @@ class ScriptedReceiver : public Script {
       session->add_return_path(
           rdma::MessageChannel::create(std::move(addition.connection), session->domain()).value());
     }
-    EXPECT_TRUE(connection.accept(encode(Answer::kAccepted)));
+    EXPECT_TRUE(connection.accept(encode(Reply{Answer::kAccepted})));
   }
 };
 

@@ -44,7 +44,6 @@ struct Trip {
     destination.resume = [this] { ++resumes_at_destination; };
     destination.touches_only_in_user_mode = true;
     send_options.mode = receive_options.mode = mode;
-    send_options.device = receive_options.device = kDevice;
     receive_options.cancel = cancel_receiver.get_token();
     send_options.cancel = cancel_sender.get_token();
   }
@@ -96,8 +95,8 @@ struct Trip {
   Source source;
   Destination destination;
   std::vector<DestinationRegion> places;
-  SendOptions send_options;
-  Options receive_options;
+  SendOptions send_options{usual_options()};
+  Options receive_options = usual_options();
   std::string listen_at = kAnyPort;
   std::function<std::string(const std::string&)> detour = std::identity();
   std::stop_source cancel_sender;

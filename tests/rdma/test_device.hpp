@@ -13,4 +13,11 @@ inline const Device kDevice = kSystemAddress != nullptr ? Device::kSystem : Devi
 inline const std::string kAnyPort =
     std::string(kSystemAddress != nullptr ? kSystemAddress : "127.0.0.1") + ":0";
 
+// With VERBENA_TEST_KEY set, every migration that does not say otherwise is encrypted.
+inline Options usual_options() {
+  Options options{.device = kDevice, .insecure = kSystemAddress != nullptr};
+  if (const char* text = std::getenv("VERBENA_TEST_KEY")) options.key = Key::parse(text).value();
+  return options;
+}
+
 }  // namespace verbena::test

@@ -25,7 +25,10 @@ ExitStatus execute(const DemoCommand& command) {
   choose_link(command.link);
   DemoCommand settled = command;
   settled.size = (command.size + demo::kPageSize - 1) / demo::kPageSize * demo::kPageSize;
+  settled.mapping = std::max(command.mapping / demo::kPageSize * demo::kPageSize, settled.size);
   settled.dirty_set = std::min(command.dirty_set, settled.size);
+  // A key that the demo makes for itself is only to keep strangers out.
+  if (!command.key_file) settled.options.encrypt_pages = false;
   if (command.is_destination) return demo::be_destination(settled);
   settled.tracking = tracking_for(command.tracking);
   return demo::be_source(settled);

@@ -62,9 +62,9 @@ ExitStatus report_to_source(const Result<std::string>& result) {
 // Returns the text of News::kVerified.
 Result<std::string> take_workload(const DemoCommand& command, const Options& options) {
   // Only addresses so far: the pages are allocated as they arrive, within the migration's time.
-  const Result<Memory> memory = Memory::allocate(command.size);
+  const Result<Memory> memory = Memory::allocate(command.mapping);
   if (!memory) return tl::unexpected(memory.error());
-  Workload workload(memory->bytes(), command);
+  Workload workload(memory->bytes().first(command.size), command);
 
   Result<Receiver> receiver = listen_on_this_host(options);
   if (!receiver) return tl::unexpected(receiver.error());
@@ -74,7 +74,7 @@ Result<std::string> take_workload(const DemoCommand& command, const Options& opt
   const Report report = receiver->receive({
       .place = [&](std::span<const RegionInfo> regions) -> Result<std::vector<DestinationRegion>> {
         if (regions.size() != 1 || regions[0].name != kRegionName ||
-            regions[0].size != command.size) {
+            regions[0].size != command.mapping) {
           return fail(ErrorCode::kRefused,
                       "the regions do not match: this receiver takes only its demo's workload");
         }
@@ -110,6 +110,9 @@ ExitStatus be_destination(const DemoCommand& command) {
   const Interrupt interrupt(/*lifeline=*/STDIN_FILENO);
   Options options = command.options;
   options.cancel = interrupt.token();
+  const Result<std::optional<Key>> key = key_from_source();
+  if (!key) return report_to_source(tl::unexpected(key.error()));
+  options.key = *key;
 
   return report_to_source(take_workload(command, options));
 }

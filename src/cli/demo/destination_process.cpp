@@ -17,6 +17,8 @@
 namespace verbena::cli::demo {
 namespace {
 
+constexpr std::string_view kNoKey = "none";
+
 // Returns an errno value. In a group of its own the child does not get the terminal's Ctrl-C, so
 // the source alone decides what follows from it.
 int spawn_self(pid_t& id, const std::vector<std::string>& words, int input) {
@@ -40,13 +42,20 @@ bool tell_source(News news, std::string_view text) {
   return ::send(STDIN_FILENO, message.data(), message.size(), MSG_NOSIGNAL) > 0;
 }
 
+Result<std::optional<Key>> key_from_source() {
+  std::array<char, 256> message{};
+  recv(STDIN_FILENO, message.data(), message.size() - 1, MSG_DONTWAIT);
+  if (message.data() == kNoKey) return std::nullopt;
+  return Key::parse(message.data());
+}
+
 DestinationProcess::~DestinationProcess() {
   if (id_ == 0) return;
   kill(id_, SIGKILL);
   waitpid(id_, nullptr, 0);
 }
 
-Result<> DestinationProcess::start(std::vector<std::string> words) {
+Result<> DestinationProcess::start(std::vector<std::string> words, const std::optional<Key>& key) {
   const auto cannot = [](int error) {
     return fail(ErrorCode::kSystem, "cannot start the destination process: " + error_text(error));
   };
@@ -54,6 +63,8 @@ Result<> DestinationProcess::start(std::vector<std::string> words) {
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return cannot(errno);
   socket_.reset(ends[0]);
   const UniqueFd other_end(ends[1]);
+  const std::string key_text = key ? key->text() : std::string(kNoKey);
+  if (::send(socket_.get(), key_text.data(), key_text.size(), 0) < 0) return cannot(errno);
 
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the child's id could pass to a stranger.
   words.insert(words.begin() + 2, kDestinationOption);

@@ -9,12 +9,13 @@
 #include <vector>
 
 #include "base/unique_fd.hpp"
-#include "verbena/error.hpp"
+#include "verbena/key.hpp"
 
 namespace verbena::cli::demo {
 
 // The demo's destination is this program, started again with this option. Its standard input is a
-// socket to the source, on which it sends one message as it listens, and one as it ends.
+// socket to the source, on which it finds the key, and sends one message as it listens, and one as
+// it ends.
 constexpr const char* kDestinationOption = "--as-destination";
 
 // A message is a letter and a text.
@@ -26,6 +27,7 @@ enum class News : char {
 
 // For the destination. Says whether the source was there to hear it.
 bool tell_source(News news, std::string_view text);
+Result<std::optional<Key>> key_from_source();
 
 // The source's view of the destination, which ends with this object.
 class DestinationProcess {
@@ -36,7 +38,7 @@ class DestinationProcess {
   ~DestinationProcess();
 
   // `words` is the demo's own command line.
-  Result<> start(std::vector<std::string> words);
+  Result<> start(std::vector<std::string> words, const std::optional<Key>& key);
   [[nodiscard]] pid_t id() const { return id_; }
 
   // The text of the next message; or the destination's failure, or how it died.

@@ -16,11 +16,12 @@ namespace verbena::cli::demo {
 Result<Memory> Memory::allocate(std::uint64_t size) {
   constexpr std::size_t kHugePage = std::size_t{2} << 20;
   const std::size_t padded = size + kHugePage;
-  void* start = mmap(nullptr, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* start = mmap(nullptr, padded, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) {
     const std::string cause = error_text();
-    return fail(ErrorCode::kSystem, fmt::format("cannot allocate {}: {}; give a smaller --size",
-                                                size_text(size), cause));
+    return fail(ErrorCode::kSystem,
+                fmt::format("cannot allocate {}: {}; give a smaller size", size_text(size), cause));
   }
   madvise(start, padded, MADV_HUGEPAGE);
   Memory memory;

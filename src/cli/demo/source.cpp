@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "account/text.hpp"
+#include "base/try.hpp"
 #include "cli/console.hpp"
 #include "cli/demo/destination_process.hpp"
 #include "cli/demo/memory.hpp"
@@ -20,14 +21,23 @@ namespace {
 
 Outcome failure(Error error) { return {failure_report(std::move(error)), /*verified=*/false}; }
 
-Result<Memory> allocate_one_of_two(std::uint64_t size) {
+Result<Memory> allocate_one_of_two(std::uint64_t size, std::uint64_t mapping) {
   if (const std::uint64_t available = available_memory(); size > available / 2) {
     return fail(ErrorCode::kSystem,
                 fmt::format("the demo needs {} twice, and {} of memory is available; give a "
                             "smaller --size",
                             size_text(size), size_text(available)));
   }
-  return Memory::allocate(size);
+  return Memory::allocate(mapping);
+}
+
+// On a system device the destination listens beyond loopback, so it gets a key for this one run.
+Result<SendOptions> options_for(const DemoCommand& command, const std::stop_token& cancel) {
+  SendOptions options = console_options(command, cancel);
+  if (options.device == Device::kSystem && !options.key && !options.insecure) {
+    options.key = VERBENA_TRY(Key::generate());
+  }
+  return options;
 }
 
 void introduce(const DemoCommand& command) {
@@ -106,17 +116,20 @@ Outcome after_failure(Report report, DestinationProcess& destination, Workload& 
 }
 
 Outcome migrate(const DemoCommand& command, const std::stop_token& cancel) {
-  const Result<Memory> memory = allocate_one_of_two(command.size);
+  const Result<Memory> memory = allocate_one_of_two(command.size, command.mapping);
   if (!memory) return failure(memory.error());
 
+  const Result<SendOptions> options = options_for(command, cancel);
+  if (!options) return failure(options.error());
+
   DestinationProcess destination;
-  const Result<std::string> address = destination.start(command.words).and_then([&] {
+  const Result<std::string> address = destination.start(command.words, options->key).and_then([&] {
     return destination.await(News::kListening, cancel);
   });
   if (!address) return failure(address.error());
 
   introduce(command);
-  Workload workload(memory->bytes(), command);
+  Workload workload(memory->bytes().first(command.size), command);
   workload.fill(cancel);
   if (cancel.stop_requested()) return failure({ErrorCode::kCancelled, "cancelled"});
   workload.resume();
@@ -127,8 +140,7 @@ Outcome migrate(const DemoCommand& command, const std::stop_token& cancel) {
     char typed = 0;
     std::ignore = read(STDIN_FILENO, &typed, 1);
   }
-  Report report =
-      send(source_of(workload, *memory, command), *address, console_options(command, cancel));
+  Report report = send(source_of(workload, *memory, command), *address, *options);
   return report.status == Status::kCompleted
              ? after_arrival(std::move(report), destination, command, cancel)
              : after_failure(std::move(report), destination, workload);

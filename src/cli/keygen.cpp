@@ -1,0 +1,53 @@
+// `verbena keygen`: writes a new key.
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <csignal>
+
+#include <fmt/format.h>
+
+#include "base/system_error.hpp"
+#include "base/try.hpp"
+#include "base/unique_fd.hpp"
+#include "cli/commands.hpp"
+#include "cli/console.hpp"
+
+namespace verbena::cli {
+namespace {
+
+// An old key is never replaced: other hosts may still depend on it.
+Result<> write_new_key(const std::string& path) {
+  const auto cannot_write = [&](int error) {
+    return fail(ErrorCode::kSystem,
+                fmt::format("cannot write {}: {}{}", path, error_text(error),
+                            error == EEXIST ? "; remove it first, or give another name" : ""));
+  };
+  const std::string line = VERBENA_TRY(Key::generate()).text() + "\n";
+  constexpr mode_t kPrivate = S_IRUSR | S_IWUSR;
+  const UniqueFd file(open(path.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kPrivate));
+  if (!file) return cannot_write(errno);
+  fchmod(file.get(), kPrivate);  // Whatever the umask.
+  errno = ENOSPC;                // What a short write means.
+  if (write(file.get(), line.data(), line.size()) == std::ssize(line) && fsync(file.get()) == 0) {
+    return {};
+  }
+  const int error = errno;
+  unlink(path.c_str());
+  return cannot_write(error);
+}
+
+}  // namespace
+
+ExitStatus execute(const KeygenCommand& command) {
+  std::signal(SIGXFSZ, SIG_IGN);
+  if (const Result<> written = write_new_key(command.file); !written) {
+    console::error(written.error().message);
+    return kExitFailed;
+  }
+  console::success(fmt::format("Wrote {}; copy it to the other host, and give both ends --key-file",
+                               command.file));
+  return kExitDone;
+}
+
+}  // namespace verbena::cli
