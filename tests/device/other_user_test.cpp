@@ -100,7 +100,7 @@ TEST_F(OtherUser, IsOfferedNoMemoryWhenWeConnectToIt) {
     must(!is_readable(lure.get()), "waiting for the owner to try the local link");
     const verbena::UniqueFd caught(accept(lure.get(), nullptr, nullptr));
     char byte = 0;
-    EXPECT_EQ(recv(caught.get(), &byte, 1, 0), 0);
+    EXPECT_TRUE(caught && recv(caught.get(), &byte, 1, 0) == 0);
     const Id id = accept_next(events);
     events.expect(RDMA_CM_EVENT_ESTABLISHED);
     events.expect(RDMA_CM_EVENT_DISCONNECTED);

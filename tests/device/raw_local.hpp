@@ -43,8 +43,9 @@ inline verbena::UniqueFd local_socket(std::uint16_t port, decltype(::connect) bi
                               "/127.0.0.1:" + std::to_string(port))
                                  .copy(address.sun_path + 1, sizeof address.sun_path - 1);
   verbena::UniqueFd result(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  must(bind_or_connect(result.get(), reinterpret_cast<sockaddr*>(&address),
-                       static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length)),
+  must(!result ||
+           bind_or_connect(result.get(), reinterpret_cast<sockaddr*>(&address),
+                           static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length)),
        "taking the local name");
   return result;
 }

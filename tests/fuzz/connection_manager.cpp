@@ -57,7 +57,7 @@ bool run_active(Choices& choices, rdma_port_space space) {
   UniqueFd listener(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   Address address;
   socklen_t size = sizeof(sockaddr_in);
-  must(bind(listener.get(), address.get(), size) || listen(listener.get(), 1) ||
+  must(!listener || bind(listener.get(), address.get(), size) || listen(listener.get(), 1) ||
        getsockname(listener.get(), address.get(), &size));
   const Channel events;
   const Id id = events.resolve(address, space);

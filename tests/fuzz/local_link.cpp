@@ -87,7 +87,7 @@ class RawLocalLink final : public RawLink {
 
   Bytes finish() override {
     shutdown(socket_.get(), SHUT_WR);
-    while (take_bells(0) != 0 && errno != ECONNRESET) continue;
+    while (take_bells(0)) continue;
     Bytes seen;
     append(seen, shared_->rings[1]);
     append(seen, {reinterpret_cast<const std::byte*>(peer_memory()), kRing});
@@ -98,10 +98,9 @@ class RawLocalLink final : public RawLink {
   SharedEnd& own() { return shared_->area.ends[0]; }
   void ring_bell() { ::send(socket_.get(), "", 1, MSG_NOSIGNAL | MSG_DONTWAIT); }
 
-  ssize_t take_bells(int flags) {
+  bool take_bells(int flags) {
     std::array<std::byte, 256> bells;
-    errno = 0;
-    return recv(socket_.get(), bells.data(), bells.size(), flags);
+    return TEMP_FAILURE_RETRY(recv(socket_.get(), bells.data(), bells.size(), flags)) > 0;
   }
 
   // Only briefly, since the counts may be lies.

@@ -29,9 +29,9 @@ std::uint32_t some_length(Choices& choices) {
   return choices.near(choices.one_of({8U, 0U, 100U, 8192U, kArea}));
 }
 
-Bytes filler(std::size_t size) {
+View filler(std::size_t size) {
   static const Bytes longest(2 * kArea, std::byte{0xee});
-  return {longest.begin(), longest.begin() + std::min<std::ptrdiff_t>(size, std::ssize(longest))};
+  return View(longest).first(std::min(size, longest.size()));
 }
 
 class RawTcpLink final : public RawLink {
@@ -78,6 +78,7 @@ std::unique_ptr<RawLink> raw_tcp_link(int socket) { return std::make_unique<RawT
 
 int dial_loopback(std::uint16_t port) {
   const int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (fd < 0) throw std::runtime_error("cannot make a socket");
   while (connect(fd, conformance::Address(port, "127.0.0.1").get(), sizeof(sockaddr_in)) != 0 &&
          errno != EISCONN) {
     require(errno == EINTR, "the device listens");
@@ -206,7 +207,7 @@ void Victim::send_request(Choices& choices, RawLink& link) {
   } else if (operation > wire::Operation::kRead) {
     rest = choices.spoiled(wire::bytes_of(wire::Operands{1, 1}));
   } else if (!choices.flag()) {
-    rest = filler(choices.near(length));
+    append(rest, filler(choices.near(length)));
   }
   link.send_frame(wire::Kind::kRequest, wire::bytes_of(request), rest);
 }
