@@ -27,6 +27,8 @@ add_subdirectory(src/qemu)
 add_subdirectory(src/api)
 add_subdirectory(src/cli)
 
+add_subdirectory(bench EXCLUDE_FROM_ALL)
+
 if(VERBENA_TESTS)
   enable_testing()
   add_subdirectory(examples)

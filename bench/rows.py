@@ -3,7 +3,8 @@
 import shlex
 from dataclasses import dataclass
 
-from bench.contenders import VERBENA, Contender, Demo, Qemu
+from bench.contenders import VERBENA, Contender
+from bench.migrations import BareMove, Demo, Growth, Qemu, Scaled
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,26 @@ ROWS = {
     ),
     "postcopy": Row("postcopy, with 256 MiB rewritten flat out", POSTCOPY, QEMU_POSTCOPY, goal=3),
     "postcopy-pause": Row("its pause", POSTCOPY, QEMU_POSTCOPY, goal=1, metric="downtime_ms"),
+    "encrypted": Row(
+        "precopy with a key, against TLS",
+        Demo("Verbena, encrypted", IDLE, has_key=True),
+        (Qemu("QEMU 10 multifd, TLS, unix", "unix", ("--mode=multifd", "--tls")),
+         Qemu("QEMU 10 multifd, TLS, TCP", "tcp", ("--mode=multifd", "--tls"))),
+        goal=1.5,
+    ),
+    "growth": Row(
+        "the time for 8 GiB over that for 800 MiB",
+        Growth("Verbena, growth", Demo("Verbena", IDLE)),
+        (Growth("bare copy, growth", BareMove("bare copy", "copy")),),
+        goal=1,
+        metric="growth",
+    ),
+    "sparse": Row(
+        "1 GiB in use in a mapping of 1 TiB, against that 1 GiB alone",
+        Scaled("Verbena, 1 GiB of 1 TiB", Demo("Verbena", (*IDLE, "--mapping=1T")), 0.5),
+        (Scaled("Verbena, 1 GiB", Demo("Verbena", IDLE), 0.5),),
+        goal=0.5,
+    ),
     "restore": Row(
         "a saved guest into QEMU, indexing included, against QEMU's own source on the device",
         Qemu("Verbena, send --qemu", "rdma", RESTORE, tool="qemu-round-trip"),
