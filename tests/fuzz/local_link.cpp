@@ -154,9 +154,12 @@ bool run(View input) {
 }
 
 std::vector<Bytes> seeds() {
+  std::vector<Bytes> all = Victim::trespasses(Bytes(3));
   // A WRITE by value, one by reference, and the program's own READ and WRITE.
-  return {bytes_from({0, 0, 0, 0, 2}), bytes_from({0, 0, 0, 0, 2, 16, 4}),
-          bytes_from({0, 0, 0, 8, 0, 4, 0, 0, 8, 3, 4, 0, 1, 0, 3})};
+  all.push_back(bytes_from({0, 0, 0, 0, 2}));
+  all.push_back(bytes_from({0, 0, 0, 0, 2, 16, 4}));
+  all.push_back(bytes_from({0, 0, 0, 8, 0, 4, 0, 0, 8, 3, 4, 0, 1, 0, 3}));
+  return all;
 }
 
 const bool is_added = add_target("local_link", {run, seeds});

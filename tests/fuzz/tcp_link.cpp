@@ -74,6 +74,7 @@ std::vector<Bytes> seeds() {
   std::vector all{bytes_from({0}), bytes_from({1, 0, 1, 0}), bytes_from({1, 1, 0, 0}),
                   bytes_from({1, 2, 0, 0}), bytes_from({2, 0})};
   for (Bytes& seed : all) append(seed, Victim::honest_steps());
+  std::ranges::move(Victim::trespasses(bytes_from({0})), std::back_inserter(all));
   return all;
 }
 

@@ -245,4 +245,20 @@ Bytes Victim::honest_steps() {
   return steps;
 }
 
+std::vector<Bytes> Victim::trespasses(const Bytes& start) {
+  std::vector<Bytes> all;
+  for (const wire::Operation operation : {wire::Operation::kWrite, wire::Operation::kRead}) {
+    // Eight bytes past the end, eight before the start, and then each key that is not for this.
+    for (const Bytes& target :
+         {bytes_from({kGranted, 1, 0xe8, 0}), bytes_from({kGranted, 0, 0xd8, 0}),
+          bytes_from({kReadOnly, 0, 0, 1}), bytes_from({kOutbox, 1, 0xe8, 2}),
+          bytes_from({kOutbox, 1, 0xe8, 3})}) {
+      Bytes& input = all.emplace_back(start);
+      append(input, bytes_from({kSendRequest, static_cast<std::uint8_t>(operation), 0, 0, 0}));
+      append(input, target);
+    }
+  }
+  return all;
+}
+
 }  // namespace verbena::fuzz

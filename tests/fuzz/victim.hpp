@@ -45,6 +45,8 @@ class Victim {
 
   // Steps that write to the granted area, and use the other common operations.
   static Bytes honest_steps();
+  // Each is `start` and then a step that just misses what its key allows.
+  static std::vector<Bytes> trespasses(const Bytes& start);
 
  private:
   enum Area : std::size_t { kGranted, kReadOnly, kInbox, kOutbox };
