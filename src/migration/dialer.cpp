@@ -33,6 +33,12 @@ std::string_view reason_for(Answer refusal) {
   }
 }
 
+// A receiver that cannot set a connection up, as for lack of locked memory, drops it unanswered.
+std::string reason_for(const Error& unreadable) {
+  if (unreadable.code != ErrorCode::kRefused) return unreadable.message;
+  return unreadable.message + ", or could not set the connection up; see what it says";
+}
+
 }  // namespace
 
 Result<std::unique_ptr<Session>> Dialer::open(std::string_view address) {
@@ -146,7 +152,7 @@ Result<> Dialer::connect(Connection& connection, Purpose purpose, const Connecti
   if (connected && proven_answer(connection, greeting) == Answer::kAccepted) return {};
 
   const Result<Reply> reply = decode_reply(connection.answer());
-  const std::string_view reason = reply ? reason_for(reply->answer) : reply.error().message;
+  const auto reason = reply ? std::string(reason_for(reply->answer)) : reason_for(reply.error());
   // A further connection is refused when the receiver has just given the migration up.
   return fail(control == nullptr ? ErrorCode::kRefused : ErrorCode::kPeerFailed,
               fmt::format("cannot migrate to {}: {}", peer_.text(), reason));

@@ -33,6 +33,15 @@ std::string_view complaint_for(Answer refusal) {
   }
 }
 
+// Linux's connection manager listens on every device when it is given a loopback address.
+Result<> check_loopback_is_private(const SocketAddress& local, const Options& options) {
+  if (options.device != Device::kSystem || options.key || options.insecure) return {};
+  return fail(ErrorCode::kInvalidArgument,
+              fmt::format("on the system's RDMA stack, other hosts can reach a listener on {}; "
+                          "give --key-file or --insecure, or use the soft device",
+                          local.ip_text()));
+}
+
 Result<> take_introduction(Caller& caller, const Message& message) {
   if (const auto* hello = std::get_if<Hello>(&message); hello != nullptr && !caller.hello) {
     caller.hello = *hello;
@@ -79,6 +88,7 @@ Result<bool> hear(Caller& caller, std::chrono::milliseconds timeout) {
 Result<> Door::open(std::string_view address) {
   const auto listen_on = [&](const SocketAddress& local) -> Result<> {
     VERBENA_TRY(rdma::check_exposure(local, options_, Protocol::kVerbena));
+    if (local.is_loopback()) VERBENA_TRY(check_loopback_is_private(local, options_));
     const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_.device, local));
     auto manager = VERBENA_TRY(rdma::Manager::open(*library));
     address_ = VERBENA_TRY(manager->listen(local));

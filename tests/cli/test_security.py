@@ -40,7 +40,8 @@ def test_between_two_hosts(start, verbena, receive, keygen, folder, two_hosts, o
     receiver.says("it has no key")
     start(*send, "--key-file", keygen("wrong"), *options).fails("holds another key")
     receiver.says("holds another key")
-    assert start(*send, "--key-file=edited", "--json", *options).exits().json["security"] == security
+    sender = start(*send, "--key-file=edited", "--json", *options)
+    assert sender.exits().json["security"] == security
     assert receiver.exits().json["security"] == security
     assert are_identical(file, folder / "out")
 
@@ -50,8 +51,15 @@ def test_between_two_hosts(start, verbena, receive, keygen, folder, two_hosts, o
     "send --qemu in 10.77.0.9:4444"])
 def test_beyond_loopback_needs_a_key_or_consent(start, verbena, new_host, folder, words):
     write_noise(folder / "in", 1)
-    start(*new_host().prefix, verbena, *words.split()).fails("beyond loopback.*--insecure", status=2)
+    command = start(*new_host().prefix, verbena, *words.split())
+    command.fails("beyond loopback.*--insecure", status=2)
     assert not (folder / "out").exists()
+
+
+def test_loopback_is_not_private_on_the_systems_stack(start, verbena, new_host):
+    receiver = start(*new_host().prefix, verbena, "receive", "127.0.0.1:4444", "-o", "out",
+                     "--device=system")
+    receiver.fails("other hosts can reach a listener on 127.0.0.1; give --key-file", status=2)
 
 
 @pytest.mark.parametrize("words, complaint", [
@@ -80,9 +88,18 @@ def test_idle_connections_keep_no_sender_out(start, verbena, receive, keygen, fo
 
 def test_max_size(start, verbena, receive, folder):
     receiver = receive("out", "--max-size=1M")
-    start(verbena, "send", write_noise(folder / "in", MIB + 1), receiver.address).fails("--max-size")
+    file = write_noise(folder / "in", MIB + 1)
+    start(verbena, "send", file, receiver.address).fails("--max-size")
     receiver.fails("1048577 bytes are more than the 1(.0)? MiB")
     assert not (folder / "out").exists()
+
+
+def test_a_receiver_without_locked_memory_is_not_taken_for_a_stranger(start, verbena, receive,
+                                                                      folder):
+    receiver = receive("out", prefix=["env", "VERBENA_FAULTS=memlock=64K"])
+    sender = start(verbena, "send", write_noise(folder / "in", 1), receiver.address)
+    sender.fails("could not set the connection up; see what it says")
+    receiver.says("raise the locked-memory limit")
 
 
 LIMITED = ["prlimit", f"--memlock={8 * MIB}", "env", "VERBENA_FAULTS=memlock=8M"]
