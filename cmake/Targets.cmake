@@ -14,6 +14,8 @@ add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion
 if(VERBENA_SANITIZE)
   add_compile_options(-fsanitize=${VERBENA_SANITIZE} -fno-sanitize-recover=all
     -fno-omit-frame-pointer)
+  # GCC's manual says that sanitizers make this warning misfire. The plain build keeps it.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   add_link_options(-fsanitize=${VERBENA_SANITIZE})
 endif()
 
