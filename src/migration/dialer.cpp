@@ -132,16 +132,12 @@ Greeting Dialer::greet(Purpose purpose, std::uint32_t number) {
       {.purpose = purpose, .migration = migration_, .number = number, .serial = ++serial_});
 }
 
-// A receiver that does not know the migration has only the shared key to say so with.
+// A receiver that does not know the migration cannot prove that it is the right one to say so.
 std::optional<Answer> Dialer::proven_answer(const Connection& connection,
                                             const Greeting& greeting) const {
   const Result<Reply> reply = decode_reply(connection.answer());
-  if (!reply) return std::nullopt;
-  const bool is_strangers =
-      reply->answer == Answer::kUnknownMigration || reply->answer == Answer::kBusy;
-  const bool is_proven = credentials_.vouches_for(*reply, greeting) ||
-                         (is_strangers && shared_.vouches_for(*reply, greeting));
-  return is_proven ? std::optional(reply->answer) : std::nullopt;
+  if (!reply || !credentials_.vouches_for(*reply, greeting)) return std::nullopt;
+  return reply->answer;
 }
 
 Result<> Dialer::connect(Connection& connection, Purpose purpose, const Connection* control,

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "account/guarded.hpp"
 #include "base/try.hpp"
 #include "rdma/address.hpp"
 
@@ -95,6 +96,8 @@ Result<> Door::open(std::string_view address) {
     manager_ = std::move(manager);
     return {};
   };
+  // If OpenSSL is unusable, this shows it now rather than at the first caller.
+  VERBENA_TRY(guarded([&] { return std::ignore = shared_.signed_greeting({}), Result<>(); }));
   // Only a name's first address: were that taken, senders would reach whatever holds it.
   return listen_on(VERBENA_TRY(rdma::resolve(address)).front());
 }
@@ -108,15 +111,7 @@ Result<std::variant<Caller, rdma::Request>> Door::await_sender(
     // One visitor to a turn, so that a crowd cannot push a sender out before it is heard.
     std::optional<Visitor> visitor = next_visitor(std::not_fn(is_wanted));
     const bool had_visitor = visitor.has_value();
-    if (had_visitor) {
-      if (callers.size() == kMaxCallers) callers.pop_front();
-      const SocketAddress peer = visitor->request.peer;
-      if (Result<Caller> caller = admit(std::move(*visitor))) {
-        callers.push_back(std::move(*caller));
-      } else {
-        notice(peer, caller.error().message);
-      }
-    }
+    if (had_visitor) admit(std::move(*visitor), callers);
     if (std::optional<Caller> sender = listen_to(callers)) return std::move(*sender);
     if (auto request = manager_->take_request(is_wanted)) return std::move(*request);
     if (had_visitor) continue;
@@ -151,22 +146,27 @@ std::optional<Caller> Door::listen_to(std::deque<Caller>& callers) {
   return std::nullopt;
 }
 
-Result<Caller> Door::admit(Visitor visitor) {
-  const Time now = Clock::now();
+void Door::admit(Visitor visitor, std::deque<Caller>& callers) {
+  const Greeting greeting = visitor.greeting;
   // A record must never be begun again: it may have refused a commit.
-  if (visitor.greeting.purpose != Purpose::kControl ||
-      find_record(visitor.greeting.migration) != nullptr) {
-    reject(std::move(visitor), Answer::kUnknownMigration);
-    return fail(ErrorCode::kRefused, std::string(complaint_for(Answer::kUnknownMigration)));
+  if (greeting.purpose != Purpose::kControl || find_record(greeting.migration) != nullptr ||
+      std::ranges::count(callers, greeting.migration, &Caller::migration) != 0) {
+    return turn_away(std::move(visitor), Answer::kUnknownMigration);
   }
-  const Greeting& greeting = visitor.greeting;
-  auto control = VERBENA_TRY(rdma::MessageChannel::create(
-      rdma::Connection::adopt(*manager_, std::move(visitor.request)), nullptr));
-  VERBENA_TRY(control->connection().accept(encode(shared_.reply_to(greeting, Answer::kAccepted))));
-  return Caller{.migration = greeting.migration,
-                .since = now,
-                .control = std::move(control),
-                .handshake = std::make_unique<Handshake>(shared_, greeting.migration)};
+  if (callers.size() == kMaxCallers) callers.pop_front();
+  const SocketAddress peer = visitor.request.peer;
+  Caller caller{.migration = greeting.migration, .since = Clock::now()};
+  const Result<> accepted =
+      rdma::MessageChannel::create(rdma::Connection::adopt(*manager_, std::move(visitor.request)),
+                                   nullptr)
+          .and_then([&](std::unique_ptr<rdma::MessageChannel> control) {
+            caller.control = std::move(control);
+            return caller.control->connection().accept(
+                encode(shared_.reply_to(greeting, Answer::kAccepted)));
+          });
+  if (!accepted) return notice(peer, accepted.error().message);
+  caller.handshake = std::make_unique<Handshake>(shared_, greeting.migration);
+  callers.push_back(std::move(caller));
 }
 
 std::optional<Door::Addition> Door::serve(const MigrationId& current) {

@@ -71,7 +71,7 @@ class Door {
   std::optional<Answer> objection_to(const Greeting& greeting);
   std::optional<Answer> answer_to(const Greeting& greeting);
   Record* find_record(const MigrationId& migration);
-  Result<Caller> admit(Visitor visitor);
+  void admit(Visitor visitor, std::deque<Caller>& callers);
   std::optional<Caller> listen_to(std::deque<Caller>& callers);
   const Credentials& credentials_for(const Greeting& greeting);
   void reject(Visitor visitor, Answer answer);

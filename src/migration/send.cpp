@@ -235,9 +235,9 @@ class Departure {
     if (!broken && !must_ask) return tl::unexpected(cause);
     handover_.handle_break();
     if (handover_.state() == State::kOwner) resume();
-    reconnection_.handle_break(broken.value_or(Reconnection::Break{Clock::now()}),
-                               meter_.take_advance(), Clock::now());
     leave_link();
+    reconnection_.handle_break(broken.value_or(Reconnection::Break{Clock::now()}), has_gained(),
+                               Clock::now());
     meter_.link_broke(cause);
 
     const auto past_cancel = VERBENA_TRY(rdma::Waiter::create({}));
@@ -251,7 +251,16 @@ class Departure {
       if (!try_link(is_cancelled ? *past_cancel : *waiter_)) return tl::unexpected(cause);
     }
     if (session_) meter_.link_restored();
+    link_began_ = Clock::now();
     return {};
+  }
+
+  // Pages that are dirtied again as fast as short-lived links move them are no progress.
+  bool has_gained() {
+    const std::uint64_t owed = tracker_->dirty_pages();
+    const bool is_new_low = owed < std::exchange(least_owed_, std::min(least_owed_, owed));
+    return meter_.take_advance() && (is_new_low || handover_.state() != State::kOwner ||
+                                     Clock::now() - link_began_ > options_.timeout);
   }
 
   void leave_link() {
@@ -331,6 +340,8 @@ class Departure {
   Meter meter_{options_};
   SourceHandover handover_;
   Reconnection reconnection_{options_.timeout};
+  Time link_began_ = Clock::now();
+  std::uint64_t least_owed_ = UINT64_MAX;  // At any break.
   Mode mode_ = options_.mode;
   bool is_switching_ = false;  // To postcopy; there is no way back.
   bool is_paused_ = false;     // And the outcome of the pause not yet known.

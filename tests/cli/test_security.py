@@ -76,7 +76,7 @@ def test_a_mistake_with_keys(start, verbena, keygen, words, complaint):
 
 def test_idle_connections_keep_no_sender_out(start, verbena, receive, keygen, folder):
     key = f"--key-file={keygen('key')}"
-    receiver = receive("out", key)
+    receiver = receive("out", key, prefix=["prlimit", "--nofile=256"])
     port = int(receiver.address.rpartition(":")[2])
     idlers = [socket.create_connection(("127.0.0.1", port)) for _ in range(300)]
     start(verbena, "send", write_noise(folder / "in", MIB), receiver.address, key,

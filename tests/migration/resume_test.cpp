@@ -142,6 +142,20 @@ TEST_F(Resume, GivesUpAtTheTimeOutOrACancelWithTheSourceRunning) {
   }
 }
 
+TEST_F(Resume, LinksThatKeepBreakingAndGainNothingEndAtTheTimeOut) {
+  RelayedTrip trip(Mode::kPrecopy, 500ms);
+  trip.never_converge();
+  const auto dirty_all = trip.source.collect_dirty;
+  int scans = 0;
+  trip.source.collect_dirty = [&](std::size_t region, std::span<std::uint64_t> bitmap) {
+    if (++scans % 2 == 0) trip.relay->cut(false);
+    return dirty_all(region, bitmap);
+  };
+  trip.run();
+  EXPECT_EQ(trip.sent.status, Status::kFailed);
+  EXPECT_TRUE(trip.source_carries_on());
+}
+
 TEST_F(Resume, BreaksAtRandomMomentsNeverCostAByte) {
   std::uint32_t reconnections = 0;
   for (unsigned seed = 0; seed < 12; ++seed) {

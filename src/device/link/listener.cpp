@@ -1,6 +1,7 @@
 #include "device/link/listener.hpp"
 
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include "device/os/refusal.hpp"
@@ -10,10 +11,16 @@
 namespace verbena::device {
 namespace {
 
+// They must leave descriptors for the peers that do greet, and for the program.
+std::size_t most_strangers() {
+  rlimit descriptors{};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
+  return std::clamp<std::size_t>(descriptors.rlim_cur / 2, 16, 512);
+}
+
 constexpr auto kGreetingTime = std::chrono::seconds(10);
 constexpr auto kShortageRetry = std::chrono::milliseconds(50);
 // Past this the oldest is dropped, so that idle strangers cannot keep a real peer out.
-constexpr std::size_t kMaxStrangers = 512;
 
 PrivateFd connect_on_this_host(const SocketAddress& destination) {
   if (!settings::allows_local_link() || !is_on_this_host(destination)) return {};
@@ -110,7 +117,7 @@ void Listener::admit(PrivateFd socket) try {
   link->close_at(Clock::now() + kGreetingTime);
   link->start();
   strangers_.push_back(link);
-  if (strangers_.size() > kMaxStrangers) {
+  if (strangers_.size() > most_strangers()) {
     strangers_.front()->drop();
     strangers_.pop_front();
   }
