@@ -1,3 +1,8 @@
 add_executable(bare bare.cpp)
-set_target_properties(bare PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
 target_link_libraries(bare PRIVATE verbena_base)
+
+add_executable(dirty-pages dirty_pages.cpp)
+target_link_libraries(dirty-pages PRIVATE verbena::verbena)
+
+set_target_properties(bare dirty-pages PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)

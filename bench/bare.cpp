@@ -3,12 +3,15 @@
 //   bare copy|tcp MIB       memory moves to another process's fresh pages, after a line of input
 //   bare read|write BYTES   process_vm_readv or process_vm_writev, again and again on one buffer
 //   bare stream BYTES       the same through a TCP socket
+//   bare pin BYTES          pinning and unpinning huge pages, as an adapter's driver does
 //   bare ping BYTES         round trips on a TCP socket that both ends poll
 
+#include <linux/io_uring.h>
 #include <netinet/tcp.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 
@@ -235,6 +238,21 @@ void send_repeatedly(std::size_t size, bool in_turns) {
   report(is_filled(buffer), figures);
 }
 
+// io_uring pins its buffers by the same call as the RDMA stack, and needs no device.
+void pin_repeatedly(std::size_t size) {
+  const Bytes buffer = map(size, true);
+  fill(buffer);
+  io_uring_params settings{};
+  const UniqueFd ring(static_cast<int>(syscall(SYS_io_uring_setup, 1, &settings)));
+  const iovec piece{buffer.data(), buffer.size()};
+  const std::string figures = repeat(size, 1, [&] {
+    require(syscall(SYS_io_uring_register, ring.get(), IORING_REGISTER_BUFFERS, &piece, 1) == 0 &&
+                syscall(SYS_io_uring_register, ring.get(), IORING_UNREGISTER_BUFFERS, 0, 0) == 0,
+            "pin memory with io_uring");
+  });
+  report(is_filled(buffer), figures);
+}
+
 }  // namespace
 }  // namespace verbena::bench
 
@@ -248,8 +266,11 @@ int main(int count, char** words) try {
     copy_repeatedly(size, work == "read");
   } else if (work == "stream" || work == "ping") {
     send_repeatedly(size, work == "ping");
+  } else if (work == "pin") {
+    pin_repeatedly(size);
   } else {
-    throw std::invalid_argument("usage: bare copy|tcp MIB, or bare read|write|stream|ping BYTES");
+    throw std::invalid_argument(
+        "usage: bare copy|tcp MIB, or bare read|write|stream|pin|ping BYTES");
   }
 } catch (const std::exception& error) {
   std::cerr << "bare: " << error.what() << '\n';

@@ -11,7 +11,7 @@ VERBENA = ROOT / "build" / "bin" / "verbena"
 BARE = ROOT / "build" / "bench" / "bare"
 TIME_LIMIT_S = 300
 METRICS = ("total_ms", "downtime_ms", "started_ms", "cpu_s_per_gib", "extra_mib", "gb_s",
-           "latency_us")
+           "latency_us", "page_ns")
 
 Sample = dict[str, float]  # A value for each metric, such as "total_ms".
 

@@ -85,6 +85,19 @@ class BareMove:
 
 
 @dataclass(frozen=True)
+class DirtyPages:
+    """One round of dirty pages, with nothing else running."""
+
+    name: str
+    stride: int  # One page in this many is dirty.
+
+    def run(self, size_mib: int) -> Sample:
+        result = subprocess.run([BARE.with_name("dirty-pages"), str(size_mib), str(self.stride)],
+                                capture_output=True, text=True, timeout=TIME_LIMIT_S)
+        return sample_from(result.stdout, result.stderr)
+
+
+@dataclass(frozen=True)
 class Qemu:
     """QEMU 10, migrating a guest that checks its own memory."""
 

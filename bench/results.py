@@ -1,5 +1,6 @@
 """Turns samples into medians, spreads and ratios."""
 
+import math
 import os
 import platform
 import re
@@ -7,8 +8,8 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from bench.contenders import Sample
-from bench.rows import Row
+from bench.contenders import Contender, Sample
+from bench.row import Row
 
 Json = dict[str, Any]
 FORMAT_VERSION = 1
@@ -24,36 +25,54 @@ def machine() -> Json:
     }
 
 
-def spread(values: list[float]) -> Json:
-    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
-
-
 def judge(row: Row, samples: dict[str, list[Sample]]) -> Json:
     """`samples` holds the runs of each contender, by name."""
-    figures = {
-        each.name: spread([sample[row.metric] for sample in samples[each.name]])
-        for each in (row.ours, *row.peers)
-    }
-    ours, peers = figures[row.ours.name], [figures[peer.name] for peer in row.peers]
-    ratio = min(peer["median"] for peer in peers) / ours["median"]
+    is_rate = row.metric.endswith("gb_s")
+
+    def spread(contender: Contender, metric: str) -> Json:
+        values = sorted((sample[metric] for sample in samples[contender.name]), reverse=is_rate)
+        typical = statistics.median(values)
+        if row.must_hold_in:
+            good, runs = row.must_hold_in
+            typical = values[math.ceil(len(values) * good / runs) - 1]
+        return {"name": contender.name, "metric": metric, "typical": typical, "best": values[0],
+                "worst": values[-1]}
+
+    def lead(figure: Json, other: Json, statistic: str) -> float:
+        return float((figure[statistic] / other[statistic]) ** (1 if is_rate else -1))
+
+    ours = spread(row.ours, row.metric)
+    peers = [spread(peer, row.peers_metric or row.metric) for peer in row.peers]
+    peer = min(peers, key=lambda each: lead(ours, each, "typical"))
+    limit = spread(row.limit, row.metric) if row.limit else None
+    ratio = lead(ours, peer, "typical")
     return {
         "work": row.work,
-        "metric": row.metric,
-        "figures": figures,
+        "ours": ours,
+        "peer": peer,
+        "other_peers": [each for each in peers if each is not peer],
+        "limit": limit,
         "ratio": ratio,
-        "ratio_of_minima": min(peer["min"] for peer in peers) / ours["min"],
+        "ratio_of_best_runs": min(lead(ours, each, "best") for each in peers),
+        "ratio_of_limit": limit and lead(limit, peer, "typical"),
         "goal": row.goal,
         "met": row.goal is None or ratio >= row.goal,
     }
 
 
+def number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def table(name: str, result: Json) -> str:
-    lines = [f"{name}: {result['work']}",
-             f"  {result['metric']:28}{'median':>10}{'min':>10}{'max':>10}"]
-    for contender, figure in result["figures"].items():
-        lines.append(f"  {contender:28}" + "".join(f"{value:10.1f}" for value in figure.values()))
-    verdict = (f"  {result['ratio']:.2f} times the best peer by medians, "
-               f"{result['ratio_of_minima']:.2f} by minima")
+    lines = [f"{name}: {result['work']}", f"  {'':48}{'typical':>9}{'best':>9}{'worst':>9}"]
+    for figure in filter(None, [result["ours"], result["peer"], *result["other_peers"],
+                                result["limit"]]):
+        values = "".join(f"{number(figure[each]):>9}" for each in ["typical", "best", "worst"])
+        lines.append(f"  {figure['name']:34}{figure['metric']:14}{values}")
+    verdict = f"  ratio {result['ratio']:.2f}, {result['ratio_of_best_runs']:.2f} by the best runs"
+    if result["limit"]:
+        verdict += f", {result['ratio_of_limit']:.2f} at the limit"
     if result["goal"]:
-        verdict += f"; the goal of {result['goal']} is {'met' if result['met'] else 'MISSED'}"
+        verdict += f"; the goal of {result['goal']:.3g} is {'met' if result['met'] else 'MISSED'}"
     return "\n".join([*lines, verdict])

@@ -1,84 +1,125 @@
-"""What is compared with what. A new comparison is one more entry in ROWS."""
+"""What is compared with what. A new comparison is one more entry in a table."""
 
 import shlex
-from dataclasses import dataclass
 
-from bench.contenders import VERBENA, Contender
-from bench.migrations import BareMove, Demo, Growth, Qemu, Scaled
-
-
-@dataclass(frozen=True)
-class Row:
-    work: str
-    ours: Contender
-    peers: tuple[Contender, ...]  # We are held against the best of these.
-    goal: float | None = None  # The least ratio that the project promises.
-    metric: str = "total_ms"  # Lower is better.
-
+from bench.contenders import VERBENA
+from bench.messaging import LARGE, SMALL, Bare, Perftest, Ucx
+from bench.migrations import BareMove, Demo, DirtyPages, Growth, Qemu, Scaled
+from bench.row import Row, Setting
 
 IDLE = ("--dirty-set=0",)
-BUSY = ("--mode=postcopy", "--dirty-set=256M", "--dirty-rate=1T")
-BUSY_GUEST = ("--mode=postcopy", "--workload=dirty", "--working-set=256")
-POSTCOPY = Demo("Verbena, postcopy", BUSY)
-QEMU_POSTCOPY = (Qemu("QEMU 10 postcopy, unix", "unix", BUSY_GUEST),
-                 Qemu("QEMU 10 postcopy, TCP", "tcp", BUSY_GUEST))
-MULTIFD_UNIX = Qemu("QEMU 10 multifd, unix", "unix", ("--mode=multifd",))
-MULTIFD_TCP = Qemu("QEMU 10 multifd, TCP", "tcp", ("--mode=multifd",))
+BUSY = ("--dirty-set=256M", "--dirty-rate=1T")
+BUSY_GUEST = ("--workload=dirty", "--working-set=256")
 ON_DEVICE = f"--wrap={shlex.quote(str(VERBENA))} run --"
-STOCK_RDMA = (Qemu("QEMU 10 rdma:", "rdma", (ON_DEVICE,)),
-              Qemu("QEMU 10 rdma:, pin-all", "rdma", (ON_DEVICE, "--pin-all")))
-RESTORE = (ON_DEVICE, f"--verbena={shlex.quote(str(VERBENA))}")
+RESTORING = (ON_DEVICE, f"--verbena={shlex.quote(str(VERBENA))}")
 
-ROWS = {
-    "precopy": Row(
-        "non-zero idle memory, one host",
-        Demo("Verbena", IDLE),
-        (MULTIFD_UNIX, MULTIFD_TCP),
-        goal=2,
-    ),
-    "precopy-tcp": Row(
-        "the same over TCP",
-        Demo("Verbena, --link tcp", (*IDLE, "--link=tcp")),
-        (MULTIFD_TCP,),
-    ),
-    "precopy-no-direct-copy": Row(
-        "the same on one host, with process_vm_readv and process_vm_writev forbidden",
-        Demo("Verbena, no direct copy", IDLE, denied_calls="process_vm_readv,process_vm_writev"),
-        (MULTIFD_UNIX, MULTIFD_TCP),
-    ),
-    "postcopy": Row("postcopy, with 256 MiB rewritten flat out", POSTCOPY, QEMU_POSTCOPY, goal=3),
-    "postcopy-pause": Row("its pause", POSTCOPY, QEMU_POSTCOPY, goal=1, metric="downtime_ms"),
-    "encrypted": Row(
-        "precopy with a key, against TLS",
-        Demo("Verbena, encrypted", IDLE, has_key=True),
-        (Qemu("QEMU 10 multifd, TLS, unix", "unix", ("--mode=multifd", "--tls")),
-         Qemu("QEMU 10 multifd, TLS, TCP", "tcp", ("--mode=multifd", "--tls"))),
-        goal=1.5,
-    ),
-    "growth": Row(
-        "the time for 8 GiB over that for 800 MiB",
-        Growth("Verbena, growth", Demo("Verbena", IDLE)),
-        (Growth("bare copy, growth", BareMove("bare copy", "copy")),),
-        goal=1,
-        metric="growth",
-    ),
-    "sparse": Row(
-        "1 GiB in use in a mapping of 1 TiB, against that 1 GiB alone",
-        Scaled("Verbena, 1 GiB of 1 TiB", Demo("Verbena", (*IDLE, "--mapping=1T")), 0.5),
-        (Scaled("Verbena, 1 GiB", Demo("Verbena", IDLE), 0.5),),
-        goal=0.5,
-    ),
-    "restore": Row(
-        "a saved guest into QEMU, indexing included, against QEMU's own source on the device",
-        Qemu("Verbena, send --qemu", "rdma", RESTORE, tool="qemu-round-trip"),
-        STOCK_RDMA,
-        goal=1,
-    ),
-    "lazy-restore": Row(
-        "from the start of that command until the guest runs, by postcopy and without",
-        Qemu("Verbena, send --qemu, postcopy", "rdma", (*RESTORE, "--restore=postcopy"),
-             tool="qemu-round-trip"),
-        (Qemu("Verbena, send --qemu", "rdma", RESTORE, tool="qemu-round-trip"),),
-        metric="downtime_ms",
-    ),
+
+def on_both_sockets(name: str, *options: str) -> tuple[Qemu, Qemu]:
+    return (Qemu(f"QEMU 10 {name}, unix", "unix", options),
+            Qemu(f"QEMU 10 {name}, TCP", "tcp", options))
+
+
+PRECOPY = Demo("Verbena", IDLE)
+PRECOPY_TCP = Demo("Verbena, --link tcp", (*IDLE, "--link=tcp"))
+PRECOPY_RINGS = Demo("Verbena, no direct copy", IDLE, "process_vm_readv,process_vm_writev")
+POSTCOPY = Demo("Verbena, postcopy", ("--mode=postcopy", *BUSY))
+AUTO = Demo("Verbena, auto", BUSY)
+RESTORE = Qemu("Verbena, send --qemu", "rdma", RESTORING, tool="qemu-round-trip")
+COPY = BareMove("bare copy", "copy")
+MULTIFD = on_both_sockets("multifd", "--mode=multifd")
+QEMU_POSTCOPY = Qemu("QEMU 10 postcopy, unix", "unix", ("--mode=postcopy", *BUSY_GUEST))
+QEMU_PREEMPT = Qemu("QEMU 10 postcopy-preempt, unix", "unix",
+                    ("--mode=postcopy", "--preempt", "--time-requests", *BUSY_GUEST))
+QEMU_RDMA = Qemu("QEMU 10 rdma:", "rdma", (ON_DEVICE,))
+QEMU_PIN_ALL = Qemu("QEMU 10 rdma:, pin-all", "rdma", (ON_DEVICE, "--pin-all"))
+
+ENGINE = {
+    "precopy": Row("idle memory, one host", PRECOPY, MULTIFD, 3.5, limit=COPY),
+    "precopy-tcp": Row("the same over TCP", PRECOPY_TCP, MULTIFD[1:], 1.4,
+                       limit=BareMove("bare TCP", "tcp")),
+    "precopy-no-copy": Row("one host, with the direct copy forbidden", PRECOPY_RINGS, MULTIFD, 1.5),
+    "precopy-no-copy-or-tcp": Row("that against --link tcp", PRECOPY_RINGS, (PRECOPY_TCP,), 1),
+    "postcopy": Row("postcopy, 256 MiB rewritten flat out", POSTCOPY, (QEMU_POSTCOPY, QEMU_PREEMPT),
+                    5, limit=COPY),
+    "pause-precopy": Row(
+        "the pause of precopy with 100 MiB/s dirtied, in 19 of 20 runs",
+        Demo("Verbena, 5 ms", ("--mode=precopy", "--dirty-rate=100M", "--max-downtime=5ms")),
+        (Setting("--max-downtime", "downtime_ms", 5),), 1, "downtime_ms", must_hold_in=(19, 20)),
+    "pause-auto": Row(
+        "the pause of auto, 256 MiB rewritten flat out, against precopy", AUTO,
+        (Qemu("QEMU 10 multifd, busy, unix", "unix", ("--mode=multifd", *BUSY_GUEST)),), 4,
+        "downtime_ms"),
+    "pause-auto-or-postcopy": Row("that against postcopy", AUTO, (QEMU_POSTCOPY, QEMU_PREEMPT), 1,
+                                  "downtime_ms"),
+    "fault": Row("the median wait of a faulting thread, against a request's", POSTCOPY,
+                 (QEMU_PREEMPT,), 1, "fault_p50_us"),
+    "fault-tail": Row("its 99th percentile, against that median", POSTCOPY, (POSTCOPY,), 0.1,
+                      "fault_p99_us", "fault_p50_us"),
+    "encrypted": Row("precopy with a key, against TLS",
+                     Demo("Verbena, encrypted", IDLE, has_key=True),
+                     on_both_sockets("multifd, TLS", "--mode=multifd", "--tls"), 1.5),
+    "growth": Row("the time for 8 GiB over that for 800 MiB", Growth("Verbena, growth", PRECOPY),
+                  (Growth("bare copy, growth", COPY),), 1, "growth"),
+    "sparse": Row("1 GiB in use in a mapping of 1 TiB, against that 1 GiB alone",
+                  Scaled("Verbena, 1 GiB of 1 TiB", Demo("", (*IDLE, "--mapping=1T")), 0.5),
+                  (Scaled("Verbena, 1 GiB", PRECOPY, 0.5),), 0.5),
+    "cost-cpu": Row("CPU time of both ends in precopy", PRECOPY, MULTIFD, metric="cpu_s_per_gib"),
+    "cost-memory": Row("their peak memory, beside the workload's", PRECOPY, MULTIFD,
+                       metric="extra_mib"),
+    "cost-scattered": Row("a dirty page: one in 16, against neighbours",
+                          DirtyPages("Verbena, scattered", 16), (DirtyPages("Verbena, dense", 1),),
+                          metric="page_ns"),
+    "cost-pinning": Row("pinning and unpinning 4 MiB, against copying it",
+                        Bare("bare pinning", "pin", 4 * LARGE),
+                        (Bare("bare read, 4 MiB", "read", 4 * LARGE),), metric="latency_us"),
 }
+
+QEMU = {
+    "stock-qemu": Row("QEMU's rdma: on the device, against the same QEMU on a socket", QEMU_RDMA,
+                      on_both_sockets("one channel"), 1.5),
+    "stock-qemu-or-multifd": Row("the same with pin-all, against multifd", QEMU_PIN_ALL, MULTIFD,
+                                 1.5),
+    "restore": Row("a saved guest into QEMU, with indexing, against QEMU's own source", RESTORE,
+                   (QEMU_RDMA, QEMU_PIN_ALL), 1),
+    "restore-lazy": Row(
+        "from the start of that command until the guest runs, by postcopy and without",
+        Qemu("Verbena, send --qemu, postcopy", "rdma", (*RESTORING, "--restore=postcopy"),
+             tool="qemu-round-trip"), (RESTORE,), metric="downtime_ms"),
+}
+
+
+def device_rows(verb: str) -> dict[str, Row]:
+    call = "write" if verb == "write" else "read"
+    bandwidth, latency = f"{verb}_gb_s", f"{verb}_us"
+    local, tcp = (Perftest(f"ib_{verb}{name}", (f"{verb}_bw", f"{verb}_lat"), link)
+                  for name, link in [("", "auto"), (", TCP", "tcp")])
+    every_tool = tuple(f"{each}_{what}" for each in VERBS for what in ["bw", "lat"])
+    guests, soft_roce = (Perftest(f"{name} in a guest", every_tool, link, is_in_guest=True)
+                         for name, link in [("Verbena", "auto"), ("Soft-RoCE", None)])
+    rows = {
+        f"bandwidth-{verb}": Row("1 MiB, against the bare copy", local,
+                                 (Bare(f"bare {call}, 1 MiB", call, LARGE),), 0.85, bandwidth, "gb_s"),
+        f"bandwidth-{verb}-or-ucx": Row("that against UCX", local, (Ucx("UCX tag_bw", "tag_bw"),), 1,
+                                        bandwidth, "gb_s"),
+        f"latency-{verb}": Row("8 bytes, against one bare call", local,
+                               (Bare(f"bare {call}, 8 bytes", call, SMALL),), 1 / 1.5, latency,
+                               "latency_us"),
+        f"tcp-bandwidth-{verb}": Row("1 MiB, against a bare socket", tcp,
+                                     (Bare("bare socket", "stream", LARGE),), 0.85, bandwidth, "gb_s"),
+        f"soft-roce-bandwidth-{verb}": Row("1 MiB, in an emulated guest", guests, (soft_roce,), 5,
+                                           bandwidth),
+        f"soft-roce-latency-{verb}": Row("8 bytes, in an emulated guest", guests, (soft_roce,), 5,
+                                         latency),
+    }
+    if verb == "send":
+        rows["latency-send"] = Row("8 bytes, against UCX", local, (Ucx("UCX tag_lat", "tag_lat"),),
+                                   1 / 3, latency, "latency_us")
+        rows["tcp-latency-send"] = Row("8 bytes, against a polled socket", tcp,
+                                       (Bare("polled socket", "ping", SMALL),), 1 / 1.5, latency,
+                                       "latency_us")
+    return rows
+
+
+VERBS = ["write", "read", "send"]
+DEVICE = dict(sorted(row for verb in VERBS for row in device_rows(verb).items()))
+ROWS = ENGINE | QEMU | DEVICE

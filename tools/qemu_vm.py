@@ -90,14 +90,18 @@ class Vm:
                 return info | {"status": "not-converged"}
             time.sleep(0.05)
 
-    def huge_page_mib(self) -> int | None:
+    @property
+    def pid(self) -> int:
+        """QEMU's own, which may not be its wrapper's."""
         credentials = self.monitor.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        pid = struct.unpack("3i", credentials)[0]
-        with contextlib.suppress(OSError):
-            smaps = Path(f"/proc/{pid}/smaps_rollup").read_text()
-            if found := re.search(r"AnonHugePages:\s*(\d+)", smaps):
-                return int(found[1]) // 1024
-        return None
+        return int(struct.unpack("3i", credentials)[0])
+
+    def cpu_seconds(self) -> float:
+        return time.clock_gettime(~self.pid << 3 | 2)  # As clock_getcpuclockid would give.
+
+    def mib_of(self, file: str, field: str) -> float:
+        text = Path(f"/proc/{self.pid}/{file}").read_text()
+        return int(re.findall(rf"{field}:\s*(\d+)", text)[0]) / 1024
 
     def overwrite_word(self, address: int) -> None:
         with self.connect("qtest") as qtest:

@@ -37,15 +37,18 @@ void summarize(const Report& report) {
     console::note(fmt::format("  started {} after the connection, and asked for {} pages",
                               duration_text(report.total - report.phases.postcopy),
                               report.pages.requested));
-  } else if (report.mode == Mode::kPostcopy) {
-    console::note(fmt::format("  faults  {} in postcopy; half took under {}, and 99% under {}",
-                              report.faults.count(), duration_text(report.faults.percentile(0.5)),
-                              duration_text(report.faults.percentile(0.99))));
   }
   if (report.reconnections != 0) {
     console::note(fmt::format("  breaks  {}, with {} in flight", report.reconnections,
                               size_text(report.bytes.resent)));
   }
+}
+
+void summarize_faults(const Report& report) {
+  if (report.mode != Mode::kPostcopy) return;
+  console::note(fmt::format("  faults  {} in postcopy; half took under {}, and 99% under {}",
+                            report.faults.count(), duration_text(report.faults.percentile(0.5)),
+                            duration_text(report.faults.percentile(0.99))));
 }
 
 ExitStatus conclude(const Outcome& outcome, const MigrationSettings& settings) {

@@ -23,6 +23,7 @@ SendOptions console_options(const MigrationSettings& settings, std::stop_token c
 
 // Prints the figures of a completed migration.
 void summarize(const Report& report);
+void summarize_faults(const Report& report);
 
 // Prints the error, if there is one, and the JSON object, if it is wanted.
 ExitStatus conclude(const Outcome& outcome, const MigrationSettings& settings);

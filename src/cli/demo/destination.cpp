@@ -98,7 +98,14 @@ Result<std::string> take_workload(const DemoCommand& command, const Options& opt
   std::this_thread::sleep_for(std::chrono::milliseconds(50));  // Its life here, in brief.
   workload.pause();
   return workload.check().map([&] {
-    return fmt::format("{} {}", downtime.count(), workload.pages_rewritten() - rewritten_before);
+    const Faults faults = workload.longest_touches(report.faults.count());
+    std::string news =
+        fmt::format("{} {} {}", downtime.count(), workload.pages_rewritten() - rewritten_before,
+                    faults.blocked.count());
+    for (const auto& [below, count] : faults.histogram) {
+      news += fmt::format(" {} {}", below.count(), count);
+    }
+    return news;
   });
 }
 

@@ -74,7 +74,7 @@ Result<> DestinationProcess::start(std::vector<std::string> words, const std::op
 
 Result<std::string> DestinationProcess::await(News expected, const std::stop_token& cancel) {
   return wait_for_input(socket_.get(), cancel).and_then([&]() -> Result<std::string> {
-    std::array<char, 4096> message{};
+    std::array<char, 16384> message{};
     const ssize_t size = recv(socket_.get(), message.data(), message.size(), 0);
     if (size <= 0) return tl::unexpected(reap());
     std::string text(message.begin() + 1, message.begin() + size);

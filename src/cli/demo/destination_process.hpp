@@ -21,8 +21,10 @@ constexpr const char* kDestinationOption = "--as-destination";
 // A message is a letter and a text.
 enum class News : char {
   kListening = 'L',  // The address.
-  kVerified = 'V',   // The downtime in nanoseconds, and the pages rewritten since.
-  kFailed = 'F',     // The error.
+  // The downtime, the pages rewritten since, the time blocked in faults, and each bucket of their
+  // histogram. Times are in nanoseconds.
+  kVerified = 'V',
+  kFailed = 'F',  // The error.
 };
 
 // For the destination. Says whether the source was there to hear it.

@@ -72,6 +72,22 @@ Source source_of(Workload& workload, const Memory& memory, const DemoCommand& co
   return source;
 }
 
+// The workload's own times replace the engine's. Returns the pages that it has rewritten there.
+std::uint64_t take_measurements(const std::string& news, Report& report) {
+  using std::chrono::nanoseconds;
+  std::istringstream numbers(news);
+  std::int64_t downtime = 0;
+  std::uint64_t rewritten = 0;
+  std::int64_t blocked = 0;
+  numbers >> downtime >> rewritten >> blocked;
+  report.downtime = nanoseconds(downtime);
+  report.faults = {.blocked = nanoseconds(blocked)};
+  for (std::uint64_t below = 0, count = 0; numbers >> below >> count;) {
+    report.faults.histogram.push_back({nanoseconds(below), count});
+  }
+  return rewritten;
+}
+
 Outcome after_arrival(Report report, DestinationProcess& destination, const DemoCommand& command,
                       const std::stop_token& cancel) {
   const pid_t id = destination.id();
@@ -84,10 +100,8 @@ Outcome after_arrival(Report report, DestinationProcess& destination, const Demo
     report.error = verdict.error();
     return {std::move(report), /*verified=*/false};
   }
-  std::int64_t downtime = 0;
-  std::uint64_t rewritten = 0;
-  std::istringstream(*verdict) >> downtime >> rewritten;
-  report.downtime = std::chrono::nanoseconds(downtime);
+  const std::uint64_t rewritten = take_measurements(*verdict, report);
+  summarize_faults(report);
   console::note(fmt::format("  paused  {}, by the workload's own clock; dirty tracking: {}",
                             duration_text(report.downtime), report.tracker));
   console::success(

@@ -11,6 +11,7 @@
 
 #include "base/big_endian.hpp"
 #include "cli/demo/pattern.hpp"
+#include "memory/fault_times.hpp"
 
 namespace verbena::cli::demo {
 namespace {
@@ -109,6 +110,9 @@ Result<> Workload::load(std::span<const std::byte> bytes) {
   seed_ = state.seed.value();
   paused_at_ = Clock::time_point(Clock::duration(state.paused_at.value()));
   std::ranges::transform(state.steps, steps_.begin(), &Be64::value);
+  for (std::size_t writer = 0; writer < kWriters; ++writer) {
+    timed_until_[writer] = steps_[writer] + Walk(writer, dirty_pages_).length();
+  }
   return {};
 }
 
@@ -182,12 +186,28 @@ void Workload::rewrite_next_page(std::size_t writer, const Walk& walk) {
   const std::uint64_t step = steps_[writer]++;
   const std::uint64_t page = walk.page_at(step);
   const std::uint64_t generation = walk.generation_at(step, step);
+  if (step < timed_until_[writer]) time_touch(writer, page);
   check_page(page, generation);
   Pattern(seed_, page, generation + 1).write(address_of(page));
   if (dirty_log_.empty()) return;
   // Logged after the write, so that a page copied half way through it is copied again.
   const std::uint64_t bit = page * kPageSize / system_page_size_;
   dirty_log_[bit / 64].fetch_or(std::uint64_t{1} << bit % 64, std::memory_order_release);
+}
+
+void Workload::time_touch(std::size_t writer, std::uint64_t page) {
+  const Clock::time_point before = Clock::now();
+  std::ignore = *static_cast<volatile std::byte*>(address_of(page));
+  if (const auto time = Clock::now() - before; time > 1us) slow_touches_[writer].push_back(time);
+}
+
+Faults Workload::longest_touches(std::uint64_t count) const {
+  std::vector<Clock::duration> all;
+  for (const auto& times : slow_touches_) all.insert(all.end(), times.begin(), times.end());
+  std::ranges::sort(all, std::greater());
+  memory::FaultTimes longest;
+  for (std::size_t i = 0; i < std::min<std::uint64_t>(count, all.size()); ++i) longest.add(all[i]);
+  return longest.summary();
 }
 
 void Workload::check_page(std::uint64_t page, std::uint64_t generation) {

@@ -42,6 +42,9 @@ class Workload {
   // Compares every byte with what the state implies.
   Result<> check();
   [[nodiscard]] std::uint64_t pages_rewritten() const;
+  // The `count` longest times that a writer took to touch a page for the first time since `load`.
+  // With the number of faults, those are the faults as the writers saw them.
+  [[nodiscard]] Faults longest_touches(std::uint64_t count) const;
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -49,6 +52,7 @@ class Workload {
   void serve(std::size_t writer, const std::stop_token& end);
   void rewrite_until_paused(std::size_t writer);
   void rewrite_next_page(std::size_t writer, const Walk& walk);
+  void time_touch(std::size_t writer, std::uint64_t page);
   void check_page(std::uint64_t page, std::uint64_t generation);
   [[nodiscard]] std::byte* address_of(std::uint64_t page) const;
 
@@ -58,8 +62,10 @@ class Workload {
   const double pages_per_second_;
   const std::size_t system_page_size_;
 
-  // Each writer owns its count while it runs; the controlling thread owns all three in a pause.
+  // Each writer owns its elements while it runs; the controlling thread owns the group in a pause.
   Steps steps_{};
+  Steps timed_until_{};
+  std::array<std::vector<Clock::duration>, kWriters> slow_touches_;
   std::uint64_t seed_;
   Clock::time_point paused_at_;
 
