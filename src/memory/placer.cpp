@@ -15,6 +15,8 @@ namespace {
 
 // Faults are not heard of during a copy, so it is kept short.
 constexpr std::uint64_t kLongestCopy = 256 << 10;
+constexpr std::uint64_t kLongestCopyAmidFaults = 16 << 10;
+constexpr std::chrono::milliseconds kFaultsLinger(5);
 // The kernel would have each of these put together in the engine's own memory first.
 constexpr std::size_t kLargestGranule = 32 << 20;
 
@@ -111,7 +113,6 @@ Result<> Placer::read_events() {
 
 Result<> Placer::read_events(std::vector<Spot>& absent) {
   std::array<uffd_msg, 32> events;
-  const std::scoped_lock turn(turnstile_);
   const std::scoped_lock exclusive(order_);
   // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): the descriptor never blocks.
   const ssize_t size = read(fd(), events.data(), sizeof events);
@@ -137,7 +138,8 @@ void Placer::note_fault(std::uintptr_t address, std::vector<Spot>& absent) {
   if (settled_[index].contains(spot.pages)) {
     absent.push_back(spot);
   } else {
-    waiting_.push_back({spot, std::chrono::steady_clock::now()});
+    last_fault_ = std::chrono::steady_clock::now();
+    waiting_.push_back({spot, last_fault_});
   }
 }
 
@@ -189,11 +191,10 @@ Result<> Placer::place(const Spot& spot, std::span<std::byte> bytes, Handing han
 Result<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Handing handing) {
   const Area& area = areas_[spot.area];
   bool moves = handing == Handing::kMove && area.takes_moves && can_move_;
-  std::uint64_t longest = std::max(area.granule, kLongestCopy / page_size());
+  std::uint64_t longest =
+      std::max(area.granule, (is_faulting() ? kLongestCopyAmidFaults : kLongestCopy) / page_size());
   for (PageRun rest = spot.pages; !rest.empty();) {
-    std::unique_lock turn(turnstile_);
     std::shared_lock shared(order_);
-    turn.unlock();
     PageRun run = first_missing({spot.area, rest});
     if (run.empty()) break;
     moves = moves && run == spot.pages;  // Moving part of a huge page would split it.
@@ -289,6 +290,10 @@ std::vector<Placer::Spot> Placer::awaited() const {
   std::vector<Spot> spots(waiting_.size());
   std::ranges::transform(waiting_, spots.begin(), &Waiting::spot);
   return spots;
+}
+
+bool Placer::is_faulting() const {
+  return std::chrono::steady_clock::now() - last_fault_.load() < kFaultsLinger;
 }
 
 PageRun Placer::first_missing(const Spot& within) const {

@@ -7,12 +7,12 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <shared_mutex>
 #include <span>
 #include <vector>
 
 #include "memory/fault_times.hpp"
 #include "memory/region.hpp"
+#include "memory/urgent_lock.hpp"
 #include "memory/userfault.hpp"
 
 namespace verbena::memory {
@@ -55,6 +55,8 @@ class Placer {
   void listen(std::function<void()> listener);
   // The granules for which threads are waiting, oldest first.
   [[nodiscard]] std::vector<Spot> awaited() const;
+  // Whether a thread has met a missing page a moment ago, so that others are likely to follow.
+  [[nodiscard]] bool is_faulting() const;
 
   [[nodiscard]] const Area& area(std::uint32_t index) const { return areas_[index]; }
   [[nodiscard]] PageRun first_missing(const Spot& within) const;
@@ -95,13 +97,12 @@ class Placer {
   const std::vector<Area> areas_;
   std::vector<std::uint32_t> by_address_;
   std::atomic<bool> can_move_ = true;
+  std::atomic<std::chrono::steady_clock::time_point> last_fault_{std::chrono::steady_clock::now()};
   bool is_abandoned_ = false;
 
   // A discard goes ahead as soon as its event is read. So events are read under this lock, and it
-  // is shared from seeing that a page is missing until it has been placed. The turnstile keeps
-  // placers from shutting the reader out.
-  std::mutex turnstile_;
-  std::shared_mutex order_;
+  // is shared from seeing that a page is missing until it has been placed.
+  UrgentLock order_;
 
   mutable std::mutex mutex_;  // Guards the rest, and comes last.
   std::vector<PageSet> settled_;

@@ -13,7 +13,10 @@ class Backfill {
  public:
   Backfill(Session& session, const rdma::Waiter& waiter, std::span<const memory::Region> regions,
            Arrivals& arrivals)
-      : session_(session), regions_(regions), arrivals_(arrivals), lanes_(session, waiter) {}
+      : session_(session),
+        regions_(regions),
+        arrivals_(arrivals),
+        lanes_(session, waiter, [&placer = arrivals.placer()] { return placer.is_faulting(); }) {}
 
   Result<> start(std::chrono::milliseconds timeout);
   Result<> take(const Offer& offer);

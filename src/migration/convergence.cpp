@@ -10,6 +10,10 @@ namespace {
 constexpr double kGain = 0.9;
 // A transfer shorter than this is not worth another round to shorten.
 constexpr Seconds kNegligible = std::chrono::microseconds(500);
+// With postcopy at hand, a pause is worth avoiding if it takes this share of the limit. But a rest
+// this small is never worth postcopy's risk: only a busy host makes it look long.
+constexpr double kNoticeableShare = 1.0 / 16;
+constexpr double kSmallRest = 2 << 20;
 constexpr double kLeastShare = 1.0 / 1024;
 constexpr Seconds kInstant = std::chrono::nanoseconds(1);
 
@@ -56,6 +60,10 @@ Convergence::Verdict Convergence::handle_round(const Measures& round, Time now) 
     }
     if (!is_gaining && remedies_.postcopy) return Verdict::kSwitch;
     return now >= deadline_ ? Verdict::kGiveUp : Verdict::kAnotherRound;
+  }
+  if (remedies_.postcopy && !remedies_.throttle && remaining > kSmallRest &&
+      expected_pause_ > kNoticeableShare * max_downtime_) {
+    return is_gaining ? Verdict::kAnotherRound : Verdict::kSwitch;
   }
   // The limit is not a target: while each round halves the rest, another halves the pause.
   const bool can_shorten = is_gaining && remaining <= moved / 2 && transfer > kNegligible;

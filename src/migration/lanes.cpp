@@ -1,23 +1,22 @@
 #include "migration/lanes.hpp"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <algorithm>
 
 #include "account/guarded.hpp"
+#include "base/cores.hpp"
 #include "base/try.hpp"
 
 namespace verbena::migration {
 
 Lanes::~Lanes() { stop_.request_stop(); }
 
-std::uint8_t Lanes::suitable_count() {
-  cpu_set_t allowed;
-  const int cores =
-      sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : kMaxLanes;
-  // With two, one keeps the link busy while the other is between offers.
-  return static_cast<std::uint8_t>(std::clamp<int>(cores, 2, kMaxLanes));
+// With two, one keeps the link busy while the other is between offers. In postcopy they share the
+// cores with the workload, which is at risk until they are done, so they claim a larger part.
+std::uint8_t Lanes::suitable_count(bool for_postcopy) {
+  const std::size_t wanted = usable_cores() * (for_postcopy ? 2 : 1);
+  return static_cast<std::uint8_t>(std::clamp<std::size_t>(wanted, 2, kMaxLanes));
 }
 
 Result<> Lanes::start(std::chrono::milliseconds timeout,
@@ -27,7 +26,8 @@ Result<> Lanes::start(std::chrono::milliseconds timeout,
     const rdma::Reader reader(*connection, *waiter, timeout);
     Worker& worker =
         workers_.emplace_back(Worker{std::move(waiter), reader, VERBENA_TRY(make_lane())});
-    threads_.emplace_back([this, &worker] { work(worker); });
+    const bool is_spare = workers_.size() >= std::max<std::size_t>(usable_cores(), 2);
+    threads_.emplace_back([this, &worker, is_spare] { work(worker, is_spare); });
   }
   return {};
 }
@@ -49,12 +49,19 @@ Result<std::vector<std::uint64_t>> Lanes::acknowledge_landed() {
   return ack.offers;
 }
 
-void Lanes::work(Worker& worker) {
+void Lanes::work(Worker& worker, bool is_spare) {
   pthread_setname_np(pthread_self(), "verbena-lane");
   const std::stop_token stop = stop_.get_token();
   std::unique_lock lock(mutex_);
   while (has_work_.wait(lock, stop, [&] { return !waiting_.empty(); }) && health_ &&
          !stop.stop_requested()) {
+    if (is_spare && must_spare_a_core_ && must_spare_a_core_()) {
+      lock.unlock();
+      has_work_.notify_one();  // The call was meant for a lane that works.
+      worker.waiter->wait({}, Clock::now() + kRest);
+      lock.lock();
+      continue;
+    }
     const Offer offer = std::move(waiting_.front());
     waiting_.pop_front();
     lock.unlock();

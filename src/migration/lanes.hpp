@@ -29,13 +29,15 @@ class Lane {
 // next offer. The migrating thread makes every call, and is woken as offers land.
 class Lanes {
  public:
-  Lanes(Session& session, const rdma::Waiter& owner) : session_(session), owner_(owner) {}
+  // While `must_spare_a_core` holds, which any thread may ask, fewer lanes than cores take offers.
+  Lanes(Session& session, const rdma::Waiter& owner, std::function<bool()> must_spare_a_core = {})
+      : session_(session), owner_(owner), must_spare_a_core_(std::move(must_spare_a_core)) {}
   Lanes(const Lanes&) = delete;
   Lanes& operator=(const Lanes&) = delete;
   ~Lanes();
 
   // How many lanes suit this host.
-  static std::uint8_t suitable_count();
+  static std::uint8_t suitable_count(bool for_postcopy);
 
   Result<> start(std::chrono::milliseconds timeout,
                  const std::function<Result<std::unique_ptr<Lane>>()>& make_lane);
@@ -46,15 +48,17 @@ class Lanes {
   Result<std::vector<std::uint64_t>> acknowledge_landed();
 
  private:
+  static constexpr std::chrono::milliseconds kRest{4};
   struct Worker {
     std::unique_ptr<rdma::Waiter> waiter;
     rdma::Reader reader;
     std::unique_ptr<Lane> lane;
   };
-  void work(Worker& worker);
+  void work(Worker& worker, bool is_spare);
 
   Session& session_;
   const rdma::Waiter& owner_;
+  const std::function<bool()> must_spare_a_core_;
 
   std::mutex mutex_;  // Guards the next three.
   std::deque<Offer> waiting_;

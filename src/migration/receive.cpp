@@ -122,7 +122,8 @@ class Arrival {
     const std::vector<DestinationRegion> places = VERBENA_TRY(destination_.place(wanted));
     holdings_.emplace(VERBENA_TRY(destination_regions(places, sender.regions, hello_.page_size)),
                       places);
-    welcome_ = {Lanes::suitable_count(), options_.pin_all || hello_.pin_all};
+    welcome_ = {Lanes::suitable_count(hello_.postcopy == Hello::Postcopy::kAtOnce),
+                options_.pin_all || hello_.pin_all};
     if (welcome_.pin_all && hello_.postcopy != Hello::Postcopy::kAtOnce) {
       VERBENA_TRY(check_pin_all(link_->session(), holdings_->regions()));
     }

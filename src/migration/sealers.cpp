@@ -2,7 +2,8 @@
 
 #include <pthread.h>
 
-#include "migration/lanes.hpp"
+#include "base/cores.hpp"
+#include "migration/staging.hpp"
 
 namespace verbena::migration {
 namespace {
@@ -21,7 +22,7 @@ Result<> seal_all(Sealers::Job& job, PageCipher& cipher) {
 }  // namespace
 
 Sealers::Sealers(const Key& key, const rdma::Waiter& owner) : owner_(owner), owners_cipher_(key) {
-  for (int count = Lanes::suitable_count(); count > 0; --count) {
+  while (threads_.size() < std::min(usable_cores(), Staging::kSlots)) {
     threads_.emplace_back([this, cipher = PageCipher(key)](const std::stop_token& stop) mutable {
       work(stop, cipher);
     });

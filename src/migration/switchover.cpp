@@ -3,8 +3,16 @@
 #include "base/try.hpp"
 
 namespace verbena::migration {
+namespace {
 
 using memory::PageRun;
+
+// A huge page's worth of memory is busy if one page in this many is dirty.
+constexpr std::uint64_t kBusyShare = 32;
+// Scanning this much costs about as much as a call that would leave it out.
+constexpr std::uint64_t kWorthSkipping = 1 << 20;
+
+}  // namespace
 
 Switchover::Switchover(Session& session, Outflow& outflow, memory::Tracker& tracker,
                        std::span<const memory::Region> regions)
@@ -12,7 +20,23 @@ Switchover::Switchover(Session& session, Outflow& outflow, memory::Tracker& trac
   for (const memory::Region& region : regions) declared_.emplace_back(region.grid.all().count);
 }
 
+// The rest of a busy block is likely to be written before the pause. Owing it whole keeps that out
+// of the pause, lets one call drop it, and lets it arrive as a huge page again.
+void Switchover::owe_busy_blocks(std::uint32_t region) {
+  memory::PageSet& dirty = tracker_.dirty(region);
+  const PageRun all = regions_[region].grid.all();
+  const std::uint64_t block_pages = memory::kHugePage / memory::page_size();
+  for (std::uint64_t page = dirty.first_member(all); page < all.end();) {
+    const PageRun block = PageRun{page, 1}.widened(block_pages).within(all);
+    std::uint64_t count = 0;
+    dirty.for_each_run(block, [&](PageRun run) { count += run.count; });
+    if (count > 1 && count >= block_pages / kBusyShare) dirty.add(block);
+    page = dirty.first_member(PageRun::between(block.end(), all.end()));
+  }
+}
+
 Result<> Switchover::before_pause() {
+  for (std::uint32_t region = 0; region < regions_.size(); ++region) owe_busy_blocks(region);
   VERBENA_TRY(declare_stale());
   session_.send(Switch{});
   std::optional<Message> answer;
@@ -26,9 +50,24 @@ Result<> Switchover::during_pause() {
   if (!tracker_.expects_writes()) return {};
   VERBENA_TRY(tracker_.begin_last());
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
-    VERBENA_TRY(tracker_.collect_last(region, regions_[region].grid.all()));
+    VERBENA_TRY(collect_last(region));
   }
   return declare_stale();
+}
+
+// Data that is owed already will be read as it is then, so its changes need not be looked for.
+Result<> Switchover::collect_last(std::uint32_t region) {
+  const PageRun all = regions_[region].grid.all();
+  std::vector<PageRun> parts{all};
+  declared_[region].for_each_run(all, [&](PageRun owed) {
+    tracker_.data(region).for_each_run(owed, [&](PageRun known) {
+      if (known.count * memory::page_size() < kWorthSkipping) return;
+      parts.back() = PageRun::between(parts.back().first, known.first);
+      parts.push_back(PageRun::between(known.end(), all.end()));
+    });
+  });
+  for (const PageRun part : parts) VERBENA_TRY(tracker_.collect_last(region, part));
+  return {};
 }
 
 // A hugetlb page is dropped whole, and so is owed whole.

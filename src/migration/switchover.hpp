@@ -18,6 +18,8 @@ class Switchover {
   Result<> during_pause();
 
  private:
+  void owe_busy_blocks(std::uint32_t region);
+  Result<> collect_last(std::uint32_t region);
   Result<> declare_stale();
 
   Session& session_;

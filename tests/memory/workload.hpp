@@ -67,6 +67,11 @@ inline std::uint64_t allocated_bytes(int fd) {
   return static_cast<std::uint64_t>(status.st_blocks) * 512;
 }
 
+// Really reads it: assigning to std::ignore would only bind a reference.
+inline std::byte touch(const std::byte* address) {
+  return *static_cast<const volatile std::byte*>(address);
+}
+
 // No page is all zeros, and no two are alike.
 inline void fill(std::span<std::byte> bytes, std::uint64_t seed = 1) {
   std::memset(bytes.data(), static_cast<int>(seed % 255 + 1), bytes.size());
@@ -113,7 +118,7 @@ class Workload {
         return note(at, 1);
       case 3:  // Reading brings the page back, with no write to show for it.
         discard_around(at);
-        std::ignore = *static_cast<volatile std::byte*>(&region_[at]);
+        touch(&region_[at]);
         return;
       default:
         fill(region_.subspan(at, size), random_() % 1000);

@@ -219,6 +219,16 @@ TEST(Convergence, RoundsGoOnWhileEachHalvesThePause) {
   EXPECT_EQ(simulation.rounds, 3);  // After the first, the pause would be 20 ms; now it is 0.2.
 }
 
+TEST(Convergence, WithPostcopyOnlyAShortOrSmallRestIsPausedFor) {
+  const auto verdict = [](double bandwidth, double dirty_set, bool has_postcopy) {
+    return Simulation{2e9, bandwidth, dirty_set, 1e12, {.postcopy = has_postcopy}}.run();
+  };
+  EXPECT_EQ(verdict(1e10, 2e8, false), Verdict::kPause);  // 20 ms, of the 30 allowed.
+  EXPECT_EQ(verdict(1e10, 2e8, true), Verdict::kSwitch);
+  EXPECT_EQ(verdict(1e10, 1e7, true), Verdict::kPause);
+  EXPECT_EQ(verdict(1e8, 2e6, true), Verdict::kPause);
+}
+
 TEST(Pacer, NoStretchOfTimeCarriesMoreThanItsShare) {
   EXPECT_TRUE(rc::check([](const std::vector<std::pair<std::uint16_t, std::uint8_t>>& sends) {
     constexpr double kRate = 1e6;

@@ -35,9 +35,9 @@ TEST_F(Resume, BeforeTheCommitTheSourceRunsOnAndALaterAttemptCarriesItsChanges) 
     std::vector<std::size_t> states;
     trip.destination.load_state = [&](std::span<const std::byte> state) {
       states.push_back(state.size());
-      std::ignore = *static_cast<volatile std::byte*>(trip.to.bytes().data());
+      touch(trip.to.bytes().data());
       trip.cut_once();
-      std::ignore = *static_cast<volatile std::byte*>(&trip.to.bytes()[3 * kMiB]);
+      touch(&trip.to.bytes()[3 * kMiB]);
       return Result<>();
     };
     ASSERT_TRUE(trip.succeeds());

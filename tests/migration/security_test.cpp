@@ -18,7 +18,7 @@ void share_key(Trip& trip) {
 // The first page is asked for by a fault, and the others are streamed.
 void touch_first_page(Trip& trip) {
   trip.destination.load_state = [&trip](auto) {
-    std::ignore = *static_cast<volatile std::byte*>(trip.to.bytes().data());
+    touch(trip.to.bytes().data());
     return Result<>();
   };
 }

@@ -197,7 +197,7 @@ void Workload::rewrite_next_page(std::size_t writer, const Walk& walk) {
 
 void Workload::time_touch(std::size_t writer, std::uint64_t page) {
   const Clock::time_point before = Clock::now();
-  std::ignore = *static_cast<volatile std::byte*>(address_of(page));
+  [[maybe_unused]] const std::byte first = *static_cast<volatile std::byte*>(address_of(page));
   if (const auto time = Clock::now() - before; time > 1us) slow_touches_[writer].push_back(time);
 }
 
