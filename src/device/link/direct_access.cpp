@@ -17,6 +17,8 @@ namespace {
 
 // A process id that was the peer's this recently is not yet another's.
 constexpr auto kPidTrust = std::chrono::milliseconds(1);
+// Long enough that the system call itself costs little.
+constexpr std::size_t kSharedPart = 256 << 10;
 
 // Queue pair numbers have 24 bits, and domain numbers too.
 std::uint64_t pack(const Access& access) {
@@ -127,30 +129,51 @@ bool DirectAccess::add(Batch& batch, Extents extents, std::uint32_t rights, std:
   return granted;
 }
 
-bool DirectAccess::copy(Direction direction, Pieces local, const Batch& batch) {
+bool DirectAccess::copy(Direction direction, Pieces local, const Batch& batch, bool is_one_request) {
   if (const auto now = Clock::now(); now - peer_seen_ > kPidTrust) {
     if (has_peer_gone()) return false;
     peer_seen_ = now;
   }
-  const auto call = [&](decltype(process_vm_readv) transfer) {
-    const ssize_t copied =
-        transfer(peer_pid_, local.data(), local.size(), batch.pieces_.data(), batch.count_, 0);
-    if (copied < 0 && (errno == EPERM || errno == ENOSYS || errno == EACCES)) {
-      is_usable_ = false;
-      own_->reads_directly = 0;
-    }
-    return copied == static_cast<ssize_t>(size_of(local));
+  const Pieces remote(batch.pieces_.data(), batch.count_);
+  const auto call = [&] {
+    return is_one_request && size_of(local) >= kSharedCopy ? transfer_shared(direction, local, remote)
+                                                           : transfer(direction, local, remote);
   };
 
   // A reader checks afterwards, so that it never holds up the owner.
   if (direction == Direction::kRead) {
-    return is_still_granted(batch) && call(process_vm_readv) && is_still_granted(batch);
+    return is_still_granted(batch) && call() && is_still_granted(batch);
   }
   // A writer announces itself and then checks; the owner revokes and then looks for writers.
   ++own_->direct_writes;
-  const bool written = is_still_granted(batch) && call(process_vm_writev);
+  const bool written = is_still_granted(batch) && call();
   ++own_->direct_writes;
   return written;
+}
+
+bool DirectAccess::transfer(Direction direction, Pieces local, Pieces remote) {
+  const auto call = direction == Direction::kRead ? process_vm_readv : process_vm_writev;
+  const ssize_t copied = call(peer_pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
+  if (copied < 0 && (errno == EPERM || errno == ENOSYS || errno == EACCES)) {
+    is_usable_ = false;
+    own_->reads_directly = 0;
+  }
+  return copied == static_cast<ssize_t>(size_of(local));
+}
+
+bool DirectAccess::transfer_shared(Direction direction, Pieces local, Pieces remote) {
+  const auto transfer_range = [&](std::size_t begin, std::size_t end) {
+    std::array<iovec, Pinned::kCapacity> here;
+    std::array<iovec, Pinned::kCapacity> there;
+    return transfer(direction, slice(local, begin, end, here), slice(remote, begin, end, there));
+  };
+  const std::size_t last = size_of(local) - 1;
+  const auto parts = static_cast<std::uint16_t>(last / kSharedPart + 1);
+  const auto transfer_parts = [&](std::size_t first, std::size_t end) {
+    return transfer_range(first * kSharedPart, std::min(end * kSharedPart, last));
+  };
+  return per_process<Reactor>().helper().share(parts, std::cref(transfer_parts)) &&
+         transfer_range(last, last + 1);
 }
 
 bool DirectAccess::is_still_granted(const Batch& batch) const {

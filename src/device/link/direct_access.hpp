@@ -21,6 +21,8 @@ class DirectAccess final : public DirectWriter {
  public:
   enum class Direction { kRead, kWrite };
 
+  static constexpr std::size_t kSharedCopy = 512 << 10;
+
   // The peer's side of one system call.
   class Batch {
    public:
@@ -57,13 +59,17 @@ class DirectAccess final : public DirectWriter {
   // Adds `size` bytes of the peer's extents, from `offset` on, if the peer grants the rights.
   [[nodiscard]] bool add(Batch& batch, Extents extents, std::uint32_t rights,
                          std::uint64_t offset = 0, std::uint64_t size = UINT64_MAX) const;
-  // True if all was copied, under grants that held throughout.
-  [[nodiscard]] bool copy(Direction direction, Pieces local, const Batch& batch);
+  // True if all was copied, under grants that held throughout. From kSharedCopy bytes on, a batch of
+  // one request is copied in no order, except that its last byte lands last.
+  [[nodiscard]] bool copy(Direction direction, Pieces local, const Batch& batch,
+ bool is_one_request);
 
   [[nodiscard]] bool is_writing() const override;
   void wait_for_write() const override;
 
  private:
+  bool transfer(Direction direction, Pieces local, Pieces remote);
+  bool transfer_shared(Direction direction, Pieces local, Pieces remote);
   [[nodiscard]] bool has_peer_gone() const;
   [[nodiscard]] bool is_still_granted(const Batch& batch) const;
 

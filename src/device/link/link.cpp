@@ -193,6 +193,7 @@ void Link::serve(Cause cause) {
   if (cause == Cause::kPoll) {
     was_polled_lately_ = true;
     if (stream_->may_have_input()) read_batch();
+    if (is_polled_ && has_output_) resume_output();
     // What the batch left in the buffer, or in a stream that has signalled already, wakes nobody.
     if (!is_polled_ && !input_->is_dry()) service_ |= kAgain;
     const LinkHandler* traffic = handler(Role::kTraffic);
@@ -221,6 +222,12 @@ void Link::serve(Cause cause) {
   }
 }
 
+void Link::resume_output() {
+  flush();
+  LinkHandler* traffic = handler(Role::kTraffic);
+  if (traffic != nullptr && !is_congested_) traffic->on_idle();
+}
+
 // Reads once and hands over all that is then at hand. False if there was nothing.
 bool Link::read_batch() {
   const std::uint64_t before = input_->bytes_read();
@@ -232,6 +239,7 @@ bool Link::read_batch() {
       if (std::exchange(may_fill, false) && input_->fill()) continue;
       break;
     }
+    if (frame->kind == wire::Kind::kPadding) continue;
     const std::size_t data_before = input_->data_left();
     LinkHandler* taker =
         handler(frame->kind < wire::Kind::kFirstOfTraffic ? Role::kControl : Role::kTraffic);

@@ -90,6 +90,7 @@ class Link final : public Watcher {
 
   void serve_until_done(Cause cause);
   void serve(Cause cause);
+  void resume_output();
   bool read_batch();
   void set_polled(bool is_polled);
   void review_polling();

@@ -21,12 +21,21 @@ std::span<std::byte> Output::add(wire::Kind kind, std::size_t size) {
 
 void Output::add_data(wire::Kind kind, Extents extents, const Access& access, std::uint64_t offset,
                       std::size_t size) {
+  const bool is_short = size <= wire::kMaxShortPayload;
+  if (!is_short) align_next_body();
   const auto header = wire::Header::of(kind, size);
   std::memcpy(extend(sizeof header), &header, sizeof header);
   data_ = {kind, {}, extents.size(), access, offset, size, end_};
   std::ranges::copy(extents, data_->extents.begin());
   // Short ones are gathered, so that many leave in one system call.
-  if (size <= wire::kMaxShortPayload) buffer_data(true);
+  if (is_short) buffer_data(true);
+}
+
+// The kernel copies a write to the start of a page. If that puts page-aligned data a few bytes
+// further into its page than it was, AMD's processors copy several times as slowly.
+void Output::align_next_body() {
+  const std::size_t before_body = end_ - sent_ + 2 * sizeof(wire::Header);
+  std::ranges::fill(add(wire::Kind::kPadding, -before_body % kCacheLine), std::byte{});
 }
 
 bool Output::flush(Stream& stream) {

@@ -33,6 +33,7 @@ class Output {
 
  private:
   static constexpr std::size_t kBatch = 64 << 10;
+  static constexpr std::size_t kCacheLine = 64;
 
   struct Data {
     wire::Kind kind;
@@ -45,6 +46,7 @@ class Output {
   };
 
   std::byte* extend(std::size_t size);
+  void align_next_body();
   [[nodiscard]] bool pin_data(Pinned& pinned) const;
   Transfer write_data(Stream& stream);
   void buffer_data(bool is_readable);

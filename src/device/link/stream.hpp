@@ -30,7 +30,7 @@ class Stream {
   virtual Transfer write(Pieces from, Memory memory) = 0;
 
   [[nodiscard]] virtual int fd() const = 0;
-  // The events to watch `fd` for, depending on whether the program's polling finds the input.
+  // The events to watch `fd` for, depending on whether the program's polling serves the stream.
   [[nodiscard]] virtual std::uint32_t events(bool is_polled) const = 0;
   // The reader calls this after a wake-up.
   virtual void on_wake() {}

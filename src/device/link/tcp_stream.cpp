@@ -44,7 +44,7 @@ class TcpStream final : public Stream {
   [[nodiscard]] int fd() const override { return socket_.get(); }
 
   [[nodiscard]] std::uint32_t events(bool is_polled) const override {
-    return EPOLLOUT | (is_polled ? 0U : EPOLLIN | EPOLLRDHUP);
+    return is_polled ? 0U : EPOLLIN | EPOLLOUT | EPOLLRDHUP;
   }
 
   void keep_alive(Clock::duration patience) override {

@@ -27,7 +27,7 @@
 namespace verbena::device::wire {
 
 inline constexpr std::uint32_t kMagic = 0x56524244;  // "VRBD"
-inline constexpr std::uint32_t kVersion = 1;
+inline constexpr std::uint32_t kVersion = 2;
 
 enum class Kind : std::uint8_t {
   kConnect = 1,
@@ -47,6 +47,7 @@ enum class Kind : std::uint8_t {
   kAtomicResult,
   kDatagram,
   kQueuePairCall,
+  kPadding,  // Means nothing.
 };
 
 // The body of these moves straight between the stream and registered memory.

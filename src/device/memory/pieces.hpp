@@ -33,6 +33,16 @@ std::size_t for_each_piece(Pieces pieces, std::size_t limit, auto visit) {
   return done;
 }
 
+// The bytes from `begin` up to `end`. `storage` has room for as many pieces.
+inline Pieces slice(Pieces pieces, std::size_t begin, std::size_t end, std::span<iovec> storage) {
+  std::size_t count = 0;
+  for_each_piece(pieces, end, [&](std::byte* at, std::size_t size, std::size_t done) {
+    const std::size_t skipped = begin - std::min(begin, done);
+    if (skipped < size) storage[count++] = {at + skipped, size - skipped};
+  });
+  return storage.first(count);
+}
+
 inline std::size_t scatter(Bytes from, Pieces to) {
   return for_each_piece(to, from.size(), [from](std::byte* at, std::size_t size, std::size_t done) {
     std::memcpy(at, from.data() + done, size);

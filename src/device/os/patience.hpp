@@ -17,4 +17,15 @@ void wait_until(auto is_done) {
   }
 }
 
+// Stays awake for what is likely to come sooner than a sleeping thread could be woken, though only
+// on a core that nobody else wants. False if it has not come.
+bool spin_until(auto has_come, std::chrono::microseconds limit) {
+  const auto deadline = std::chrono::steady_clock::now() + limit;
+  while (!has_come()) {
+    if (std::chrono::steady_clock::now() >= deadline) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
+
 }  // namespace verbena::device

@@ -14,11 +14,9 @@
 namespace verbena::device {
 namespace {
 
-// Two at least, so that one long copy does not hold up every other link.
-std::size_t worker_count() {
+std::size_t core_count() {
   cpu_set_t cores;
-  const int count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 0;
-  return std::clamp<std::size_t>(count, 2, kMaxWorkers);
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
 // Threads started meanwhile never take one of the program's signals.
@@ -107,7 +105,10 @@ void Reactor::start() {
     set_timer();
   }
   const SignalsBlocked blocked;
-  for (std::size_t worker = 0, count = worker_count(); worker < count; ++worker) {
+  const std::size_t cores = core_count();
+  if (cores > 1) helper_.start();
+  // Two at least, so that one long copy does not hold up every other link.
+  for (std::size_t worker = 0; worker < std::clamp<std::size_t>(cores, 2, kMaxWorkers); ++worker) {
     workers_.emplace_back([this, worker] { work(worker); });
   }
 }
@@ -116,6 +117,7 @@ void Reactor::stop() {
   eventfd_write(stop_signal_.get(), 1);
   for (std::thread& worker : workers_) worker.join();
   workers_.clear();
+  helper_.stop();
   const std::scoped_lock lock(mutex_);
   poller_.reset();
   timer_.reset();

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "device/os/fork.hpp"
+#include "device/os/helper.hpp"
 
 namespace verbena::device {
 
@@ -63,6 +64,9 @@ class Reactor {
     Origin origin_;
   };
 
+  // For those who hold a lease, and for the workers.
+  Helper& helper() { return helper_; }
+
  private:
   friend class Watcher;
 
@@ -74,9 +78,10 @@ class Reactor {
   void set_timer();
   void cancel_alarm(Watcher& watcher);
 
-  std::mutex life_mutex_;  // Guards the next two, and comes before `mutex_`.
+  std::mutex life_mutex_;  // Guards the next three, and comes before `mutex_`.
   std::size_t leases_ = 0;
   std::vector<std::thread> workers_;
+  Helper helper_;
 
   std::mutex mutex_;  // Guards the rest. The descriptors change only while no worker runs.
   PrivateFd poller_;

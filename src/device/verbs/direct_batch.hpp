@@ -28,6 +28,10 @@ class DirectBatch {
     if (size_ + request.length > kDirectStep || local_.room() < request.extent_count + 2) {
       return false;
     }
+    // A long one goes alone, so that two cores can share it.
+    if (size_ != 0 && (request.length >= DirectAccess::kSharedCopy || is_one_long_request())) {
+      return false;
+    }
     return remote_.room() != 0 && add_part(request, 0, request.length);
   }
 
@@ -35,7 +39,7 @@ class DirectBatch {
     using enum DirectAccess::Direction;
     channel_.note_direct_copy(size_of(local_.pieces()));
     return channel_.direct->copy(opcode_ == IBV_WR_RDMA_READ ? kRead : kWrite, local_.pieces(),
-                                 remote_);
+                                 remote_, remote_.count() == 1);
   }
 
   // For a request that an empty batch would not take.
@@ -55,6 +59,10 @@ class DirectBatch {
   static bool is_open_to(const SendRequest& request, const QueuePair& owner,
                          const Channel& channel) {
     return channel.direct && !request.avoids_direct_copy && owner.setup().type != IBV_QPT_XRC_SEND;
+  }
+
+  [[nodiscard]] bool is_one_long_request() const {
+    return remote_.count() == 1 && size_ >= DirectAccess::kSharedCopy;
   }
 
   bool add_part(const SendRequest& request, std::uint64_t offset, std::uint64_t size) {

@@ -289,7 +289,7 @@ bool Responder::fetch_references(Bytes rest) {
     if (!local.add(destination(), incoming_->access, placed, size - 1) ||
         !local.add(destination(), incoming_->access, placed + size - 1, 1) ||
         !direct->add(remote, source, kLocalRead, placed, size) ||
-        !direct->copy(DirectAccess::Direction::kRead, local.pieces(), remote)) {
+        !direct->copy(DirectAccess::Direction::kRead, local.pieces(), remote, true)) {
       refuse_request(Objection::kNotConnected);
       return true;
     }
