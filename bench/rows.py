@@ -13,12 +13,6 @@ BUSY_GUEST = ("--workload=dirty", "--working-set=256")
 ON_DEVICE = f"--wrap={shlex.quote(str(VERBENA))} run --"
 RESTORING = (ON_DEVICE, f"--verbena={shlex.quote(str(VERBENA))}")
 
-
-def on_both_sockets(name: str, *options: str) -> tuple[Qemu, Qemu]:
-    return (Qemu(f"QEMU 10 {name}, unix", "unix", options),
-            Qemu(f"QEMU 10 {name}, TCP", "tcp", options))
-
-
 PRECOPY = Demo("Verbena", IDLE)
 PRECOPY_TCP = Demo("Verbena, --link tcp", (*IDLE, "--link=tcp"))
 PRECOPY_RINGS = Demo("Verbena, no direct copy", IDLE, "process_vm_readv,process_vm_writev")
@@ -26,7 +20,8 @@ POSTCOPY = Demo("Verbena, postcopy", ("--mode=postcopy", *BUSY))
 AUTO = Demo("Verbena, auto", BUSY)
 RESTORE = Qemu("Verbena, send --qemu", "rdma", RESTORING, tool="qemu-round-trip")
 COPY = BareMove("bare copy", "copy")
-MULTIFD = on_both_sockets("multifd", "--mode=multifd")
+MULTIFD = (Qemu("QEMU 10 multifd, unix", "unix", ("--mode=multifd",)),
+           Qemu("QEMU 10 multifd, TCP", "tcp", ("--mode=multifd",)))
 QEMU_POSTCOPY = Qemu("QEMU 10 postcopy, unix", "unix", ("--mode=postcopy", *BUSY_GUEST))
 QEMU_PREEMPT = Qemu("QEMU 10 postcopy-preempt, unix", "unix",
                     ("--mode=postcopy", "--preempt", "--time-requests", *BUSY_GUEST))
@@ -57,7 +52,7 @@ ENGINE = {
                       "fault_p99_us", "fault_p50_us"),
     "encrypted": Row("precopy with a key, against TLS",
                      Demo("Verbena, encrypted", IDLE, has_key=True),
-                     on_both_sockets("multifd, TLS", "--mode=multifd", "--tls"), 1.5),
+                     (Qemu("QEMU 10 multifd, TLS, unix", "unix", ("--mode=multifd", "--tls")),), 1.5),
     "growth": Row("the time for 8 GiB over that for 800 MiB", Growth("Verbena, growth", PRECOPY),
                   (Growth("bare copy, growth", COPY),), 1, "growth"),
     "sparse": Row("1 GiB in use in a mapping of 1 TiB, against that 1 GiB alone",
@@ -76,7 +71,7 @@ ENGINE = {
 
 QEMU = {
     "stock-qemu": Row("QEMU's rdma: on the device, against the same QEMU on a socket", QEMU_RDMA,
-                      on_both_sockets("one channel"), 1.5),
+                      (Qemu("QEMU 10 one channel, unix", "unix", ()),), 1.5),
     "stock-qemu-or-multifd": Row("the same with pin-all, against multifd", QEMU_PIN_ALL, MULTIFD,
                                  1.5),
     "restore": Row("a saved guest into QEMU, with indexing, against QEMU's own source", RESTORE,

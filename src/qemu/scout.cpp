@@ -5,7 +5,11 @@
 #include <sys/uio.h>
 
 #include <algorithm>
+#include <array>
+#include <future>
 
+#include "base/cores.hpp"
+#include "base/unique_fd.hpp"
 #include "memory/pages.hpp"
 
 namespace verbena::qemu {
@@ -13,15 +17,46 @@ namespace {
 
 // Fewer are not worth a mapping.
 constexpr std::size_t kFewestWords = 16;
+// Fewer are not worth a thread.
+constexpr std::size_t kWordsForThread = 8192;
+constexpr std::size_t kMostThreads = 4;
+constexpr std::size_t kWordsInCall = 512;
+
+// Fills the front of `words`, and returns how many. The kernel does the gathering, through a pipe:
+// were the file to shrink, touching the mapping would kill us.
+std::size_t gather(int fd, std::uint64_t position, std::size_t stride, std::span<Be64> words) {
+  std::array<int, 2> ends{-1, -1};
+  std::ignore = pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK);
+  const UniqueFd pipe_out(ends[0]);
+  const UniqueFd pipe_in(ends[1]);
+  const std::size_t skew = position % memory::page_size();
+  const std::size_t size = skew + words.size() * stride;
+  void* mapped =
+      mmap(nullptr, size, PROT_READ, MAP_SHARED, fd, static_cast<off_t>(position - skew));
+  if (mapped == MAP_FAILED) return 0;
+
+  std::array<iovec, kWordsInCall> pieces;
+  std::size_t done = 0;
+  while (done < words.size()) {
+    const std::size_t count = std::min(kWordsInCall, words.size() - done);
+    for (std::size_t i = 0; i < count; ++i) {
+      pieces[i] = {static_cast<std::byte*>(mapped) + skew + (done + i) * stride, sizeof(Be64)};
+    }
+    const auto bytes = static_cast<ssize_t>(count * sizeof(Be64));
+    if (writev(pipe_in.get(), pieces.data(), static_cast<int>(count)) != bytes ||
+        read(pipe_out.get(), &words[done], bytes) != bytes) {
+      break;
+    }
+    done += count;
+  }
+  munmap(mapped, size);
+  return done;
+}
 
 }  // namespace
 
-Scout::Scout(int fd, std::uint64_t file_size) : fd_(fd), file_size_(file_size) {
-  std::array<int, 2> ends{-1, -1};
-  std::ignore = pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK);
-  pipe_out_.reset(ends[0]);
-  pipe_in_.reset(ends[1]);
-}
+Scout::Scout(int fd, std::uint64_t file_size)
+    : fd_(fd), file_size_(file_size), most_threads_(std::min(usable_cores(), kMostThreads)) {}
 
 View Scout::word_at(std::uint64_t position, std::size_t stride) {
   if (std::exchange(guess_, position + stride) != position) {
@@ -33,23 +68,22 @@ View Scout::word_at(std::uint64_t position, std::size_t stride) {
   return bytes_of(std::exchange(unread_, unread_.subspan(1)).front());
 }
 
-// The kernel does the gathering: were the file to shrink, touching the mapping would kill us.
+// No more than the guess has been right for, so that at most half of the work is in vain.
 void Scout::fetch(std::uint64_t position, std::size_t stride) {
-  const std::size_t count = std::min({streak_, kMostWords, (file_size_ - position) / stride});
-  const std::size_t skew = position % memory::page_size();
-  const std::size_t size = skew + count * stride;
-  void* mapped =
-      mmap(nullptr, size, PROT_READ, MAP_SHARED, fd_, static_cast<off_t>(position - skew));
-  if (mapped == MAP_FAILED) return;
-  std::array<iovec, kMostWords> pieces;
-  for (std::size_t i = 0; i < count; ++i) {
-    pieces[i] = {static_cast<std::byte*>(mapped) + skew + i * stride, sizeof(Be64)};
+  words_.resize(
+      std::min({streak_, most_threads_ * kWordsForThread, (file_size_ - position) / stride}));
+  std::vector<std::future<std::size_t>> shares;
+  for (std::size_t first = 0; first < words_.size(); first += kWordsForThread) {
+    const auto share =
+        std::span(words_).subspan(first, std::min(kWordsForThread, words_.size() - first));
+    shares.push_back(std::async(first == 0 ? std::launch::deferred : std::launch::async, gather,
+                                fd_, position + first * stride, stride, share));
   }
-  if (writev(pipe_in_.get(), pieces.data(), static_cast<int>(count)) > 0) {
-    const ssize_t got = read(pipe_out_.get(), words_.data(), sizeof words_);
-    unread_ = std::span(words_).first(std::max<ssize_t>(got, 0) / sizeof(Be64));
+  std::size_t count = 0;
+  for (std::size_t i = 0; i < shares.size() && count == i * kWordsForThread; ++i) {
+    count += shares[i].get();
   }
-  munmap(mapped, size);
+  unread_ = std::span(words_).first(count);
 }
 
 }  // namespace verbena::qemu

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <array>
-#include <optional>
+#include <vector>
 
-#include "base/unique_fd.hpp"
 #include "qemu/control.hpp"
 
 namespace verbena::qemu {
@@ -19,14 +17,12 @@ class Scout {
   View word_at(std::uint64_t position, std::size_t stride);
 
  private:
-  static constexpr std::size_t kMostWords = 512;
   void fetch(std::uint64_t position, std::size_t stride);
 
   const int fd_;
   const std::uint64_t file_size_;
-  UniqueFd pipe_out_;
-  UniqueFd pipe_in_;
-  std::array<Be64, kMostWords> words_;
+  const std::size_t most_threads_;
+  std::vector<Be64> words_;
   std::span<const Be64> unread_;
   std::uint64_t guess_ = 0;
   std::size_t streak_ = 0;  // Of right guesses.
