@@ -17,11 +17,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__,
                                      epilog=f"rows:\n{listing}",
                                      formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help="rows, or patterns such as 'tcp-*' (all)")
+    parser.add_argument("rows", nargs="*", metavar="ROW",
+                        help="rows, or patterns such as 'tcp-*' (all)")
     parser.add_argument("--runs", type=int, default=7, help="runs of each contender (7)")
     parser.add_argument("--size", type=int, default=2048, metavar="MIB", help="memory moved (2048)")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "bench.json",
-                        metavar="FILE", help="the JSON; the chart goes beside it (build/bench.json)")
+                        metavar="FILE", help="the JSON, with the chart beside it"
+                                             " (build/bench.json)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.rows if not fnmatch.filter(ROWS, name)]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")

@@ -26,8 +26,8 @@ def draw(results: dict[str, Json], machine: Json) -> str:
     names = [name for name in HEADLINES if name in results]
     height = TOP + ROW_HEIGHT * len(names) + 8
     parts = [f'<rect width="{WIDTH}" height="{height}" rx="6" fill="white"/>',
-             text(12, 24, "Time on the software device: shorter is better. Medians on {cores} cores "
-                          "of an {cpu}.".format(**machine), ' fill="#57606a"')]
+             text(12, 24, "Time on the software device: shorter is better. Medians on {cores} "
+                          "cores of an {cpu}.".format(**machine), ' fill="#57606a"')]
     for index, name in enumerate(names):
         title, peer, unit = HEADLINES[name]
         result, y = results[name], TOP + ROW_HEIGHT * index
@@ -38,5 +38,6 @@ def draw(results: dict[str, Json], machine: Json) -> str:
             parts.append(f'<rect x="{LEFT}" y="{top}" width="{length:.0f}" height="15" '
                          f'fill="{colour}"/>')
             parts.append(text(LEFT + length + 6, top + 12, f"{number(value)} {unit}, {who}"))
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
-                      'font-family="sans-serif" font-size="12" fill="#1f2328">', *parts, "</svg>\n"])
+    opening = (f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
+               'font-family="sans-serif" font-size="12" fill="#1f2328">')
+    return "\n".join([opening, *parts, "</svg>\n"])

@@ -16,7 +16,7 @@ from bench.contenders import (BARE, TIME_LIMIT_S, TOOLS, VERBENA, Contender, Sam
 
 @contextlib.contextmanager
 def held(command: list[str], size_mib: int) -> Iterator[tuple[subprocess.Popen[str], str]]:
-    """Lets a program fill its memory, recycles as much again, and gives the line that it waits at."""
+    """Lets a program fill its memory, recycles as much again, and gives its last line."""
     with subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
                           stderr=subprocess.PIPE) as program:
         watchdog = threading.Timer(TIME_LIMIT_S, program.kill)
@@ -130,7 +130,7 @@ class Scaled:
 
 @dataclass(frozen=True)
 class Growth:
-    """How many times as long another contender takes for 8 GiB as for 800 MiB, at the usual size."""
+    """Another contender's time for 8 GiB over that for 800 MiB, at the usual size."""
 
     name: str
     contender: Contender

@@ -52,7 +52,8 @@ ENGINE = {
                       "fault_p99_us", "fault_p50_us"),
     "encrypted": Row("precopy with a key, against TLS",
                      Demo("Verbena, encrypted", IDLE, has_key=True),
-                     (Qemu("QEMU 10 multifd, TLS, unix", "unix", ("--mode=multifd", "--tls")),), 1.5),
+                     (Qemu("QEMU 10 multifd, TLS, unix", "unix", ("--mode=multifd", "--tls")),),
+                     1.5),
     "growth": Row("the time for 8 GiB over that for 800 MiB", Growth("Verbena, growth", PRECOPY),
                   (Growth("bare copy, growth", COPY),), 1, "growth"),
     "sparse": Row("1 GiB in use in a mapping of 1 TiB, against that 1 GiB alone",
@@ -91,16 +92,17 @@ def device_rows(verb: str) -> dict[str, Row]:
     every_tool = tuple(f"{each}_{what}" for each in VERBS for what in ["bw", "lat"])
     guests, soft_roce = (Perftest(f"{name} in a guest", every_tool, link, is_in_guest=True)
                          for name, link in [("Verbena", "auto"), ("Soft-RoCE", None)])
+    copy, socket = Bare(f"bare {call}, 1 MiB", call, LARGE), Bare("bare socket", "stream", LARGE)
     rows = {
-        f"bandwidth-{verb}": Row("1 MiB, against the bare copy", local,
-                                 (Bare(f"bare {call}, 1 MiB", call, LARGE),), 0.85, bandwidth, "gb_s"),
-        f"bandwidth-{verb}-or-ucx": Row("that against UCX", local, (Ucx("UCX tag_bw", "tag_bw"),), 1,
-                                        bandwidth, "gb_s"),
+        f"bandwidth-{verb}": Row("1 MiB, against the bare copy", local, (copy,), 0.85, bandwidth,
+                                 "gb_s"),
+        f"bandwidth-{verb}-or-ucx": Row("that against UCX", local, (Ucx("UCX tag_bw", "tag_bw"),),
+                                        1, bandwidth, "gb_s"),
         f"latency-{verb}": Row("8 bytes, against one bare call", local,
                                (Bare(f"bare {call}, 8 bytes", call, SMALL),), 1 / 1.5, latency,
                                "latency_us"),
-        f"tcp-bandwidth-{verb}": Row("1 MiB, against a bare socket", tcp,
-                                     (Bare("bare socket", "stream", LARGE),), 0.85, bandwidth, "gb_s"),
+        f"tcp-bandwidth-{verb}": Row("1 MiB, against a bare socket", tcp, (socket,), 0.85,
+                                     bandwidth, "gb_s"),
         f"soft-roce-bandwidth-{verb}": Row("1 MiB, in an emulated guest", guests, (soft_roce,), 5,
                                            bandwidth),
         f"soft-roce-latency-{verb}": Row("8 bytes, in an emulated guest", guests, (soft_roce,), 5,

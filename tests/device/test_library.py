@@ -61,6 +61,6 @@ def test_a_cut_link_ends_the_connection(start, run, two_hosts):
     client = start(*near.prefix, *run, "--", "rping", "-c", "-v", "-a", far.address)
     client.wait_until(lambda: "ping data" in client.stdout, "the first ping")
     near.do("ip", "link", "set", "wire", "down")
-    # With a request under way, rping may leave on its failure before another thread shows the event.
+    # With a request under way, rping may leave on its failure before it shows the event.
     for end in client, server:
         end.says("DISCONNECT EVENT|cq completion failed status 12")
