@@ -66,8 +66,8 @@ def number(value: float) -> str:
 
 def table(name: str, result: Json) -> str:
     lines = [f"{name}: {result['work']}", f"  {'':48}{'typical':>9}{'best':>9}{'worst':>9}"]
-    for figure in filter(None, [result["ours"], result["peer"], *result["other_peers"],
-                                result["limit"]]):
+    limits = [result["limit"]] if result["limit"] else []
+    for figure in [result["ours"], result["peer"], *result["other_peers"], *limits]:
         values = "".join(f"{number(figure[each]):>9}" for each in ["typical", "best", "worst"])
         lines.append(f"  {figure['name']:34}{figure['metric']:14}{values}")
     verdict = f"  ratio {result['ratio']:.2f}, {result['ratio_of_best_runs']:.2f} by the best runs"
