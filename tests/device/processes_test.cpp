@@ -45,7 +45,7 @@ TEST(Processes, OneSidedRequestsNeedNothingOfTheTarget) {
 }
 
 TEST(Processes, TheLastByteOfAWriteLandsLast) {
-  constexpr std::size_t kSize = 300'000;
+  constexpr std::size_t kSize = 1'300'000;
   constexpr int kRounds = 40;
   Child child([](const Line& parent) {
     const Node node({.buffer = kSize});
@@ -68,6 +68,41 @@ TEST(Processes, TheLastByteOfAWriteLandsLast) {
     child.say(true);
   }
   EXPECT_TRUE(child.succeeds());
+}
+
+// A device may let an acknowledgement wait for the reply, once it has seen that replies come.
+TEST(Processes, ASendCompletesWhateverItsReceiverDoesNext) {
+  static constexpr std::uint64_t kRounds = 300;
+  const std::array<void (*)(), 3> endings{[] { _exit(0); }, [] { raise(SIGSTOP); },
+                                          [] { pause(); }};
+  for (const auto ending : endings) {
+    const Child child([ending](const Line& parent) {
+      const Node node;
+      node.expect(0, 8);
+      meet(node, parent);
+      for (std::uint64_t round = 0; round < kRounds; ++round) {
+        must(node.received().status);
+        node.expect(0, 8);
+        must(node.run({IBV_WR_SEND, {node.buffer.part(0, 8)}}));
+      }
+      must(node.received().status);
+      ending();
+    });
+    const Node node;
+    meet(node, child);
+    for (std::uint64_t round = 0; round < kRounds; ++round) {
+      const Data data = pattern(8, static_cast<unsigned>(round));
+      node.buffer.fill(data);
+      node.expect(8, 8);
+      must(post(node.qp.get(), {.parts = {node.buffer.part(0, 8)}, .id = round}));
+      const ibv_wc sent = next_completion(node.sends.get());
+      ASSERT_EQ(sent.status, IBV_WC_SUCCESS);
+      ASSERT_EQ(sent.wr_id, round);
+      ASSERT_EQ(node.received().status, IBV_WC_SUCCESS);
+      ASSERT_TRUE(node.buffer.holds(data, 8));
+    }
+    EXPECT_EQ(node.run({IBV_WR_SEND, {node.buffer.part(0, 8)}}), IBV_WC_SUCCESS);
+  }
 }
 
 TEST(Processes, NoWriteLandsAfterDeregistration) {

@@ -7,11 +7,18 @@ namespace {
 
 // Input can wait twice this long when a program stops polling without asking for an event.
 constexpr auto kPollingReview = std::chrono::milliseconds(1);
+// Holding frames back for a reply that does not come delays them: a little if the program polls
+// again, and until a review if not. So many flushes then go at once, to keep the mean delay small.
+constexpr unsigned kPauseAfterPoll = 32;
+constexpr unsigned kPauseAfterReview = 4096;
 
 }  // namespace
 
 Link::Link(std::unique_ptr<Stream> stream)
-    : is_local_(stream->direct_access() != nullptr), stream_(std::move(stream)), input_(*stream_) {}
+    : is_local_(stream->direct_access() != nullptr),
+      stream_(std::move(stream)),
+      flushes_before_holding_(kPauseAfterPoll),
+      input_(*stream_) {}
 
 bool Link::set_handler(Role role, std::shared_ptr<LinkHandler> handler) {
   const std::scoped_lock lock(mutex_);
@@ -124,7 +131,37 @@ void Link::flush() {
   const std::scoped_lock lock(mutex_);
   if (is_closed_) return;
   if (output_.flush(*stream_)) ++output_progress_;
+  held_.store(Held::kNothing, std::memory_order_relaxed);
   note_output();
+}
+
+void Link::flush_lazily() {
+  if (!is_local_) {
+    const std::scoped_lock lock(mutex_);
+    if (flushes_before_holding_ != 0) {
+      --flushes_before_holding_;
+    } else if (is_polled_ && !is_closed_) {
+      output_.flush_held(*stream_);
+      held_ = Held::kForReply;
+      note_output();
+    }
+  }
+  flush();
+}
+
+bool Link::overtake_held() {
+  if (held_ != Held::kForReply) return false;
+  const std::scoped_lock lock(mutex_);
+  if (held_ != Held::kForReply) return false;
+  held_ = Held::kOvertaken;
+  return true;
+}
+
+void Link::push_held(unsigned pause) {
+  const std::scoped_lock lock(mutex_);
+  if (is_closed_ || held_ == Held::kNothing) return;
+  stream_->push();
+  if (held_.exchange(Held::kNothing) == Held::kForReply) flushes_before_holding_ = pause;
 }
 
 void Link::send(wire::Kind kind, Bytes message, Bytes more) {
@@ -192,6 +229,7 @@ void Link::serve_until_done(Cause cause) {
 void Link::serve(Cause cause) {
   if (cause == Cause::kPoll) {
     was_polled_lately_ = true;
+    if (held_ != Held::kNothing) push_held(kPauseAfterPoll);
     if (stream_->may_have_input()) read_batch();
     if (is_polled_ && has_output_) resume_output();
     // What the batch left in the buffer, or in a stream that has signalled already, wakes nobody.
@@ -267,7 +305,7 @@ void Link::set_polled(bool is_polled) {
   if (stream_->events(true) != stream_->events(false)) {
     watch(stream_->fd(), stream_->events(is_polled));
   }
-  if (!is_polled) return;
+  if (!is_polled) return push_held(kPauseAfterReview);
   next_review_ = Clock::now() + kPollingReview;
   wake_at(next_review_);
 }

@@ -66,6 +66,12 @@ class Link final : public Watcher {
                   std::size_t size);
   void flush();
   void send(wire::Kind kind, Bytes message = {}, Bytes more = {});
+  // For acknowledgements, which a program that polls may be about to follow with a reply. On TCP,
+  // where each packet is dear, they are held back until the next flush or poll, or the polling
+  // ends.
+  void flush_lazily();
+  // Whether any are held back that the caller should now copy into a reply on another link.
+  [[nodiscard]] bool overtake_held();
   // If not, the traffic handler's `on_idle` follows when there is.
   [[nodiscard]] bool has_room();
   [[nodiscard]] bool has_output() const { return has_output_; }
@@ -85,11 +91,13 @@ class Link final : public Watcher {
 
  private:
   enum class Cause { kWake, kPoll };
+  enum class Held { kNothing, kForReply, kOvertaken };
   static constexpr unsigned kBusy = 1;
   static constexpr unsigned kAgain = 2;
 
   void serve_until_done(Cause cause);
   void serve(Cause cause);
+  void push_held(unsigned pause);
   void resume_output();
   bool read_batch();
   void set_polled(bool is_polled);
@@ -107,10 +115,12 @@ class Link final : public Watcher {
   Output output_;
   std::array<std::shared_ptr<LinkHandler>, 2> handlers_;
   int close_error_ = 0;
+  unsigned flushes_before_holding_;
 
   // Written under `mutex_`, read without.
   std::atomic<bool> handlers_changed_ = false;
   std::atomic<bool> has_output_ = false;
+  std::atomic<Held> held_ = Held::kNothing;
   std::atomic<bool> is_congested_ = false;
   std::atomic<bool> is_backed_up_ = false;
   std::atomic<std::uint64_t> output_progress_ = 0;

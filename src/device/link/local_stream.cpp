@@ -63,23 +63,13 @@ class LocalStream final : public Stream {
 
   Transfer read(Pieces into, Memory memory) override {
     if (in_ == nullptr) return {0, error_};
-    const std::uint64_t waiting = in_->written.load(std::memory_order_acquire) - read_;
-    if (waiting == 0) return {0, error_};
-    if (waiting > ring_size_) return {0, EPROTO};
-    show_order_to_sanitizer();
+    const std::size_t noticed = memory == Memory::kOwn ? read_notice(into) : 0;
+    const Transfer transfer = noticed != 0 ? Transfer{noticed} : read_ring(into, memory);
+    if (transfer.bytes == 0) return transfer;
     if (read_ == 0) direct_->meet_peer();
-
-    const std::size_t limit = std::min<std::size_t>(waiting, kStep);
-    if (memory == Memory::kProgram && !fault_in(into, limit, true)) return {0, EFAULT};
-    const std::size_t bytes =
-        for_each_piece(into, limit, [this](std::byte* to, std::size_t size, std::size_t done) {
-          in_ring(read_ + done, size, [&](std::size_t at, std::size_t part, std::size_t offset) {
-            std::memcpy(to + offset, in_bytes_ + at, part);
-          });
-        });
-    in_->consumed = read_ += bytes;
+    in_->consumed = read_ += transfer.bytes;
     wake_if(in_->writer_sleeps);
-    return {bytes};
+    return transfer;
   }
 
   Transfer write(Pieces from, Memory memory) override {
@@ -99,6 +89,7 @@ class LocalStream final : public Stream {
     });
     show_order_to_sanitizer();
     out_->written = written_ += limit;
+    post_notice();
     wake_if(out_->reader_sleeps);
     return {limit};
   }
@@ -116,15 +107,13 @@ class LocalStream final : public Stream {
   }
 
   bool ask_for_wake_up() override {
-    if (in_ != nullptr) in_->reader_sleeps = 1;
-    return !may_have_input();
+    if (in_ == nullptr) return error_ == 0;
+    in_->reader_sleeps = 1;
+    return error_ == 0 && in_->written == read_;
   }
 
   [[nodiscard]] bool may_have_input() const override {
-    if (in_ == nullptr) return error_ != 0;
-    // Fetched beside the count, the message's cache line is there when the count changes.
-    __builtin_prefetch(in_bytes_ + (read_ & (ring_size_ - 1)));
-    return error_ != 0 || in_->written != read_;
+    return error_ != 0 || (in_ != nullptr && in_->notice.end() > read_);
   }
 
   [[nodiscard]] std::shared_ptr<DirectAccess> direct_access() const override { return direct_; }
@@ -164,6 +153,34 @@ class LocalStream final : public Stream {
     }
   }
 
+  // Zero unless the notice has all that it tells of.
+  std::size_t read_notice(Pieces into) const {
+    const std::uint64_t end = in_->notice.end();
+    if (end <= read_ || end - read_ > sizeof(Notice::Tail)) return 0;
+    const auto tail = in_->notice.tail_before(end);
+    if (!tail) return 0;
+    show_order_to_sanitizer();
+    return scatter(std::as_bytes(std::span(*tail)).last(end - read_), into);
+  }
+
+  Transfer read_ring(Pieces into, Memory memory) const {
+    const std::uint64_t waiting = in_->written.load(std::memory_order_acquire) - read_;
+    if (waiting == 0) return {0, error_};
+    if (waiting > ring_size_) return {0, EPROTO};
+    show_order_to_sanitizer();
+    const std::size_t limit = std::min<std::size_t>(waiting, kStep);
+    if (memory == Memory::kProgram && !fault_in(into, limit, true)) return {0, EFAULT};
+    return {for_each_piece(into, limit, [this](std::byte* to, std::size_t size, std::size_t done) {
+      copy_out(in_bytes_, read_ + done, {to, size});
+    })};
+  }
+
+  void post_notice() const {
+    Notice::Tail tail;
+    copy_out(out_bytes_, written_ - sizeof tail, std::as_writable_bytes(std::span(tail)));
+    out_->notice.post(written_, tail);
+  }
+
   bool succeeded(ssize_t received) {
     if (received == 0 || (received < 0 && errno != EAGAIN)) error_ = ECONNRESET;
     return received > 0;
@@ -180,6 +197,12 @@ class LocalStream final : public Stream {
     const std::size_t first = std::min(size, ring_size_ - at);
     copy(at, first, 0);
     if (first < size) copy(0, size - first, first);
+  }
+
+  void copy_out(const std::byte* ring, std::uint64_t position, std::span<std::byte> to) const {
+    in_ring(position, to.size(), [&](std::size_t at, std::size_t part, std::size_t offset) {
+      std::memcpy(to.data() + offset, ring + at, part);
+    });
   }
 
   void wake_if(std::atomic<std::uint32_t>& sleeps) const {

@@ -63,6 +63,12 @@ bool Output::flush(Stream& stream) {
   return moved_data;
 }
 
+void Output::flush_held(Stream& stream) {
+  const iovec rest{buffer_.data() + sent_, end_ - sent_};
+  if (!data_) sent_ += stream.write_held({&rest, 1}).bytes;
+  flush(stream);
+}
+
 bool Output::pin_data(Pinned& pinned) const {
   return pinned.add({data_->extents.data(), data_->extent_count}, data_->access, data_->offset,
                     data_->size);

@@ -22,6 +22,8 @@ class Output {
 
   // Writes what the stream takes. True if registered memory went out.
   bool flush(Stream& stream);
+  // The same for short frames, as Stream::write_held does.
+  void flush_held(Stream& stream);
   [[nodiscard]] bool is_empty() const { return !data_ && sent_ == end_; }
   [[nodiscard]] bool has_room() const { return !data_ && end_ - sent_ < kBatch; }
   [[nodiscard]] bool is_backed_up() const { return end_ - sent_ >= 2 * kBatch; }

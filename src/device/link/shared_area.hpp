@@ -7,16 +7,46 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 namespace verbena::device {
 
 // Far enough apart that no two processors' writes meet in a pair of cache lines.
 inline constexpr std::size_t kApart = 128;
 
+// What a polling reader watches: how far a ring is written, and a copy of the bytes just before
+// that. A short message thus reaches the other core in one cache line.
+class Notice {
+ public:
+  using Tail = std::array<std::uint64_t, 7>;
+
+  void post(std::uint64_t end, const Tail& tail) {
+    end_.store(0, std::memory_order_relaxed);
+    for (std::size_t i = 0; i < tail.size(); ++i)
+      tail_[i].store(tail[i], std::memory_order_release);
+    end_.store(end, std::memory_order_release);
+  }
+
+  [[nodiscard]] std::uint64_t end() const { return end_.load(std::memory_order_acquire); }
+
+  // Nothing if a later notice has begun to replace it.
+  [[nodiscard]] std::optional<Tail> tail_before(std::uint64_t seen_end) const {
+    Tail tail;
+    for (std::size_t i = 0; i < tail.size(); ++i)
+      tail[i] = tail_[i].load(std::memory_order_acquire);
+    return end() == seen_end ? std::optional(tail) : std::nullopt;
+  }
+
+ private:
+  std::atomic<std::uint64_t> end_;
+  std::array<std::atomic<std::uint64_t>, Tail().size()> tail_;
+};
+
 struct SharedEnd {
   // The ring that this end writes and the other reads. Both counts only grow.
   alignas(kApart) std::atomic<std::uint64_t> written;
   alignas(kApart) std::atomic<std::uint64_t> consumed;
+  alignas(kApart) Notice notice;
   alignas(kApart) std::atomic<std::uint32_t> reader_sleeps;
   std::atomic<std::uint32_t> writer_sleeps;
 

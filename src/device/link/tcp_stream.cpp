@@ -32,14 +32,16 @@ class TcpStream final : public Stream {
 
   Transfer read(Pieces into, Memory /*memory*/) override {
     msghdr message = message_of(into);
-    const ssize_t bytes = recvmsg(fd(), &message, 0);
+    const ssize_t bytes = into.size() == 1 ? recv(fd(), into[0].iov_base, into[0].iov_len, 0)
+                                           : recvmsg(fd(), &message, 0);
     return bytes == 0 ? failure(ECONNRESET) : outcome(bytes);
   }
 
-  Transfer write(Pieces from, Memory /*memory*/) override {
-    const msghdr message = message_of(from);
-    return outcome(sendmsg(fd(), &message, MSG_NOSIGNAL));
-  }
+  Transfer write(Pieces from, Memory /*memory*/) override { return transmit(from, MSG_NOSIGNAL); }
+  Transfer write_held(Pieces from) override { return transmit(from, MSG_NOSIGNAL | MSG_MORE); }
+
+  // Setting the option again sends what waits.
+  void push() override { set_option(fd(), IPPROTO_TCP, TCP_NODELAY, 1); }
 
   [[nodiscard]] int fd() const override { return socket_.get(); }
 
@@ -59,6 +61,13 @@ class TcpStream final : public Stream {
   }
 
  private:
+  // Here as in `read`, the plain call is the cheaper.
+  Transfer transmit(Pieces from, int flags) {
+    const msghdr message = message_of(from);
+    return outcome(from.size() == 1 ? send(fd(), from[0].iov_base, from[0].iov_len, flags)
+                                    : sendmsg(fd(), &message, flags));
+  }
+
   static msghdr message_of(Pieces pieces) {
     return {.msg_iov = const_cast<iovec*>(pieces.data()), .msg_iovlen = pieces.size()};
   }

@@ -6,8 +6,10 @@
 // the version; an end that does not know it answers kReject and closes. Any change to a frame takes
 // a new version. A frame that is malformed or out of turn closes the link.
 //
-//   connection manager   kConnect ->   <- kAccept or kReject   kReady ->   <- kReady   <-
-//   kDisconnect -> by number            kHello ->     <- kWelcome a short request      kRequest ->
+//   by the manager       kConnect ->   <- kAccept or kReject   kReady ->   <- kReady
+//   and to end that      <- kDisconnect ->
+//   by number            kHello ->     <- kWelcome
+//   a short request      kRequest ->
 //   a long one           kRequest ->   kRequestData ... ->   kRequestEnd ->
 //   the answers          <- kReadData ... or kAtomicResult, for the oldest request; then kAck
 //
@@ -47,6 +49,7 @@ enum class Kind : std::uint8_t {
   kAtomicResult,
   kDatagram,
   kQueuePairCall,
+  kAckAcross,
   kPadding,  // Means nothing.
 };
 
@@ -165,6 +168,14 @@ struct Reference {
 // A count of zero says only that the responder is at work.
 struct Ack {
   Be32 requests;
+};
+
+// The body of a queue pair's kWelcome, where it is random, and of kAckAcross: a count that grows by
+// one with each request acknowledged on the link. Queue pairs connected by hand have a link for
+// each direction, so kAckAcross lets acknowledgements travel with a reply. Their kAck still
+// follows.
+struct AckTotal {
+  Be32 total;
 };
 
 inline constexpr std::chrono::seconds kLongestHold(60);

@@ -3,6 +3,7 @@
 namespace verbena::device {
 
 void Answers::send_acks(Link& link, std::uint32_t& count) {
+  total_ += count;
   if (count != 0) link.queue(wire::Kind::kAck, wire::bytes_of(wire::Ack{std::exchange(count, 0)}));
 }
 

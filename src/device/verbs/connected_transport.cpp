@@ -21,7 +21,7 @@ bool is_answer(wire::Kind kind) {
 class ConnectedTransport final : public Transport {
  public:
   explicit ConnectedTransport(QueuePair& owner)
-      : owner_(owner), requester_(owner), responder_(owner), relay_(owner) {}
+      : owner_(owner), responder_(owner), requester_(owner, responder_), relay_(owner) {}
 
   void advance() override { requester_.advance(); }
   void on_timer() override { requester_.on_timer(); }
@@ -93,7 +93,13 @@ class ConnectedTransport final : public Transport {
   bool on_frame(Channel& channel, wire::Kind kind, Bytes body) override {
     if (relay_.owns(*channel.link)) return relay_.forward_answer(*channel.link, kind, body);
     if (is_answer(kind)) {
-      if (&channel == responder_.channel().get()) requester_.on_sign_of_life();
+      if (&channel == responder_.channel().get()) {
+        requester_.on_sign_of_life();
+        if (kind == wire::Kind::kAckAcross) {
+          channel.offer_for_polling();
+          return requester_.on_ack_across(body);
+        }
+      }
       if (&channel != requester_.channel().get()) return true;
       const bool is_sound = requester_.on_answer(kind, body);
       if (kind == wire::Kind::kWelcome) expose();
@@ -155,7 +161,7 @@ class ConnectedTransport final : public Transport {
     if (responder_.channel()) responder_.channel()->release();
     responder_.set_channel(caller);
     expose();
-    caller->link->send(wire::Kind::kWelcome);
+    caller->link->send(wire::Kind::kWelcome, wire::bytes_of(responder_.ack_total()));
     return true;
   }
 
@@ -196,8 +202,8 @@ class ConnectedTransport final : public Transport {
   }
 
   QueuePair& owner_;
-  Requester requester_;
   Responder responder_;
+  Requester requester_;
   XrcRelay relay_;
   bool is_relaying_ = false;  // The current request.
   std::shared_ptr<Channel> managed_;

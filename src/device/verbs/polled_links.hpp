@@ -27,7 +27,7 @@ class PolledLinks {
   void for_each(void (Link::*action)()) {
     if (is_visited_.exchange(true, std::memory_order_acquire)) return;
     if (has_newcomer_.load(std::memory_order_relaxed)) admit_newcomer();
-    for (std::size_t i = 0; i < kCapacity; ++i) {
+    for (std::size_t i = 0; i < places_used_; ++i) {
       if (!links_[i]) continue;
       if (links_[i]->is_closed() || links_[i]->is_inherited()) {
         place(i, nullptr);
@@ -46,7 +46,7 @@ class PolledLinks {
   }
 
  private:
-  static constexpr std::size_t kCapacity = 8;
+  static constexpr std::size_t kCapacity = 16;
 
   void admit_newcomer() {
     std::unique_lock lock(newcomer_mutex_);
@@ -61,11 +61,13 @@ class PolledLinks {
   void place(std::size_t index, std::shared_ptr<Link> link) {
     members_[index].store(link.get(), std::memory_order_relaxed);
     links_[index] = std::move(link);
+    places_used_ = std::max(places_used_, index + 1);
   }
 
   std::atomic<bool> is_visited_ = false;  // The thread that set it writes this group.
   std::array<std::shared_ptr<Link>, kCapacity> links_;
   std::array<std::atomic<const Link*>, kCapacity> members_{};
+  std::size_t places_used_ = 0;
   std::size_t evictions_ = 0;
 
   std::mutex newcomer_mutex_;

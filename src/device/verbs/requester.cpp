@@ -37,6 +37,7 @@ ibv_wc_status local_status(const SendRequest& request, std::uint32_t domain) {
 void Requester::set_channel(std::shared_ptr<Channel> channel) {
   channel_ = std::move(channel);
   may_dial_ = restarts_ = true;
+  acks_ahead_ = 0;
 }
 
 bool Requester::is_running() const {
@@ -154,6 +155,7 @@ Requester::Step Requester::transmit(const SendRequest& request) {
     header.key = request.remote_key;
   }
   if (restarts_) header.flags |= wire::Request::kRestart;
+  responder_.acknowledge_across(link);
 
   if (request.fetches()) {
     wire::Operands operands{request.compare_or_add, request.swap};

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "device/verbs/queue_pair.hpp"
+#include "device/verbs/responder.hpp"
 
 namespace verbena::device {
 
@@ -14,7 +15,8 @@ namespace verbena::device {
 // as success.
 class Requester {
  public:
-  explicit Requester(QueuePair& owner) : owner_(owner), queue_(owner.sends()) {}
+  Requester(QueuePair& owner, Responder& responder)
+      : owner_(owner), responder_(responder), queue_(owner.sends()) {}
 
   // Without one, the requester dials the peer's number when it has something to send.
   void set_channel(std::shared_ptr<Channel> channel);
@@ -30,6 +32,7 @@ class Requester {
 
   // False if the peer has broken the protocol.
   bool on_answer(wire::Kind kind, Bytes body);
+  bool on_ack_across(Bytes body);
   bool on_read_data(Input& input);
 
  private:
@@ -65,6 +68,7 @@ class Requester {
   void watch_for_silence();
 
   QueuePair& owner_;
+  Responder& responder_;
   SendQueue& queue_;
   std::shared_ptr<Channel> channel_;
   bool may_dial_ = true;  // Not after the connection manager's link has ended.
@@ -76,6 +80,9 @@ class Requester {
   std::uint32_t fetches_under_way_ = 0;
   std::size_t turn_left_ = 0;  // Bytes that `advance` may still send before it lets others in.
   bool restarts_ = false;
+
+  std::uint32_t ack_total_ = 0;   // As in wire::AckTotal, of the requests that have completed.
+  std::uint32_t acks_ahead_ = 0;  // Of completed requests, whose kAck is still to come.
 
   // The oldest request's refusals for one cause. Each cause has retries of its own.
   wire::Objection objection_{};

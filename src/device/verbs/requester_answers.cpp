@@ -58,7 +58,10 @@ void Requester::on_link_lost() {
 }
 
 bool Requester::on_answer(wire::Kind kind, Bytes body) {
-  if (kind == wire::Kind::kWelcome) return channel_->is_welcome = true;
+  if (kind == wire::Kind::kWelcome) {
+    ack_total_ = wire::take<wire::AckTotal>(body).value_or(wire::AckTotal()).total.value();
+    return channel_->is_welcome = true;
+  }
   if (!is_running()) return true;
   if (kind == wire::Kind::kAck) {
     const auto ack = wire::take<wire::Ack>(body);
@@ -73,12 +76,31 @@ bool Requester::on_answer(wire::Kind kind, Bytes body) {
 }
 
 bool Requester::on_ack(std::uint32_t count) {
-  for (; count != 0; --count) {
+  const std::uint32_t known = std::min(count, acks_ahead_);
+  acks_ahead_ -= known;
+  for (count -= known; count != 0; --count) {
     if (!is_before(queue_.oldest(), next_)) return false;
     if (const SendRequest& request = queue_.at(queue_.oldest()); request.fetches()) {
       if (fetched_ != request.length) return false;
       --fetches_under_way_;
     }
+    ++ack_total_;
+    complete(IBV_WC_SUCCESS);
+  }
+  return true;
+}
+
+// It may come after the kAck, be meant for an earlier link, or overtake what a fetch brings.
+bool Requester::on_ack_across(Bytes body) {
+  const auto ack = wire::take<wire::AckTotal>(body);
+  if (!ack) return false;
+  std::uint32_t count = ack->total.value() - ack_total_;
+  if (!is_running() || !is_before(queue_.oldest(), next_) || count > next_ - queue_.oldest()) {
+    return true;
+  }
+  for (; count != 0 && !queue_.at(queue_.oldest()).fetches(); --count) {
+    ++ack_total_;
+    ++acks_ahead_;
     complete(IBV_WC_SUCCESS);
   }
   return true;

@@ -1,5 +1,6 @@
 #include "device/verbs/responder.hpp"
 
+#include "device/os/random.hpp"
 #include "device/verbs/direct_batch.hpp"
 #include "device/verbs/names.hpp"
 
@@ -46,7 +47,7 @@ std::uint64_t apply(Operation operation, const wire::Operands& operands, void* a
 void Responder::set_channel(std::shared_ptr<Channel> channel) {
   publish();
   channel_ = std::move(channel);
-  answers_ = {};
+  answers_ = Answers(channel_ ? random_value<std::uint32_t>() : 0);
   incoming_.reset();
   held_until_.reset();
   is_ignoring_ = is_failing_ = false;
@@ -369,6 +370,8 @@ void Responder::drop_unreliable() {
 void Responder::settle() {
   if (!channel_) return;
   Link& link = *channel_->link;
+  const bool may_get_reply = !completions_.empty() && answers_.are_all_acks() &&
+                             !link.has_output() && owner_.setup().type == IBV_QPT_RC;
   std::optional<Objection> objection;
   do {
     objection = answers_.send(link);
@@ -378,15 +381,25 @@ void Responder::settle() {
     link.queue(wire::Kind::kAck, wire::bytes_of(wire::Ack{}));
   }
   if (objection || (is_failing_ && !is_reliable())) {
-    if (objection) answers_ = {};
+    if (objection) answers_ = Answers();
     if (objection && !has_failed_receive_) {
       owner_.fail_request(*objection);
     } else {
       owner_.enter_error();
     }
   }
-  link.flush();
+  if (may_get_reply) {
+    link.flush_lazily();
+  } else {
+    link.flush();
+  }
   publish();
+}
+
+void Responder::acknowledge_across(Link& link) {
+  if (!channel_ || channel_->link.get() == &link || link.has_output()) return;
+  if (channel_->link->overtake_held())
+    link.queue(wire::Kind::kAckAcross, wire::bytes_of(ack_total()));
 }
 
 void Responder::publish() {

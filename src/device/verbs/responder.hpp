@@ -30,6 +30,9 @@ class Responder {
   void refuse_request(wire::Objection objection, const std::string& cause = {});
   // Sends the answers, and then shows the program what has arrived.
   void settle();
+  // Lets the acknowledgements that its own link holds back travel on this one.
+  void acknowledge_across(Link& link);
+  [[nodiscard]] wire::AckTotal ack_total() const { return answers_.total(); }
   void halt();
 
  private:
@@ -79,7 +82,8 @@ class Responder {
   // A receive that an abandoned message took is kept for the next.
   Receive receive_;
   bool holds_receive_ = false;
-  // They wait for their acknowledgements to leave, since the program may exit on seeing them.
+  // They wait for their acknowledgements to be handed over, since the program may exit on seeing
+  // them.
   std::vector<Completion> completions_;
 };
 
