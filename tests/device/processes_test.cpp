@@ -105,6 +105,40 @@ TEST(Processes, ASendCompletesWhateverItsReceiverDoesNext) {
   }
 }
 
+// A device may look for the completion while it arms the queue, once it has seen that they come
+// soon.
+TEST(Processes, EveryArmingOfAQuickExchangeGivesItsEvent) {
+  const auto exchange = [](const Line& line, bool begins) {
+    const Node node;
+    const Request message{IBV_WR_SEND, {node.buffer.part(0, 8)}};
+    node.expect(8, 8);
+    meet(node, line);
+    if (begins) must(node.run(message));
+    for (int round = 1; round <= 500; ++round) {
+      must(ibv_req_notify_cq(node.receives.get(), 0));
+      if (!poll_for(node.receives.get(), {})) {
+        ibv_cq* queue = nullptr;
+        void* context = nullptr;
+        do {
+          must(!is_readable(node.channel->fd), "waiting for an event");
+          must(ibv_get_cq_event(node.channel.get(), &queue, &context));
+          ibv_ack_cq_events(queue, 1);
+          must(ibv_req_notify_cq(queue, 0));
+        } while (!poll_for(queue, {}));
+      }
+      node.expect(8, 8);
+      // Now and then the answer is late, and finds the peer asleep.
+      if (round % 100 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(3));
+      must(node.run(message));
+    }
+    line.say(true);
+    line.hear();
+  };
+  Child child([&](const Line& parent) { exchange(parent, false); });
+  exchange(child, true);
+  EXPECT_TRUE(child.succeeds());
+}
+
 TEST(Processes, NoWriteLandsAfterDeregistration) {
   constexpr std::size_t kSize = 2 << 20;
   Child child([](const Line& parent) {

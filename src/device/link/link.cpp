@@ -306,6 +306,7 @@ void Link::set_polled(bool is_polled) {
     watch(stream_->fd(), stream_->events(is_polled));
   }
   if (!is_polled) return push_held(kPauseAfterReview);
+  stream_->cancel_wake_up();
   next_review_ = Clock::now() + kPollingReview;
   wake_at(next_review_);
 }

@@ -106,6 +106,10 @@ class LocalStream final : public Stream {
     }
   }
 
+  void cancel_wake_up() override {
+    if (in_ != nullptr) in_->reader_sleeps = 0;
+  }
+
   bool ask_for_wake_up() override {
     if (in_ == nullptr) return error_ == 0;
     in_->reader_sleeps = 1;

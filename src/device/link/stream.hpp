@@ -40,6 +40,8 @@ class Stream {
   virtual void on_wake() {}
   // The reader calls this when it has run dry. False if it must read again instead of sleeping.
   virtual bool ask_for_wake_up() { return true; }
+  // And this when it starts to poll instead.
+  virtual void cancel_wake_up() {}
   // A hint for the reader, cheaper than `read`.
   [[nodiscard]] virtual bool may_have_input() const { return true; }
 

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <sys/resource.h>
 
 #include "device/os/patience.hpp"
 
@@ -10,11 +11,19 @@ namespace {
 
 // The next copy of a series comes sooner than a sleeping thread could wake.
 constexpr auto kHelperLinger = std::chrono::microseconds(100);
-// A program that copies on several threads has spread the work itself.
-constexpr auto kRestInCrowd = std::chrono::milliseconds(50);
+// How long it stays away from work that it does not speed up.
+constexpr auto kRest = std::chrono::milliseconds(50);
 // A helper that is this much slower than the caller has lost its core to someone.
 constexpr auto kHelperStall = std::chrono::milliseconds(1);
 constexpr int kRestPerStall = 8;
+// A part that takes so few faults, but some, has met a fresh huge page.
+constexpr long kMostHugeFaults = 2;
+
+long faults_of_this_thread() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_minflt;
+}
 
 }  // namespace
 
@@ -33,7 +42,8 @@ void Helper::stop() {
 
 bool Helper::share(std::uint16_t parts, const Task& task) {
   const bool is_alone = callers_++ == 0;
-  if (!is_alone) rests_until_ = Clock::now() + kRestInCrowd;
+  // A program that copies on several threads has spread the work itself.
+  if (!is_alone) rests_until_ = Clock::now() + kRest;
   const bool has_help =
       is_alone && thread_.joinable() && Clock::now() >= rests_until_.load() && keep_off_this_core();
   const bool is_done = has_help ? work_together(parts, task) : task(0, parts);
@@ -93,12 +103,22 @@ bool Helper::has_work() const {
   return open.first != open.end;
 }
 
+void Helper::help_with(std::size_t part) {
+  const long faults_before = faults_of_this_thread();
+  if (!(*task_)(part, part + 1)) has_failed_ = true;
+  // Two threads that meet the same one both clear a page, which is most of the work.
+  if (const long faults = faults_of_this_thread() - faults_before;
+      faults != 0 && faults <= kMostHugeFaults) {
+    rests_until_ = Clock::now() + kRest;
+  }
+  ++parts_helped_;
+}
+
 void Helper::help() {
   pthread_setname_np(pthread_self(), "verbena0-copy");
   while (state_ != State::kStopping) {
     if (const auto part = claim(End::kLast)) {
-      if (!(*task_)(*part, *part + 1)) has_failed_ = true;
-      ++parts_helped_;
+      help_with(*part);
     } else if (!spin_until([this] { return has_work(); }, kHelperLinger)) {
       // A caller that this misses does its copy alone, and the next one wakes us.
       State awake = State::kAwake;

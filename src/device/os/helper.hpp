@@ -37,6 +37,7 @@ class Helper {
   bool work_together(std::uint16_t parts, const Task& task);
   std::optional<std::size_t> claim(End end);
   void help();
+  void help_with(std::size_t part);
   [[nodiscard]] bool has_work() const;
 
   std::thread thread_;

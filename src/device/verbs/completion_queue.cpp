@@ -3,6 +3,8 @@
 #include <bit>
 #include <thread>
 
+#include "device/os/patience.hpp"
+
 namespace verbena::device {
 namespace {
 
@@ -11,6 +13,12 @@ namespace {
 constexpr std::uint32_t kPollsBeforeSpinning = 4;
 // What it waits for may be a thread that needs this core.
 constexpr std::uint32_t kPollsPerYield = 256;
+// Long enough for a peer to copy a megabyte into fresh pages between two messages.
+constexpr auto kLongestWatch = std::chrono::microseconds(500);
+constexpr int kPollsPerLook = 16;
+
+// An event of any queue ends every watch, since the watching thread may be the one to handle it.
+std::atomic<unsigned> events_raised;
 
 constexpr std::uint64_t kTimestamps =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
@@ -92,7 +100,9 @@ void CompletionQueue::notify(const Completion& completion) {
   const bool is_urgent = completion.is_solicited || completion.wc.status != IBV_WC_SUCCESS;
   if (armed_for_ == Arming::kNothing || (armed_for_ == Arming::kSolicited && !is_urgent)) return;
   armed_for_ = Arming::kNothing;
-  if (channel_) channel_->events_.push(this);
+  if (!channel_) return;
+  channel_->events_.push(this);
+  ++events_raised;
 }
 
 // Valid until the next push. An emptied ring starts over, so a large one stays mostly untouched.
@@ -105,6 +115,11 @@ const Completion& CompletionQueue::pop() {
   count_.store(count_ - 1, std::memory_order_release);
   first_ = count_ == 0 ? 0 : first_ + 1;
   return completion;
+}
+
+void CompletionQueue::note_link(const std::shared_ptr<Link>& link) {
+  links_.note(link);
+  is_fed_locally_.store(link->is_local(), std::memory_order_relaxed);
 }
 
 void CompletionQueue::purge(std::uint32_t queue_pair) {
@@ -155,12 +170,31 @@ bool CompletionQueue::advance_cursor() {
 }
 
 void CompletionQueue::arm(bool solicited_only) {
+  bool watches = false;
   {
     const std::scoped_lock lock(mutex_);
     armed_for_ = std::max(armed_for_.load(), solicited_only ? Arming::kSolicited : Arming::kAny);
+    watches = channel_ && is_fed_locally_ && count_ == 0 && watch_record_.should_watch();
   }
+  if (watches) watch();
   idle_polls_.store(0, std::memory_order_relaxed);
   links_.for_each(&Link::stop_polling);
+}
+
+// An event that comes by way of a worker costs two wake-ups, and one that comes now costs none.
+void CompletionQueue::watch() {
+  const auto deadline = Clock::now() + kLongestWatch;
+  const unsigned events_before = events_raised;
+  ++watchers_;
+  spin_until(
+      [&] {
+        for (int i = 0; i < kPollsPerLook && count_ == 0; ++i) links_.for_each(&Link::poll);
+        return count_ != 0 || events_raised != events_before;
+      },
+      kLongestWatch);
+  --watchers_;
+  const std::scoped_lock lock(mutex_);
+  watch_record_.note(count_ != 0 && Clock::now() < deadline);
 }
 
 void CompletionQueue::retire() {

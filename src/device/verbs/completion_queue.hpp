@@ -7,6 +7,7 @@
 
 #include "device/verbs/context.hpp"
 #include "device/verbs/polled_links.hpp"
+#include "device/verbs/watch_record.hpp"
 
 namespace verbena::device {
 
@@ -57,8 +58,10 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   // For queue pairs. `push` is false if the queue has overrun.
   [[nodiscard]] bool push(const Completion& completion);
   void purge(std::uint32_t queue_pair);
-  void note_link(const std::shared_ptr<Link>& link) { links_.note(link); }
+  void note_link(const std::shared_ptr<Link>& link);
   [[nodiscard]] bool is_armed() const { return armed_for_ != Arming::kNothing; }
+  // Whether a thread that has just armed it is reading its links.
+  [[nodiscard]] bool is_watched() const { return watchers_ != 0; }
 
   // For the program.
   int poll(std::span<ibv_wc> into);
@@ -80,6 +83,7 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   enum class Arming { kNothing, kSolicited, kAny };
 
   bool has_completions();
+  void watch();
   Completion& at(std::uint32_t position) { return ring_[(first_ + position) & capacity_]; }
   const Completion& pop();
   void notify(const Completion& completion);
@@ -90,6 +94,8 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   UnacknowledgedEvents held_events_;
   PolledLinks links_;
   std::atomic<std::uint32_t> idle_polls_ = 0;  // Since it was last armed; a hint.
+  std::atomic<unsigned> watchers_ = 0;
+  std::atomic<bool> is_fed_locally_ = false;  // Watching TCP takes a core from its copies.
 
   std::mutex mutex_;  // Guards this group. The atomics are also read without it.
   std::shared_ptr<CompletionChannel> channel_;
@@ -99,6 +105,7 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   std::atomic<std::uint32_t> count_ = 0;
   std::atomic<Arming> armed_for_ = Arming::kNothing;
   bool has_overrun_ = false;
+  WatchRecord watch_record_;
 
   std::mutex cursor_mutex_;
   Completion cursor_{};

@@ -68,8 +68,11 @@ void Channel::note_direct_copy(std::uint64_t bytes) {
 
 bool Channel::needs_wake_ups() const {
   const QueuePair::Setup& setup = owner_->setup();
-  return passive_credit_.load(std::memory_order_relaxed) != 0 || !setup.send_cq ||
-         setup.send_cq->is_armed() || (setup.receive_cq && setup.receive_cq->is_armed());
+  if (passive_credit_.load(std::memory_order_relaxed) != 0 || !setup.send_cq) return true;
+  const auto either_queue = [&setup](auto is_so) {
+    return (*setup.send_cq.*is_so)() || (setup.receive_cq && (*setup.receive_cq.*is_so)());
+  };
+  return either_queue(&CompletionQueue::is_armed) && !either_queue(&CompletionQueue::is_watched);
 }
 
 bool Channel::on_frame(Link& /*from*/, wire::Kind kind, Bytes body) {
