@@ -78,8 +78,8 @@ TEST(Processes, ASendCompletesWhateverItsReceiverDoesNext) {
   for (const auto ending : endings) {
     const Child child([ending](const Line& parent) {
       const Node node;
-      node.expect(0, 8);
       meet(node, parent);
+      node.expect(0, 8);
       for (std::uint64_t round = 0; round < kRounds; ++round) {
         must(node.received().status);
         node.expect(0, 8);
@@ -111,8 +111,8 @@ TEST(Processes, EveryArmingOfAQuickExchangeGivesItsEvent) {
   const auto exchange = [](const Line& line, bool begins) {
     const Node node;
     const Request message{IBV_WR_SEND, {node.buffer.part(0, 8)}};
-    node.expect(8, 8);
     meet(node, line);
+    node.expect(8, 8);
     if (begins) must(node.run(message));
     for (int round = 1; round <= 500; ++round) {
       must(ibv_req_notify_cq(node.receives.get(), 0));
