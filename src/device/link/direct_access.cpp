@@ -129,15 +129,17 @@ bool DirectAccess::add(Batch& batch, Extents extents, std::uint32_t rights, std:
   return granted;
 }
 
-bool DirectAccess::copy(Direction direction, Pieces local, const Batch& batch, bool is_one_request) {
+bool DirectAccess::copy(Direction direction, Pieces local, const Batch& batch,
+                        bool is_one_request) {
   if (const auto now = Clock::now(); now - peer_seen_ > kPidTrust) {
     if (has_peer_gone()) return false;
     peer_seen_ = now;
   }
   const Pieces remote(batch.pieces_.data(), batch.count_);
   const auto call = [&] {
-    return is_one_request && size_of(local) >= kSharedCopy ? transfer_shared(direction, local, remote)
-                                                           : transfer(direction, local, remote);
+    return is_one_request && size_of(local) >= kSharedCopy
+               ? transfer_shared(direction, local, remote)
+               : transfer(direction, local, remote);
   };
 
   // A reader checks afterwards, so that it never holds up the owner.
@@ -153,7 +155,8 @@ bool DirectAccess::copy(Direction direction, Pieces local, const Batch& batch, b
 
 bool DirectAccess::transfer(Direction direction, Pieces local, Pieces remote) {
   const auto call = direction == Direction::kRead ? process_vm_readv : process_vm_writev;
-  const ssize_t copied = call(peer_pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
+  const ssize_t copied =
+      call(peer_pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
   if (copied < 0 && (errno == EPERM || errno == ENOSYS || errno == EACCES)) {
     is_usable_ = false;
     own_->reads_directly = 0;

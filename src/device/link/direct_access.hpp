@@ -59,10 +59,10 @@ class DirectAccess final : public DirectWriter {
   // Adds `size` bytes of the peer's extents, from `offset` on, if the peer grants the rights.
   [[nodiscard]] bool add(Batch& batch, Extents extents, std::uint32_t rights,
                          std::uint64_t offset = 0, std::uint64_t size = UINT64_MAX) const;
-  // True if all was copied, under grants that held throughout. From kSharedCopy bytes on, a batch of
-  // one request is copied in no order, except that its last byte lands last.
+  // True if all was copied, under grants that held throughout. From kSharedCopy bytes on, a batch
+  // of one request is copied in no order, except that its last byte lands last.
   [[nodiscard]] bool copy(Direction direction, Pieces local, const Batch& batch,
- bool is_one_request);
+                          bool is_one_request);
 
   [[nodiscard]] bool is_writing() const override;
   void wait_for_write() const override;
