@@ -13,6 +13,7 @@ namespace {
 constexpr std::uint32_t kPollsBeforeSpinning = 4;
 // What it waits for may be a thread that needs this core.
 constexpr std::uint32_t kPollsPerYield = 256;
+constexpr std::uint32_t kSocketPollsPerYield = 32;  // Each is a system call.
 // Long enough for a peer to copy a megabyte into fresh pages between two messages.
 constexpr auto kLongestWatch = std::chrono::microseconds(500);
 constexpr int kPollsPerLook = 16;
@@ -140,7 +141,8 @@ bool CompletionQueue::has_completions() {
     idle_polls_.store(kPollsBeforeSpinning, std::memory_order_relaxed);
     return true;
   }
-  if (polls % kPollsPerYield == 0) std::this_thread::yield();
+  if (polls % (is_fed_locally_ ? kPollsPerYield : kSocketPollsPerYield) == 0)
+    std::this_thread::yield();
   return false;
 }
 
