@@ -70,7 +70,7 @@ def main() -> int:
               "rows": judged, "samples": samples}
     arguments.output.write_text(json.dumps(record, indent=2) + "\n")
     picture = arguments.output.with_suffix(".svg")
-    picture.write_text(chart.draw(judged, machine))
+    picture.write_text(chart.draw(judged, machine, arguments.size))
     print(f"\nEvery sample is in {arguments.output}, and the chart in {picture}")
     return 0 if all(result["met"] for result in judged.values()) else 1
 

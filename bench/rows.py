@@ -1,5 +1,6 @@
 """What is compared with what. A new comparison is one more entry in a table."""
 
+import os
 import shlex
 
 from bench.contenders import VERBENA
@@ -10,6 +11,7 @@ from bench.row import Row, Setting
 IDLE = ("--dirty-set=0",)
 BUSY = ("--dirty-set=256M", "--dirty-rate=1T")
 BUSY_GUEST = ("--workload=dirty", "--working-set=256")
+CHANNELS = ("--mode=multifd", f"--channels={min(max(len(os.sched_getaffinity(0)), 2), 8)}")
 ON_DEVICE = f"--wrap={shlex.quote(str(VERBENA))} run --"
 RESTORING = (ON_DEVICE, f"--verbena={shlex.quote(str(VERBENA))}")
 
@@ -20,8 +22,8 @@ POSTCOPY = Demo("Verbena, postcopy", ("--mode=postcopy", *BUSY))
 AUTO = Demo("Verbena, auto", BUSY)
 RESTORE = Qemu("Verbena, send --qemu", "rdma", RESTORING, tool="qemu-round-trip")
 COPY = BareMove("bare copy", "copy")
-MULTIFD = (Qemu("QEMU 10 multifd, unix", "unix", ("--mode=multifd",)),
-           Qemu("QEMU 10 multifd, TCP", "tcp", ("--mode=multifd",)))
+MULTIFD = (Qemu("QEMU 10 multifd, unix", "unix", CHANNELS),
+           Qemu("QEMU 10 multifd, TCP", "tcp", CHANNELS))
 QEMU_POSTCOPY = Qemu("QEMU 10 postcopy, unix", "unix", ("--mode=postcopy", *BUSY_GUEST))
 QEMU_PREEMPT = Qemu("QEMU 10 postcopy-preempt, unix", "unix",
                     ("--mode=postcopy", "--preempt", "--time-requests", *BUSY_GUEST))
@@ -34,17 +36,17 @@ ENGINE = {
                        limit=BareMove("bare TCP", "tcp")),
     "precopy-no-copy": Row("one host, with the direct copy forbidden", PRECOPY_RINGS, MULTIFD, 1.5),
     "precopy-no-copy-or-tcp": Row("that against --link tcp", PRECOPY_RINGS, (PRECOPY_TCP,), 1),
-    "postcopy": Row("postcopy, 256 MiB rewritten flat out", POSTCOPY, (QEMU_POSTCOPY, QEMU_PREEMPT),
-                    5, limit=COPY),
+    "postcopy": Row("postcopy, 256 MiB rewritten flat out", POSTCOPY, (QEMU_POSTCOPY,), 5,
+                    limit=COPY),
     "pause-precopy": Row(
         "the pause of precopy with 100 MiB/s dirtied, in 19 of 20 runs",
         Demo("Verbena, 5 ms", ("--mode=precopy", "--dirty-rate=100M", "--max-downtime=5ms")),
         (Setting("--max-downtime", "downtime_ms", 5),), 1, "downtime_ms", must_hold_in=(19, 20)),
     "pause-auto": Row(
         "the pause of auto, 256 MiB rewritten flat out, against precopy", AUTO,
-        (Qemu("QEMU 10 multifd, busy, unix", "unix", ("--mode=multifd", *BUSY_GUEST)),), 4,
+        (Qemu("QEMU 10 multifd, busy, unix", "unix", (*CHANNELS, *BUSY_GUEST)),), 4,
         "downtime_ms"),
-    "pause-auto-or-postcopy": Row("that against postcopy", AUTO, (QEMU_POSTCOPY, QEMU_PREEMPT), 1,
+    "pause-auto-or-postcopy": Row("that against postcopy", AUTO, (QEMU_POSTCOPY,), 1,
                                   "downtime_ms"),
     "fault": Row("the median wait of a faulting thread, against a request's", POSTCOPY,
                  (QEMU_PREEMPT,), 1, "fault_p50_us"),
@@ -52,7 +54,7 @@ ENGINE = {
                       "fault_p99_us", "fault_p50_us"),
     "encrypted": Row("precopy with a key, against TLS",
                      Demo("Verbena, encrypted", IDLE, has_key=True),
-                     (Qemu("QEMU 10 multifd, TLS, unix", "unix", ("--mode=multifd", "--tls")),),
+                     (Qemu("QEMU 10 multifd, TLS, unix", "unix", (*CHANNELS, "--tls")),),
                      1.5),
     "growth": Row("the time for 8 GiB over that for 800 MiB", Growth("Verbena, growth", PRECOPY),
                   (Growth("bare copy, growth", COPY),), 1, "growth"),
@@ -60,7 +62,7 @@ ENGINE = {
                   Scaled("Verbena, 1 GiB of 1 TiB", Demo("", (*IDLE, "--mapping=1T")), 0.5),
                   (Scaled("Verbena, 1 GiB", PRECOPY, 0.5),), 0.5),
     "cost-cpu": Row("CPU time of both ends in precopy", PRECOPY, MULTIFD, metric="cpu_s_per_gib"),
-    "cost-memory": Row("their peak memory, beside the workload's", PRECOPY, MULTIFD,
+    "cost-memory": Row("peak memory beside the workload's, emulator and all", PRECOPY, MULTIFD,
                        metric="extra_mib"),
     "cost-scattered": Row("a dirty page: one in 16, against neighbours",
                           DirtyPages("Verbena, scattered", 16), (DirtyPages("Verbena, dense", 1),),

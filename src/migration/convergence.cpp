@@ -10,9 +10,11 @@ namespace {
 constexpr double kGain = 0.9;
 // A transfer shorter than this is not worth another round to shorten.
 constexpr Seconds kNegligible = std::chrono::microseconds(500);
-// With postcopy at hand, a pause is worth avoiding if it takes this share of the limit. But a rest
-// this small is never worth postcopy's risk: only a busy host makes it look long.
+// With postcopy at hand, a transfer in the pause is worth avoiding if it takes this share of the
+// limit, and longer than postcopy's own pause. But a rest this small is never worth postcopy's
+// risk: only a busy host makes it look long.
 constexpr double kNoticeableShare = 1.0 / 16;
+constexpr Seconds kPostcopyPause = std::chrono::milliseconds(1);
 constexpr double kSmallRest = 2 << 20;
 constexpr double kLeastShare = 1.0 / 1024;
 constexpr Seconds kInstant = std::chrono::nanoseconds(1);
@@ -62,7 +64,7 @@ Convergence::Verdict Convergence::handle_round(const Measures& round, Time now) 
     return now >= deadline_ ? Verdict::kGiveUp : Verdict::kAnotherRound;
   }
   if (remedies_.postcopy && !remedies_.throttle && remaining > kSmallRest &&
-      expected_pause_ > kNoticeableShare * max_downtime_) {
+      transfer > std::max(kNoticeableShare * max_downtime_, kPostcopyPause)) {
     return is_gaining ? Verdict::kAnotherRound : Verdict::kSwitch;
   }
   // The limit is not a target: while each round halves the rest, another halves the pause.

@@ -9,6 +9,8 @@ using memory::PageRun;
 
 // A huge page's worth of memory is busy if one page in this many is dirty.
 constexpr std::uint64_t kBusyShare = 32;
+// But no more than this many pages are owed in vain for each that is dirty.
+constexpr std::uint64_t kMostAddedForEach = 8;
 // Scanning this much costs about as much as a call that would leave it out.
 constexpr std::uint64_t kWorthSkipping = 1 << 20;
 
@@ -26,12 +28,21 @@ void Switchover::owe_busy_blocks(std::uint32_t region) {
   memory::PageSet& dirty = tracker_.dirty(region);
   const PageRun all = regions_[region].grid.all();
   const std::uint64_t block_pages = memory::kHugePage / memory::page_size();
+  std::vector<std::pair<std::uint64_t, PageRun>> busy;  // Each with the pages that it would add.
   for (std::uint64_t page = dirty.first_member(all); page < all.end();) {
     const PageRun block = PageRun{page, 1}.widened(block_pages).within(all);
     std::uint64_t count = 0;
     dirty.for_each_run(block, [&](PageRun run) { count += run.count; });
-    if (count > 1 && count >= block_pages / kBusyShare) dirty.add(block);
+    if (count > 1 && count >= block_pages / kBusyShare)
+      busy.emplace_back(block.count - count, block);
     page = dirty.first_member(PageRun::between(block.end(), all.end()));
+  }
+  std::ranges::sort(busy, {}, [](const auto& it) { return it.first; });
+  std::uint64_t allowance = kMostAddedForEach * dirty.count();
+  for (const auto& [added, block] : busy) {
+    if (added > allowance) return;
+    allowance -= added;
+    dirty.add(block);
   }
 }
 
@@ -56,8 +67,12 @@ Result<> Switchover::during_pause() {
 }
 
 // Data that is owed already will be read as it is then, so its changes need not be looked for.
+// Outside anonymous memory a new hole must be found all the same, since reading would allocate it.
 Result<> Switchover::collect_last(std::uint32_t region) {
   const PageRun all = regions_[region].grid.all();
+  if (regions_[region].mapping.backing != memory::Backing::kAnonymous) {
+    return tracker_.collect_last(region, all);
+  }
   std::vector<PageRun> parts{all};
   declared_[region].for_each_run(all, [&](PageRun owed) {
     tracker_.data(region).for_each_run(owed, [&](PageRun known) {

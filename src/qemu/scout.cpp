@@ -63,7 +63,7 @@ View Scout::word_at(std::uint64_t position, std::size_t stride) {
     streak_ = 0;
     unread_ = {};
   }
-  if (++streak_ >= kFewestWords && unread_.empty()) fetch(position, stride);
+  if (++streak_ >= kFewestWords && unread_.empty() && is_of_use_) fetch(position, stride);
   if (unread_.empty()) return {};
   return bytes_of(std::exchange(unread_, unread_.subspan(1)).front());
 }
@@ -76,14 +76,16 @@ void Scout::fetch(std::uint64_t position, std::size_t stride) {
   for (std::size_t first = 0; first < words_.size(); first += kWordsForThread) {
     const auto share =
         std::span(words_).subspan(first, std::min(kWordsForThread, words_.size() - first));
-    shares.push_back(std::async(first == 0 ? std::launch::deferred : std::launch::async, gather,
-                                fd_, position + first * stride, stride, share));
+    shares.push_back(
+        std::async(first == 0 ? std::launch::deferred : std::launch::async | std::launch::deferred,
+                   gather, fd_, position + first * stride, stride, share));
   }
   std::size_t count = 0;
   for (std::size_t i = 0; i < shares.size() && count == i * kWordsForThread; ++i) {
     count += shares[i].get();
   }
   unread_ = std::span(words_).first(count);
+  is_of_use_ = count != 0 || words_.empty();
 }
 
 }  // namespace verbena::qemu

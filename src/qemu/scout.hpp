@@ -24,6 +24,7 @@ class Scout {
   const std::size_t most_threads_;
   std::vector<Be64> words_;
   std::span<const Be64> unread_;
+  bool is_of_use_ = true;  // Not for a file that cannot be mapped.
   std::uint64_t guess_ = 0;
   std::size_t streak_ = 0;  // Of right guesses.
 };

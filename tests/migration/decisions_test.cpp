@@ -227,6 +227,11 @@ TEST(Convergence, WithPostcopyOnlyAShortOrSmallRestIsPausedFor) {
   EXPECT_EQ(verdict(1e10, 2e8, true), Verdict::kSwitch);
   EXPECT_EQ(verdict(1e10, 1e7, true), Verdict::kPause);
   EXPECT_EQ(verdict(1e8, 2e6, true), Verdict::kPause);
+
+  // Postcopy's pause would have to scan too.
+  Convergence long_scan({});
+  long_scan.start({.postcopy = true});
+  EXPECT_EQ(long_scan.handle_round({3'000'000, 3'000'000, 1ms, 15ms}, {}), Verdict::kPause);
 }
 
 TEST(Pacer, NoStretchOfTimeCarriesMoreThanItsShare) {

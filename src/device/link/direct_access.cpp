@@ -170,13 +170,15 @@ bool DirectAccess::transfer_shared(Direction direction, Pieces local, Pieces rem
     std::array<iovec, Pinned::kCapacity> there;
     return transfer(direction, slice(local, begin, end, here), slice(remote, begin, end, there));
   };
-  const std::size_t last = size_of(local) - 1;
-  const auto parts = static_cast<std::uint16_t>(last / kSharedPart + 1);
+  // Programs poll a flag or a footer there, which is often longer than the one byte promised.
+  constexpr std::size_t kTail = 4096;
+  const std::size_t last = size_of(local) - kTail;
+  const auto parts = static_cast<std::uint16_t>((last + kSharedPart - 1) / kSharedPart);
   const auto transfer_parts = [&](std::size_t first, std::size_t end) {
     return transfer_range(first * kSharedPart, std::min(end * kSharedPart, last));
   };
   return per_process<Reactor>().helper().share(parts, std::cref(transfer_parts)) &&
-         transfer_range(last, last + 1);
+         transfer_range(last, last + kTail);
 }
 
 bool DirectAccess::is_still_granted(const Batch& batch) const {

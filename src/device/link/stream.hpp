@@ -29,7 +29,7 @@ class Stream {
   virtual Transfer read(Pieces into, Memory memory) = 0;
   virtual Transfer write(Pieces from, Memory memory) = 0;
   // Hands bytes over without yet paying to send them. The peer gets them with the next `write`, on
-  // `push`, or a little later, even if this process is stopped or killed.
+  // `push`, or a little later, even if this process is stopped, or ends with no input unread.
   virtual Transfer write_held(Pieces from) { return write(from, Memory::kOwn); }
   virtual void push() {}
 
