@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from harness import UNPRIVILEGED
+from harness import TOOLS, UNPRIVILEGED
 
 PATIENCE_S = 30
 
@@ -100,3 +100,10 @@ def test_two_hosts(converse, two_hosts, name):
     by_hand = "-x 1" in name
     sides = [(host, "--address", host.address) if by_hand else (host,) for host in two_hosts]
     converse(PAIRS[name], two_hosts[0].address, *sides)
+
+
+def test_a_batch_of_sends_that_outlasts_the_retry_time(start, verbena):
+    """Emulation makes the copies slow enough."""
+    tool = f"{verbena} run -- ib_send_bw -F -x 1 -s 4194304 -n 100"
+    script = f"{tool} & until ss -ltn | grep -q :18515; do :; done; {tool} 127.0.0.1 && wait $!"
+    start(TOOLS / "rxe-guest", "--", "sh", "-c", script).exits(patience=300)

@@ -282,7 +282,8 @@ bool Responder::fetch_references(Bytes rest) {
   if (direct == nullptr || size_of(source) != incoming_->left()) return false;
 
   for (std::uint64_t& placed = incoming_->placed; incoming_->left() != 0;) {
-    if (placed != 0) channel_->link->send(wire::Kind::kAck, wire::bytes_of(wire::Ack{}));
+    // The answers wait for the end of the batch, which may hold gigabytes of these.
+    if (show_life()) channel_->link->flush();
     const std::uint64_t size = std::min(kDirectStep, incoming_->left());
     Pinned local;
     DirectAccess::Batch remote;
@@ -367,6 +368,16 @@ void Responder::drop_unreliable() {
   answers_.acknowledge();
 }
 
+// Queues an empty acknowledgement if one is due, so that the requester does not take us for dead.
+bool Responder::show_life() {
+  Link& link = *channel_->link;
+  const auto now = Clock::now();
+  if (now - last_sign_of_life_ <= kSignOfLife || link.is_backed_up()) return false;
+  last_sign_of_life_ = now;
+  link.queue(wire::Kind::kAck, wire::bytes_of(wire::Ack{}));
+  return true;
+}
+
 void Responder::settle() {
   if (!channel_) return;
   Link& link = *channel_->link;
@@ -376,10 +387,7 @@ void Responder::settle() {
   do {
     objection = answers_.send(link);
   } while (objection && !is_fatal(*objection));
-  if (incoming_ && Clock::now() - last_sign_of_life_ > kSignOfLife && !link.is_backed_up()) {
-    last_sign_of_life_ = Clock::now();
-    link.queue(wire::Kind::kAck, wire::bytes_of(wire::Ack{}));
-  }
+  if (incoming_) show_life();
   if (objection || (is_failing_ && !is_reliable())) {
     if (objection) answers_ = Answers();
     if (objection && !has_failed_receive_) {

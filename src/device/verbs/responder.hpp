@@ -64,6 +64,7 @@ class Responder {
   bool find_receive();
   void complete_receive(ibv_wc_status status);
   void drop_unreliable();
+  bool show_life();
   void publish();
 
   QueuePair& owner_;
