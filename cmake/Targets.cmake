@@ -4,6 +4,10 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Whatever a project that includes this one has set: version scripts choose what is exported, and
+# speed is the point even with no build type.
+set(CMAKE_CXX_VISIBILITY_PRESET default)
+add_compile_options($<$<CONFIG:>:-O2>)
 
 # The build tree has the shape of an installation, so the device is found the same way in both.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

@@ -54,10 +54,13 @@ struct Destination {
   std::optional<QemuFile> qemu;
 };
 
-// A listening address. Use it from one thread at a time.
+// A listening address. Any thread may use it, but it takes one migration at a time, and refuses
+// another with kInvalidArgument.
 class Receiver {
  public:
-  // Port 0 takes a free port.
+  // Port 0 takes a free port. Fails with kInvalidArgument for a malformed address, or one beyond
+  // loopback with neither a key nor `insecure`; with kUnreachable if it is in use or not this
+  // host's; and with kUnsupported if the device is missing.
   static Result<Receiver> listen(std::string_view address, Options options = {});
 
   Receiver(Receiver&&) noexcept;
@@ -69,12 +72,14 @@ class Receiver {
 
   // Waits for a sender, turning strangers away, and takes one migration. Unless the status is
   // kCompleted or kIncomplete, the workload never ran here, and the regions hold nothing of use.
+  // It may be called again for the next migration.
   [[nodiscard]] Report receive(const Destination& destination);
 
  private:
+  friend class Migration;
   class Listener;
-  explicit Receiver(std::unique_ptr<Listener> listener);
-  std::unique_ptr<Listener> listener_;
+  explicit Receiver(std::shared_ptr<Listener> listener);
+  std::shared_ptr<Listener> listener_;
 };
 
 }  // namespace verbena

@@ -16,7 +16,7 @@ class Key {
  public:
   static constexpr std::size_t kSize = 32;
 
-  // From the system's random numbers.
+  // From the system's random numbers. Fails with kSystem; the next two with kInvalidArgument.
   static Result<Key> generate();
   // Takes what `text` gives. White space around it, and a byte-order mark, do not count.
   static Result<Key> parse(std::string_view text);

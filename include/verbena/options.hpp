@@ -27,7 +27,8 @@ struct Outage {
 // What both ends of a migration can set.
 //
 // The `on_` hooks are called one at a time, on the thread that called `send` or `receive`. In
-// postcopy, that thread may be waiting for a page, so the destination uses one of the engine's.
+// postcopy, that thread may be waiting for a page, so the destination uses one of the engine's,
+// even while `Destination::resume` runs. A Migration has its own rules.
 struct Options {
   Device device = Device::kAuto;
   // Postcopy needs the consent of both ends, because losing the source then loses the workload.
@@ -49,9 +50,9 @@ struct Options {
   std::stop_token cancel;
   // Called about ten times a second, and never during the pause.
   std::function<void(const Progress&)> on_progress;
-  // Called with what an operator should know and is not a failure: the
+  // The log. It gets one printable line for what an operator should know and is not a failure: the
   // device that was chosen, a stranger that was turned away, a broken link.
-  std::function<void(const std::string&)> on_notice;
+  std::function<void(const std::string&)> on_log;
   // Returns the address at which to try for another time-out: the source connects to it and the
   // destination listens on it. An empty one keeps the old. With none, or no hook, this end gives
   // up.

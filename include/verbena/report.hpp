@@ -83,13 +83,23 @@ struct Faults {
   }
 };
 
+// One pass over memory. Postcopy counts as one.
+struct Pass {
+  std::chrono::nanoseconds began{};  // From the connection on.
+  std::chrono::nanoseconds duration{};
+  std::uint64_t dirty = 0;    // The bytes of memory that it covered,
+  std::uint64_t payload = 0;  // and of those the ones that were not zeros.
+};
+
 struct Progress {
-  bool is_postcopy = false;      // It counts as one last round.
-  std::uint32_t round = 0;       // The first is 1.
-  std::uint64_t round_size = 0;  // Bytes of memory that this round covers.
-  std::uint64_t round_done = 0;  // Of those, the bytes in place.
-  double rate = 0;               // Bytes a second, recently.
-  double dirty_rate = 0;         // Bytes a second, over the last round.
+  std::chrono::nanoseconds elapsed{};  // From the connection on.
+  std::uint64_t payload = 0;           // As in ByteCounts, so far.
+  bool is_postcopy = false;            // It counts as one last round.
+  std::uint32_t round = 0;             // The first is 1.
+  std::uint64_t round_size = 0;        // Bytes of memory that this round covers.
+  std::uint64_t round_done = 0;        // Of those, the bytes in place.
+  double rate = 0;                     // Bytes a second, recently.
+  double dirty_rate = 0;               // Bytes a second, over the last round.
   // Nothing while it is unknown, or the migration is not converging.
   std::optional<std::chrono::milliseconds> time_left;
 };
@@ -107,6 +117,7 @@ struct Report {
   std::chrono::nanoseconds downtime{};  // From the call to pause until the workload runs again.
   PhaseTimes phases;
   std::uint32_t rounds = 0;
+  std::vector<Pass> history;  // Of the first 1,000 of them.
   std::size_t page_size = 0;
   PageCounts pages;
   ByteCounts bytes;

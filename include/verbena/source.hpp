@@ -69,7 +69,8 @@ struct Source {
 };
 
 // Moves the workload to the receiver at `address`: "rdma:HOST:PORT", "HOST:PORT" or
-// "[IPv6]:PORT". Blocks until the outcome is known.
+// "[IPv6]:PORT". Blocks until the outcome is known; failures are in the report. Several threads may
+// each send other memory at once.
 //
 // After Status::kInDoubt the workload is still paused and whole. Ask the destination's operator,
 // then either resume it or release its memory.

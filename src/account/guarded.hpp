@@ -36,7 +36,7 @@ inline void call_resume(const std::function<void()>& resume, const Options& opti
     });
   };
   if (const Result<> resumed = call(resume); !resumed) {
-    std::ignore = call(options.on_notice, "while resuming, " + printable(resumed.error().message));
+    std::ignore = call(options.on_log, "while resuming, " + printable(resumed.error().message));
   }
 }
 

@@ -11,6 +11,7 @@ namespace {
 using Seconds = std::chrono::duration<double>;
 
 constexpr std::chrono::milliseconds kProgressInterval(100);
+constexpr std::size_t kLongestHistory = 1000;
 
 }  // namespace
 
@@ -24,7 +25,7 @@ void Meter::connected(const rdma::Connection& connection, Time when) {
 }
 
 void Meter::notice(const std::string& text) const {
-  if (options_.on_notice) options_.on_notice(text);
+  if (options_.on_log) options_.on_log(text);
 }
 
 void Meter::link_broke(const Error& cause) const {
@@ -44,6 +45,7 @@ std::optional<std::string> Meter::report_outage(const Error& cause) const {
 void Meter::begin_round(std::uint64_t size, std::uint64_t dirty_rate) {
   // A later round counts only if it turns out to move something.
   is_round_counted_ = !first_round_;
+  round_began_ = Clock::now();
   if (!first_round_) {
     first_round_ = shown_.when = Clock::now();
     report_.rounds = 1;
@@ -62,7 +64,19 @@ void Meter::landed(const Tally& step) {
   report_.pages.requested += step.pages.requested;
   report_.bytes.payload += step.payload;
   covered_ += step.covered;
+  record(step);
   progress_.round_done = std::min(progress_.round_size, progress_.round_done + step.covered);
+}
+
+void Meter::record(const Tally& step) {
+  if (!first_round_ || report_.rounds > kLongestHistory) return;
+  if (report_.history.size() < report_.rounds) {
+    report_.history.push_back({.began = round_began_ - connected_.value_or(*first_round_)});
+  }
+  Pass& pass = report_.history.back();
+  pass.duration = Clock::now() - round_began_;
+  pass.dirty += step.covered;
+  pass.payload += step.payload;
 }
 
 Time Meter::show_progress() {
@@ -83,6 +97,8 @@ Time Meter::show_progress() {
     progress_.time_left = std::chrono::ceil<std::chrono::milliseconds>(Seconds(left / gain));
   }
   shown_ = {now, report_.bytes.payload, covered_};
+  progress_.elapsed = now - connected_.value_or(*first_round_);
+  progress_.payload = report_.bytes.payload;
   options_.on_progress(progress_);
   return now + kProgressInterval;
 }

@@ -52,6 +52,8 @@ class Meter {
   [[nodiscard]] Report conclude(Status status, const Result<>& outcome);
 
  private:
+  void record(const Tally& step);
+
   const Options& options_;
   Report report_;
   std::optional<Time> connected_;
@@ -62,6 +64,7 @@ class Meter {
   bool has_advanced_ = false;
 
   Progress progress_;
+  Time round_began_;
   bool is_round_counted_ = false;
   std::uint64_t covered_ = 0;
   struct Sample {

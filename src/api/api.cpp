@@ -2,6 +2,7 @@
 
 #include "account/guarded.hpp"
 #include "account/meter.hpp"
+#include "api/listener.hpp"
 #include "base/try.hpp"
 #include "migration/roles.hpp"
 #include "qemu/roles.hpp"
@@ -46,43 +47,78 @@ Report send_to_qemu(int fd, std::string_view address, const SendOptions& options
   });
 }
 
-class Receiver::Listener : public migration::Door {
-  using Door::Door;
-};
-
-Result<Receiver> Receiver::listen(std::string_view address, Options options) {
-  auto listener = std::make_unique<Listener>(VERBENA_TRY(checked(std::move(options))));
-  VERBENA_TRY(listener->open(address));
-  return Receiver(std::move(listener));
+Result<> Receiver::Listener::open(std::string_view address) {
+  return door_.open(address).map([this] { release(); });
 }
 
-Receiver::Receiver(std::unique_ptr<Listener> listener) : listener_(std::move(listener)) {}
+std::string Receiver::Listener::address() const {
+  const std::scoped_lock lock(mutex_);
+  return address_;
+}
+
+Result<Options> Receiver::Listener::claim() {
+  const std::scoped_lock lock(mutex_);
+  if (is_claimed_) {
+    return fail(ErrorCode::kInvalidArgument, "the receiver has a migration; wait for that first");
+  }
+  Options options = door_.options();
+  is_claimed_ = true;
+  return options;
+}
+
+// An outage may have moved the door.
+void Receiver::Listener::release() {
+  const std::scoped_lock lock(mutex_);
+  is_claimed_ = false;
+  address_ = door_.address().text();
+}
+
+Report Receiver::Listener::receive(const Destination& destination, Options options) {
+  Options receivers_own = door_.exchange_options(std::move(options));
+  Report report = report_of([&] { return await_and_take(destination); });
+  door_.exchange_options(std::move(receivers_own));
+  release();
+  return report;
+}
+
+Result<Report> Receiver::Listener::await_and_take(const Destination& destination) {
+  if (!destination.place && !destination.qemu) {
+    return fail(ErrorCode::kInvalidArgument, "Destination::place is not set");
+  }
+  const auto waiter = VERBENA_TRY(rdma::Waiter::create(door_.options().cancel));
+  const auto is_welcome_qemu = [&](const rdma::Request& request) {
+    return destination.qemu && !door_.options().key && qemu::is_qemu(request);
+  };
+  while (true) {
+    auto sender = VERBENA_TRY(door_.await_sender(*waiter, is_welcome_qemu));
+    if (auto* caller = std::get_if<migration::Caller>(&sender)) {
+      return migration::receive(door_, *waiter, std::move(*caller), destination);
+    }
+    std::optional<Report> saved =
+        qemu::save(door_.manager(), *waiter, std::get<rdma::Request>(std::move(sender)),
+                   destination, door_.options(), [&] { door_.serve({}); });
+    if (saved) return std::move(*saved);
+  }
+}
+
+Result<Receiver> Receiver::listen(std::string_view address, Options options) {
+  return guarded([&]() -> Result<Receiver> {
+    auto listener = std::make_shared<Listener>(VERBENA_TRY(checked(std::move(options))));
+    VERBENA_TRY(listener->open(address));
+    return Receiver(std::move(listener));
+  });
+}
+
+Receiver::Receiver(std::shared_ptr<Listener> listener) : listener_(std::move(listener)) {}
 Receiver::Receiver(Receiver&&) noexcept = default;
 Receiver& Receiver::operator=(Receiver&&) noexcept = default;
 Receiver::~Receiver() = default;
 
-std::string Receiver::address() const { return listener_->address().text(); }
+std::string Receiver::address() const { return listener_->address(); }
 
 Report Receiver::receive(const Destination& destination) {
   return report_of([&]() -> Result<Report> {
-    if (!destination.place && !destination.qemu) {
-      return fail(ErrorCode::kInvalidArgument, "Destination::place is not set");
-    }
-    migration::Door& door = *listener_;
-    const auto waiter = VERBENA_TRY(rdma::Waiter::create(door.options().cancel));
-    const auto is_welcome_qemu = [&](const rdma::Request& request) {
-      return destination.qemu && !door.options().key && qemu::is_qemu(request);
-    };
-    while (true) {
-      auto sender = VERBENA_TRY(door.await_sender(*waiter, is_welcome_qemu));
-      if (auto* caller = std::get_if<migration::Caller>(&sender)) {
-        return migration::receive(door, *waiter, std::move(*caller), destination);
-      }
-      std::optional<Report> saved =
-          qemu::save(door.manager(), *waiter, std::get<rdma::Request>(std::move(sender)),
-                     destination, door.options(), [&] { door.serve({}); });
-      if (saved) return std::move(*saved);
-    }
+    return listener_->receive(destination, VERBENA_TRY(listener_->claim()));
   });
 }
 

@@ -25,7 +25,7 @@ inline tl::unexpected<Mistake> mistake(std::string message) {
 Parsed<std::uint64_t> parse_size(std::string_view text);
 // Bytes a second: a size, or bits in powers of 1000 ("10Gbit"), with or without "/s".
 Parsed<std::uint64_t> parse_rate(std::string_view text);
-// A number and one of us, ms, s, m, h. At most a year, so that a deadline cannot overflow.
+// A number and us, ms, s, m, min or h. At most a year, so that a deadline cannot overflow.
 Parsed<std::chrono::microseconds> parse_time(std::string_view text);
 
 }  // namespace verbena

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <iostream>
 
 #include <CLI/CLI.hpp>
@@ -103,6 +104,26 @@ void add_migration_options(CLI::App& app, MigrationSettings& settings) {
   app.add_flag("--insecure", options.insecure, "Go beyond loopback without a key")
       ->excludes(key_file);
   add_json(app, settings.json);
+  add_choice(app, "--progress", settings.progress,
+             {{"auto", ProgressStyle::kAuto},
+              {"json", ProgressStyle::kJson},
+              {"none", ProgressStyle::kNone}},
+             "A bar on a terminal, or JSON lines, on standard error");
+  app.add_option("--report", settings.report_file, "Write the migration's story as an HTML page")
+      ->type_name("FILE");
+}
+
+// The page replaces what is at its path, when all else is done.
+void check_report_is_apart(const MigrationSettings& settings, const std::string& data) {
+  std::error_code ignored;
+  const auto place_of = [&](const std::string& path) {
+    return std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
+  };
+  for (const std::string& other : {data, settings.key_file.value_or("")}) {
+    if (settings.report_file.empty() || other.empty()) continue;
+    if (place_of(other) != place_of(settings.report_file)) continue;
+    throw CLI::ValidationError("--report", "would replace " + other + "; give it another name");
+  }
 }
 
 void load_key(MigrationSettings& settings) {
@@ -164,6 +185,7 @@ void describe(CLI::App& app, DemoCommand& command) {
     if (command.mapping != 0 && command.mapping < command.size) {
       throw CLI::ValidationError("--mapping", "cannot be smaller than --size");
     }
+    check_report_is_apart(command, "");
     // The destination is handed the key instead: the file may have been a pipe.
     if (!command.is_destination) load_key(command);
   });
@@ -178,7 +200,10 @@ void describe(CLI::App& app, SendCommand& command) {
   add_address(app, command.address, "rdma:HOST:PORT, where the receiver listens");
   app.add_flag("--qemu", command.qemu, "FILE is a saved guest, and the receiver a QEMU");
   add_sending_options(app, command);
-  app.parse_complete_callback([&command] { load_key(command); });
+  app.parse_complete_callback([&command] {
+    check_report_is_apart(command, command.file);
+    load_key(command);
+  });
 }
 
 void describe(CLI::App& app, ReceiveCommand& command) {
@@ -192,7 +217,10 @@ void describe(CLI::App& app, ReceiveCommand& command) {
   add_value(app, "--max-size", command.max_size, parse_size, "SIZE",
             "Refuse a file or a guest that is larger (16T)");
   add_migration_options(app, command);
-  app.parse_complete_callback([&command] { load_key(command); });
+  app.parse_complete_callback([&command] {
+    check_report_is_apart(command, command.output);
+    load_key(command);
+  });
 }
 
 void describe(CLI::App& app, KeygenCommand& command) {
@@ -205,6 +233,7 @@ void describe(CLI::App& app, KeygenCommand& command) {
 
 void describe(CLI::App& app, DoctorCommand& command) {
   app.description("Show what this machine allows, and how to mend the rest");
+  app.footer("Example: verbena doctor --json");
   add_json(app, command.json);
 }
 
@@ -262,6 +291,10 @@ void add_command(CLI::App& app, const std::string& name, Settings& settings, Com
 Command parse_command_line(int argc, char** argv) {
   CLI::App app("Live migration over RDMA, and a software RDMA device.", "verbena");
   app.set_version_flag("--version", "verbena " VERBENA_VERSION);
+  app.footer(
+      "Examples: verbena demo\n"
+      "          verbena run -- rping -s -a 127.0.0.1\n"
+      "          verbena send --help");
   app.option_defaults()->take_last();
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(34);

@@ -20,11 +20,15 @@ enum ExitStatus : int {
   kExitNotFound = 127,
 };
 
+enum class ProgressStyle { kAuto, kJson, kNone };
+
 // What the commands that migrate have in common.
 struct MigrationSettings {
   SendOptions options{{.mode = Mode::kAuto}};
   std::string link;  // "auto" or "tcp"; empty leaves it to the environment.
   std::optional<std::string> key_file;
+  ProgressStyle progress = ProgressStyle::kAuto;
+  std::string report_file;
   bool json = false;
 };
 

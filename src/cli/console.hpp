@@ -6,7 +6,7 @@
 #include "verbena/report.hpp"
 
 // What the user sees: results on standard output, all else on standard error.
-// Call it from the main thread only.
+// One thread at a time may call it.
 namespace verbena::cli::console {
 
 enum class Colour { kRed = 31, kGreen = 32, kYellow = 33 };

@@ -2,6 +2,8 @@
 
 #include "cli/json.hpp"
 
+#include <cmath>
+
 #include <nlohmann/json.hpp>
 
 namespace verbena::cli {
@@ -11,26 +13,6 @@ using Json = nlohmann::ordered_json;
 
 // Raised when a field goes or changes its meaning, not when one is added.
 constexpr int kFormatVersion = 1;
-
-const char* name_of(Status status) {
-  switch (status) {
-    case Status::kCompleted:
-      return "completed";
-    case Status::kCancelled:
-      return "cancelled";
-    case Status::kInDoubt:
-      return "in-doubt";
-    case Status::kFailed:
-    case Status::kIncomplete:
-      break;
-  }
-  return "failed";
-}
-
-const char* name_of(Security security) {
-  if (security == Security::kNone) return "none";
-  return security == Security::kEncrypted ? "encrypted" : "authenticated";
-}
 
 double milliseconds(std::chrono::nanoseconds time) {
   return static_cast<double>(std::chrono::round<std::chrono::microseconds>(time).count()) / 1000;
@@ -55,6 +37,48 @@ std::string dump(const Json& json) {
 }
 
 }  // namespace
+
+const char* name_of(Status status) {
+  switch (status) {
+    case Status::kCompleted:
+      return "completed";
+    case Status::kCancelled:
+      return "cancelled";
+    case Status::kInDoubt:
+      return "in-doubt";
+    case Status::kFailed:
+    case Status::kIncomplete:
+      break;
+  }
+  return "failed";
+}
+
+const char* name_of(Security security) {
+  if (security == Security::kNone) return "none";
+  return security == Security::kEncrypted ? "encrypted" : "authenticated";
+}
+
+std::string json_text(const Progress& progress) {
+  return dump({{"version", kFormatVersion},
+               {"phase", progress.is_postcopy ? "postcopy" : "precopy"},
+               {"elapsed_ms", milliseconds(progress.elapsed)},
+               {"payload", progress.payload},
+               {"round", progress.round},
+               {"round_size", progress.round_size},
+               {"round_done", progress.round_done},
+               {"rate", std::llround(progress.rate)},
+               {"dirty_rate", std::llround(progress.dirty_rate)},
+               {"time_left_ms", progress.time_left ? Json(progress.time_left->count()) : Json()}});
+}
+
+std::string last_update_text(const Report& report) {
+  return dump({{"version", kFormatVersion},
+               {"phase", "ended"},
+               {"elapsed_ms", milliseconds(report.total)},
+               {"payload", report.bytes.payload},
+               {"round", report.rounds},
+               {"status", name_of(report.status)}});
+}
 
 std::string json_text(const Outcome& outcome) {
   const Report& report = outcome.report;

@@ -3,22 +3,46 @@
 #include <fmt/format.h>
 
 #include "account/text.hpp"
+#include "base/try.hpp"
 #include "cli/console.hpp"
+#include "cli/interrupt.hpp"
 #include "cli/json.hpp"
+#include "cli/output_file.hpp"
+#include "cli/report_page.hpp"
+#include "memory/file.hpp"
 
 namespace verbena::cli {
+namespace {
+
+void show(const Progress& progress, ProgressStyle style) {
+  if (style == ProgressStyle::kAuto) console::progress(progress);
+  if (style == ProgressStyle::kJson) console::note(json_text(progress));
+}
+
+Result<> write_page(OutputFile& file, const std::string& html) {
+  constexpr mode_t kReadable = 0666;
+  VERBENA_TRY(
+      memory::file::write({file.fd(), 0, html.size()}, 0, std::as_bytes(std::span(html)))
+          .map_error([](Error error) { return Error{error.code, "the report " + error.message}; }));
+  VERBENA_TRY(file.seal(kReadable));
+  return file.publish();
+}
+
+ExitStatus conclude(const Outcome& outcome, const MigrationSettings& settings) {
+  const Report& report = outcome.report;
+  if (report.error) console::error(report.error->message);
+  const bool printed = !settings.json || console::result(json_text(outcome));
+
+  if (report.status == Status::kInDoubt) return kExitInDoubt;
+  if (!report.error) return printed ? kExitDone : kExitFailed;
+  return report.error->code == ErrorCode::kInvalidArgument ? kExitUsage : kExitFailed;
+}
+
+}  // namespace
 
 Report failure_report(Error error) {
   const bool cancelled = error.code == ErrorCode::kCancelled;
   return {.status = cancelled ? Status::kCancelled : Status::kFailed, .error = std::move(error)};
-}
-
-SendOptions console_options(const MigrationSettings& settings, std::stop_token cancel) {
-  SendOptions options = settings.options;
-  options.cancel = std::move(cancel);
-  options.on_progress = console::progress;
-  options.on_notice = console::note;
-  return options;
 }
 
 void summarize(const Report& report) {
@@ -51,14 +75,32 @@ void summarize_faults(const Report& report) {
                             duration_text(report.faults.percentile(0.99))));
 }
 
-ExitStatus conclude(const Outcome& outcome, const MigrationSettings& settings) {
-  const Report& report = outcome.report;
-  if (report.error) console::error(report.error->message);
-  const bool printed = !settings.json || console::result(json_text(outcome));
+ExitStatus run_and_report(const MigrationSettings& settings,
+                          const std::function<Outcome(SendOptions options)>& migrate) {
+  const Interrupt interrupt;
+  std::optional<OutputFile> page;
+  if (!settings.report_file.empty()) {
+    const Result<> opened = page.emplace(settings.report_file).open();
+    if (!opened) return conclude({failure_report(opened.error())}, settings);
+  }
 
-  if (report.status == Status::kInDoubt) return kExitInDoubt;
-  if (!report.error) return printed ? kExitDone : kExitFailed;
-  return report.error->code == ErrorCode::kInvalidArgument ? kExitUsage : kExitFailed;
+  Timeline timeline;
+  SendOptions options = settings.options;
+  options.cancel = interrupt.token();
+  options.on_log = console::note;
+  options.on_progress = [&](const Progress& progress) {
+    timeline.add(progress);
+    show(progress, settings.progress);
+  };
+  const Outcome outcome = migrate(std::move(options));
+  if (settings.progress == ProgressStyle::kJson) console::note(last_update_text(outcome.report));
+
+  // A page that cannot be written does not change what became of the workload, nor the status.
+  if (page) {
+    const Result<> written = write_page(*page, page_text(outcome, timeline));
+    if (!written) console::error(written.error().message);
+  }
+  return conclude(outcome, settings);
 }
 
 }  // namespace verbena::cli

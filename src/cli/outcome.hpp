@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "cli/commands.hpp"
@@ -18,14 +19,13 @@ struct Outcome {
 // For a failure outside the engine.
 Report failure_report(Error error);
 
-// The settings' options, with progress and notices going to the console.
-SendOptions console_options(const MigrationSettings& settings, std::stop_token cancel);
-
 // Prints the figures of a completed migration.
 void summarize(const Report& report);
 void summarize_faults(const Report& report);
 
-// Prints the error, if there is one, and the JSON object, if it is wanted.
-ExitStatus conclude(const Outcome& outcome, const MigrationSettings& settings);
+// Calls `migrate` with options that show progress and heed Ctrl-C. Then prints its error, if there
+// is one, and gives the JSON object and the page, if they are wanted.
+ExitStatus run_and_report(const MigrationSettings& settings,
+                          const std::function<Outcome(SendOptions options)>& migrate);
 
 }  // namespace verbena::cli

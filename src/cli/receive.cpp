@@ -7,7 +7,6 @@
 #include "account/text.hpp"
 #include "cli/console.hpp"
 #include "cli/file_state.hpp"
-#include "cli/interrupt.hpp"
 #include "cli/outcome.hpp"
 #include "cli/output_file.hpp"
 #include "cli/process.hpp"
@@ -32,13 +31,12 @@ Result<std::vector<DestinationRegion>> place_in(OutputFile& output,
   });
 }
 
-Report receive_file(const ReceiveCommand& command, const std::stop_token& cancel) {
+Report receive_file(const ReceiveCommand& command, Options options) {
   OutputFile output(command.output);
   if (const Result<> opened = output.open(); !opened) return failure_report(opened.error());
 
-  Options options = console_options(command, cancel);
-  options.on_progress = [&](const Progress& progress) {
-    console::progress(progress);
+  options.on_progress = [&, show = options.on_progress](const Progress& progress) {
+    show(progress);
     output.start_writeback();
   };
   Result<Receiver> receiver = Receiver::listen(command.address, options);
@@ -69,6 +67,9 @@ Report receive_file(const ReceiveCommand& command, const std::stop_token& cancel
   if (report.status == Status::kCompleted) {
     console::success(fmt::format("Received {} ({})", command.output, size_text(output.size())));
     summarize(report);
+  } else if (report.status == Status::kCancelled) {
+    console::note(fmt::format("Nothing was written to {}; a sender still owns what it was sending",
+                              command.output));
   }
   return report;
 }
@@ -77,8 +78,8 @@ Report receive_file(const ReceiveCommand& command, const std::stop_token& cancel
 
 ExitStatus execute(const ReceiveCommand& command) {
   choose_link(command.link);
-  const Interrupt interrupt;
-  return conclude({receive_file(command, interrupt.token())}, command);
+  return run_and_report(
+      command, [&](const auto& options) { return Outcome{receive_file(command, options)}; });
 }
 
 }  // namespace verbena::cli

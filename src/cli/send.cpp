@@ -10,7 +10,6 @@
 #include "base/unique_fd.hpp"
 #include "cli/console.hpp"
 #include "cli/file_state.hpp"
-#include "cli/interrupt.hpp"
 #include "cli/outcome.hpp"
 #include "cli/process.hpp"
 #include "verbena/qemu.hpp"
@@ -82,15 +81,10 @@ Report send_file(const InputFile& file, const std::string& address, SendOptions 
   return report;
 }
 
-}  // namespace
-
-ExitStatus execute(const SendCommand& command) {
-  choose_link(command.link);
-  const Interrupt interrupt;
+Report send_either(const SendCommand& command, const SendOptions& options) {
   const Result<InputFile> file = open_input(command.file);
-  if (!file) return conclude({failure_report(file.error())}, command);
+  if (!file) return failure_report(file.error());
 
-  const SendOptions options = console_options(command, interrupt.token());
   Report report = command.qemu ? send_to_qemu(file->fd.get(), command.address, options)
                                : send_file(*file, command.address, options);
   if (command.qemu && report.error) {
@@ -101,8 +95,20 @@ ExitStatus execute(const SendCommand& command) {
     console::success(
         fmt::format("Sent {} ({}) to {}", command.file, size_text(file->size), command.address));
     summarize(report);
+  } else if (report.status == Status::kCancelled) {
+    console::note(fmt::format(
+        "{} is still whole here, and {}", command.file,
+        command.qemu ? "QEMU has no guest that can run" : "the receiver keeps nothing of it"));
   }
-  return conclude({report}, command);
+  return report;
+}
+
+}  // namespace
+
+ExitStatus execute(const SendCommand& command) {
+  choose_link(command.link);
+  return run_and_report(
+      command, [&](const auto& options) { return Outcome{send_either(command, options)}; });
 }
 
 }  // namespace verbena::cli

@@ -24,12 +24,11 @@ namespace verbena::memory {
 // Nothing is ever placed over a settled page, and if it is absent it reads as zeros.
 class Placer {
  public:
-  // Addresses are those of the userfaultfd's process, which need not be this one.
   struct Area {
     std::uintptr_t address = 0;
     std::uint64_t pages = 0;
     std::uint64_t granule = 1;  // The pages that the kernel places as one.
-    bool takes_moves = false;   // Private anonymous memory of this process.
+    bool takes_moves = false;   // Private anonymous memory.
   };
   struct Spot {
     std::uint32_t area = 0;

@@ -1,6 +1,6 @@
 #include "migration/backfill.hpp"
 
-#include "migration/holdings.hpp"
+#include "migration/bounds.hpp"
 #include "migration/opener.hpp"
 #include "migration/tallies.hpp"
 

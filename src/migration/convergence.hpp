@@ -1,7 +1,5 @@
 #pragma once
 
-// How fast to send, and when to stop. Neither class does any I/O or reads a clock.
-
 #include <chrono>
 #include <cstdint>
 
@@ -11,7 +9,7 @@ namespace verbena::migration {
 
 using Seconds = std::chrono::duration<double>;
 
-// Decides, after each round, whether to pause the workload.
+// Decides, after each round, whether to pause the workload. It does no I/O and reads no clock.
 class Convergence {
  public:
   using Time = std::chrono::steady_clock::time_point;

@@ -4,7 +4,6 @@
 
 #include <fmt/format.h>
 
-#include "account/guarded.hpp"
 #include "base/try.hpp"
 #include "rdma/address.hpp"
 
@@ -97,7 +96,7 @@ Result<> Door::open(std::string_view address) {
     return {};
   };
   // If OpenSSL is unusable, this shows it now rather than at the first caller.
-  VERBENA_TRY(guarded([&] { return std::ignore = shared_.signed_greeting({}), Result<>(); }));
+  std::ignore = shared_.signed_greeting({});
   // Only a name's first address: were that taken, senders would reach whatever holds it.
   return listen_on(VERBENA_TRY(rdma::resolve(address)).front());
 }
@@ -256,7 +255,7 @@ void Door::turn_away(Visitor visitor, Answer answer) {
 }
 
 void Door::notice(const SocketAddress& peer, std::string_view why) const {
-  if (options_.on_notice) options_.on_notice(fmt::format("turned away {}: {}", peer.text(), why));
+  if (options_.on_log) options_.on_log(fmt::format("turned away {}: {}", peer.text(), why));
 }
 
 }  // namespace verbena::migration

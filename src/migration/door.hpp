@@ -19,7 +19,7 @@ struct Caller {
   MigrationId migration{};
   Time since;
   std::unique_ptr<rdma::MessageChannel> control;
-  std::unique_ptr<Handshake> handshake;  // Until it has given the next.
+  std::unique_ptr<Handshake> handshake;  // Until it has given `credentials`.
   Credentials credentials;
   std::optional<Hello> hello;
   std::vector<RegionEntry> regions;
@@ -39,6 +39,9 @@ class Door {
   explicit Door(Options options) : options_(std::move(options)) {}
   // It may be opened again elsewhere, while it has no connection. A failure changes nothing.
   Result<> open(std::string_view address);
+
+  // Between migrations, to change the hooks and the token. Returns the options as they were.
+  Options exchange_options(Options options) { return std::exchange(options_, std::move(options)); }
 
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] const SocketAddress& address() const { return address_; }
@@ -78,7 +81,7 @@ class Door {
   void turn_away(Visitor visitor, Answer answer);
   void notice(const SocketAddress& peer, std::string_view why) const;
 
-  const Options options_;
+  Options options_;
   const Credentials shared_{End::kDestination, options_};
   std::unique_ptr<rdma::Manager> manager_;
   SocketAddress address_;

@@ -1,6 +1,7 @@
 #include "migration/inflow.hpp"
 
 #include "base/try.hpp"
+#include "migration/bounds.hpp"
 #include "migration/opener.hpp"
 #include "migration/tallies.hpp"
 

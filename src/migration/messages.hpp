@@ -58,7 +58,6 @@ constexpr std::uint32_t kMinPageSize = 4 << 10;
 constexpr std::uint32_t kMaxPageSize = 256 << 10;
 constexpr std::uint8_t kMaxLanes = 8;
 constexpr std::size_t kMaxOffersInFlight = 32;
-constexpr std::size_t kMaxRequests = 16;
 // Postcopy streams a region in stretches of this size. They are whole huge pages, so that two lanes
 // seldom work on the same one.
 constexpr std::uint64_t kStretch = 4 << 20;

@@ -8,7 +8,6 @@
 #include "account/meter.hpp"
 #include "account/pacer.hpp"
 #include "memory/tracker.hpp"
-#include "migration/convergence.hpp"
 #include "migration/offer_maker.hpp"
 #include "migration/session.hpp"
 

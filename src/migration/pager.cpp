@@ -3,7 +3,7 @@
 #include <pthread.h>
 
 #include "account/guarded.hpp"
-#include "migration/holdings.hpp"
+#include "migration/bounds.hpp"
 
 namespace verbena::migration {
 namespace {
@@ -13,6 +13,7 @@ using rdma::MessageChannel;
 
 // Further keys are dropped, and their pages asked for.
 constexpr std::size_t kMaxKeys = 1 << 18;
+constexpr std::size_t kMaxRequests = 16;
 constexpr std::size_t kMaxFetches = 1 << 14;
 
 std::size_t slot_size() { return std::max<std::size_t>(kMaxSealed, memory::page_size()); }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "migration/convergence.hpp"
 #include "migration/outflow.hpp"
 
 namespace verbena::migration {

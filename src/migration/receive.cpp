@@ -18,9 +18,9 @@
 namespace verbena::migration {
 namespace {
 
-class Arrival {
+class DestinationRole {
  public:
-  Arrival(Door& door, const rdma::Waiter& waiter, const Destination& destination)
+  DestinationRole(Door& door, const rdma::Waiter& waiter, const Destination& destination)
       : door_(door), waiter_(waiter), destination_(destination) {}
 
   Report run(Caller& sender) {
@@ -73,7 +73,7 @@ class Arrival {
       return guarded([&] { return across_breaks([this] { return fetch_rest(); }); });
     });
     std::string complaint;  // The meter and the other hooks are that thread's meanwhile.
-    const auto downtime = resume({.on_notice = [&](const std::string& text) { complaint = text; }});
+    const auto downtime = resume({.on_log = [&](const std::string& text) { complaint = text; }});
     Result<> outcome = rest.get();
     meter_.report().downtime = downtime;
     if (!complaint.empty()) meter_.notice(complaint);
@@ -319,7 +319,7 @@ class Arrival {
 
 Report receive(Door& door, const rdma::Waiter& waiter, Caller sender,
                const Destination& destination) {
-  return Arrival(door, waiter, destination).run(sender);
+  return DestinationRole(door, waiter, destination).run(sender);
 }
 
 }  // namespace verbena::migration

@@ -19,9 +19,9 @@
 namespace verbena::migration {
 namespace {
 
-class Departure {
+class SourceRole {
  public:
-  Departure(const Source& source, SendOptions options)
+  SourceRole(const Source& source, SendOptions options)
       : source_(source), options_(std::move(options)) {}
 
   Report run(std::string_view address) {
@@ -361,7 +361,7 @@ class Departure {
 }  // namespace
 
 Report send(const Source& source, std::string_view address, const SendOptions& options) {
-  return Departure(source, options).run(address);
+  return SourceRole(source, options).run(address);
 }
 
 }  // namespace verbena::migration

@@ -2,7 +2,7 @@
 
 #include "base/try.hpp"
 #include "memory/zero.hpp"
-#include "migration/holdings.hpp"
+#include "migration/bounds.hpp"
 
 namespace verbena::migration {
 namespace {
@@ -12,6 +12,7 @@ using memory::PageRun;
 // Few, so that the stream can turn to where the faults are, and a request finds staging free.
 constexpr std::size_t kStreamWindow = 6;
 constexpr std::size_t kMaxHints = 256;
+constexpr std::size_t kMaxOpenRequests = 256;
 constexpr std::uint64_t kSamples = 16;
 constexpr std::size_t kKeysAtOnce = 32;
 
@@ -75,7 +76,7 @@ Result<bool> Supplier::take(const Message& message) {
     return violation("a request for more than a page");
   }
   // Only the latest can still be open: the stream has answered the others.
-  if (requests_.size() == kMaxHints) requests_.pop_front();
+  if (requests_.size() == kMaxOpenRequests) requests_.pop_front();
   requests_.push_back(place);
   return true;
 }

@@ -6,7 +6,6 @@
 
 #include "account/pacer.hpp"
 #include "memory/tracker.hpp"
-#include "migration/convergence.hpp"
 #include "migration/offer_maker.hpp"
 #include "migration/session.hpp"
 
@@ -48,7 +47,8 @@ class Supplier {
 
   std::deque<Place> requests_;
   std::deque<Place> hints_;  // The latest last.
-  Place key_cursor_;         // The first page of each is where to go on.
+  // Where the keys and the stream go on: at the first page of each.
+  Place key_cursor_;
   Place stream_cursor_;
   std::optional<Time> paced_until_;  // While the latest offer waits for the bandwidth limit.
 };

@@ -9,7 +9,7 @@ using memory::PageRun;
 
 // A COMPRESS costs a round trip, and a page's record nine bytes.
 constexpr std::uint64_t kShortestCompress = 256 << 10;
-// QEMU answers neither until it has been through all the memory.
+// QEMU answers neither a COMPRESS nor a registration until it has been through the range.
 constexpr std::uint64_t kLongestCompress = 256 << 20;
 constexpr std::uint64_t kMostChunksInGrant = 64;
 

@@ -1,7 +1,10 @@
 #include "rdma/library.hpp"
 
 #include <dlfcn.h>
+#include <link.h>
 
+#include <array>
+#include <climits>
 #include <cstdlib>
 #include <filesystem>
 
@@ -86,15 +89,21 @@ Result<const Library*> pointer_to(const Result<Library>& library) {
   return &*library;
 }
 
+// Beside the shared library that holds this code, or else in the tree of the program.
 std::vector<fs::path> places_to_look() {
-  std::error_code ignored;
-  const fs::path program = fs::read_symlink("/proc/self/exe", ignored);
-  std::vector<fs::path> places{program.parent_path().parent_path() / "lib" / kDeviceFile};
-  Dl_info module{};
-  if (dladdr(reinterpret_cast<void*>(&soft_library_path), &module) != 0) {
-    // For the main program this is argv[0], which is no path to load code from.
-    const fs::path file = module.dli_fname;
-    if (file.is_absolute()) places.push_back(file.parent_path() / kDeviceFile);
+  std::vector<fs::path> places;
+  Dl_info ignored{};
+  link_map* module = nullptr;
+  std::array<char, PATH_MAX> folder{};
+  if (dladdr1(reinterpret_cast<void*>(&soft_library_path), &ignored,
+              reinterpret_cast<void**>(&module), RTLD_DL_LINKMAP) != 0 &&
+      *module->l_name != '\0' && dlinfo(module, RTLD_DI_ORIGIN, folder.data()) == 0) {
+    places.push_back(fs::path(folder.data()) / kDeviceFile);
+  }
+  std::error_code error;
+  const fs::path prefix = fs::read_symlink("/proc/self/exe", error).parent_path().parent_path();
+  for (const char* libraries : {"lib", VERBENA_INSTALL_LIBDIR}) {
+    places.push_back(prefix / libraries / kDeviceFile);
   }
   return places;
 }

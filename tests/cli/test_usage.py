@@ -47,6 +47,8 @@ def test_the_manual_has_every_option(start, verbena, command):
     ("receive 127.0.0.1:0", "--output is required"),
     ("receive 127.0.0.1 --output file", "has no port"),
     ("receive 127.0.0.1:65536 --output file", "port from 0 to 65535"),
+    ("receive 127.0.0.1:0 --output file --report ./file", "would replace file"),
+    ("send file 127.0.0.1:1 --report file", "would replace file"),
     ("run --", "COMMAND is required"),
     ("run --address here -- true", "'here' is no IPv4 or IPv6 address"),
 ])

@@ -1,21 +1,13 @@
 """The device as a guest in other programs: what it exports, needs and says."""
 
 import re
-import subprocess
 
 import pytest
 
 from harness import BUILD
+from harness.process import exports_of, output_of
 
 DEVICE = BUILD / "lib" / "verbena" / "libverbena-device.so"
-
-
-def output_of(*command):
-    return subprocess.check_output(command, text=True)
-
-
-def exports_of(library):
-    return set(re.findall(r" [TWi] (\S+)", output_of("nm", "-D", "--defined-only", library)))
 
 
 def public_exports_of(soname):

@@ -1,6 +1,5 @@
 // A migration file. Its index must agree with reading the stream from end to end.
 
-#include "base/try.hpp"
 #include "fuzz/qemu_streams.hpp"
 #include "qemu/parser.hpp"
 #include "qemu/saved_guest.hpp"

@@ -119,3 +119,22 @@ def two_hosts(new_host):
         host.do("ip", "address", "add", f"{host.address}/24", "dev", "wire")
         host.do("ip", "link", "set", "wire", "up")
     return first, second
+
+
+@pytest.fixture(scope="session")
+def prefix():
+    """An installation, which has been moved since."""
+    with tempfile.TemporaryDirectory() as name:
+        subprocess.run(["cmake", "--install", BUILD, "--prefix", f"{name}/first"], check=True,
+                       stdout=subprocess.DEVNULL)
+        yield Path(name, "first").rename(Path(name, "second"))
+
+
+@pytest.fixture
+def userfaultfd(start, verbena):
+    """Skips without it, and says whether it sees the kernel's faults too."""
+    checks = start(verbena, "doctor", "--json").exits().json["checks"]
+    [found] = [check for check in checks if check["name"] == "userfaultfd"]
+    if "forbidden" in found["detail"]:
+        pytest.skip("the kernel forbids userfaultfd")
+    return found["ok"]

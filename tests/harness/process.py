@@ -28,6 +28,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def output_of(*command):
+    return subprocess.check_output(command, text=True)
+
+
+def exports_of(library):
+    return set(re.findall(r" [^A] (\S+)", output_of("nm", "-D", "--defined-only", library)))
+
+
 def read_whole(file):
     return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")
 

@@ -84,7 +84,7 @@ int main(int count, char** words) {
   SendOptions options{test::usual_options()};
   options.insecure = true;
   options.timeout = std::chrono::milliseconds(number(6, 30'000));
-  options.on_notice = tell;
+  options.on_log = tell;
   if (mode != "precopy") options.mode = mode == "auto" ? Mode::kAuto : Mode::kPostcopy;
   options.max_bandwidth = 64 << 20;
   options.on_progress = [&](const Progress& now) {

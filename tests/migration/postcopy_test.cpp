@@ -257,7 +257,7 @@ TEST_F(Postcopy, WhereItCannotWorkAutoKeepsToPrecopyAndSaysWhy) {
     Trip trip(Mode::kAuto);
     spoil(trip);
     std::string notices;
-    trip.send_options.on_notice = [&](const std::string& text) { notices += text; };
+    trip.send_options.on_log = [&](const std::string& text) { notices += text; };
     ASSERT_TRUE(trip.succeeds());
     EXPECT_EQ(trip.sent.mode, Mode::kPrecopy);
     EXPECT_THAT(notices, testing::HasSubstr(remedy));

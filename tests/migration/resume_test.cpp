@@ -130,11 +130,11 @@ TEST_F(Resume, GivesUpAtTheTimeOutOrACancelWithTheSourceRunning) {
   for (const bool cancels : {false, true}) {
     RelayedTrip trip(Mode::kPrecopy, cancels ? 1h : 1s);
     trip.destination.load_state = [&](auto) { return trip.relay->cut(), Result<>(); };
-    const auto cancel_on_notice = [&](std::stop_source& cancel) {
+    const auto cancel_on_log = [&](std::stop_source& cancel) {
       return [&cancel, cancels](const std::string&) { cancels&& cancel.request_stop(); };
     };
-    trip.send_options.on_notice = cancel_on_notice(trip.cancel_sender);
-    trip.receive_options.on_notice = cancel_on_notice(trip.cancel_receiver);
+    trip.send_options.on_log = cancel_on_log(trip.cancel_sender);
+    trip.receive_options.on_log = cancel_on_log(trip.cancel_receiver);
     trip.run();
     EXPECT_EQ(trip.sent.status, cancels ? Status::kCancelled : Status::kFailed);
     EXPECT_EQ(trip.received.status, trip.sent.status);

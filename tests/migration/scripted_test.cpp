@@ -52,7 +52,7 @@ class ScriptedSender : public Script {
 TEST(Strangers, NeitherEndNorBlockAWaitingReceiver) {
   Trip trip;
   std::atomic<int> notices = 0;
-  trip.receive_options.on_notice = [&](const std::string&) { ++notices; };
+  trip.receive_options.on_log = [&](const std::string&) { ++notices; };
   const std::string address = trip.start_receiving();
 
   const SocketAddress peer = rdma::resolve(address).value().front();

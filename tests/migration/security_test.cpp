@@ -123,7 +123,7 @@ TEST(Keys, TheWrongSenderIsRefusedAtBothEndsAndTheRightOneThenServed) {
     trip.send_options.key = trip.receive_options.key = {};
     if (each.receiver_has_key) share_key(trip);
     std::string notices;
-    trip.receive_options.on_notice = [&](const std::string& text) { notices += text; };
+    trip.receive_options.on_log = [&](const std::string& text) { notices += text; };
     SendOptions wrong = trip.send_options;
     each.spoil(wrong);
     EXPECT_TRUE(ended(send(trip.source, trip.start_receiving(), wrong), Status::kFailed,

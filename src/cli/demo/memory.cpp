@@ -10,11 +10,12 @@
 
 #include "account/text.hpp"
 #include "base/system_error.hpp"
+#include "memory/pages.hpp"
 
 namespace verbena::cli::demo {
 
 Result<Memory> Memory::allocate(std::uint64_t size) {
-  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  using memory::kHugePage;
   const std::size_t padded = size + kHugePage;
   void* start = mmap(nullptr, padded, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -13,7 +13,6 @@
 #include "cli/demo/memory.hpp"
 #include "cli/demo/roles.hpp"
 #include "cli/demo/workload.hpp"
-#include "cli/interrupt.hpp"
 #include "cli/outcome.hpp"
 
 namespace verbena::cli::demo {
@@ -32,12 +31,11 @@ Result<Memory> allocate_one_of_two(std::uint64_t size, std::uint64_t mapping) {
 }
 
 // On a system device the destination listens beyond loopback, so it gets a key for this one run.
-Result<SendOptions> options_for(const DemoCommand& command, const std::stop_token& cancel) {
-  SendOptions options = console_options(command, cancel);
+Result<> ensure_key(SendOptions& options) {
   if (options.device == Device::kSystem && !options.key && !options.insecure) {
     options.key = VERBENA_TRY(Key::generate());
   }
-  return options;
+  return {};
 }
 
 void introduce(const DemoCommand& command) {
@@ -129,15 +127,15 @@ Outcome after_failure(Report report, DestinationProcess& destination, Workload& 
   return {std::move(report), /*verified=*/false, /*source_intact=*/intact.has_value()};
 }
 
-Outcome migrate(const DemoCommand& command, const std::stop_token& cancel) {
+Outcome migrate(const DemoCommand& command, SendOptions options) {
+  const std::stop_token cancel = options.cancel;
   const Result<Memory> memory = allocate_one_of_two(command.size, command.mapping);
   if (!memory) return failure(memory.error());
 
-  const Result<SendOptions> options = options_for(command, cancel);
-  if (!options) return failure(options.error());
+  if (const Result<> keyed = ensure_key(options); !keyed) return failure(keyed.error());
 
   DestinationProcess destination;
-  const Result<std::string> address = destination.start(command.words, options->key).and_then([&] {
+  const Result<std::string> address = destination.start(command.words, options.key).and_then([&] {
     return destination.await(News::kListening, cancel);
   });
   if (!address) return failure(address.error());
@@ -145,7 +143,10 @@ Outcome migrate(const DemoCommand& command, const std::stop_token& cancel) {
   introduce(command);
   Workload workload(memory->bytes().first(command.size), command);
   workload.fill(cancel);
-  if (cancel.stop_requested()) return failure({ErrorCode::kCancelled, "cancelled"});
+  if (cancel.stop_requested()) {
+    return failure(
+        {ErrorCode::kCancelled, "cancelled before the workload began; nothing has moved"});
+  }
   workload.resume();
 
   console::note(fmt::format("It moves to process {}, at rdma:{}{}", destination.id(), *address,
@@ -154,7 +155,7 @@ Outcome migrate(const DemoCommand& command, const std::stop_token& cancel) {
     char typed = 0;
     std::ignore = read(STDIN_FILENO, &typed, 1);
   }
-  Report report = send(source_of(workload, *memory, command), *address, *options);
+  Report report = send(source_of(workload, *memory, command), *address, options);
   return report.status == Status::kCompleted
              ? after_arrival(std::move(report), destination, command, cancel)
              : after_failure(std::move(report), destination, workload);
@@ -163,8 +164,8 @@ Outcome migrate(const DemoCommand& command, const std::stop_token& cancel) {
 }  // namespace
 
 ExitStatus be_source(const DemoCommand& command) {
-  const Interrupt interrupt;
-  return conclude(migrate(command, interrupt.token()), command);
+  return run_and_report(command,
+                        [&](SendOptions options) { return migrate(command, std::move(options)); });
 }
 
 }  // namespace verbena::cli::demo

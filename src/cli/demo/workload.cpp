@@ -10,6 +10,7 @@
 #include <fmt/format.h>
 
 #include "base/big_endian.hpp"
+#include "base/cores.hpp"
 #include "cli/demo/pattern.hpp"
 #include "memory/fault_times.hpp"
 
@@ -36,7 +37,7 @@ void in_parallel(std::uint64_t count, const std::function<void(std::uint64_t)>& 
       for (std::uint64_t i = first; i < std::min(first + kBatch, count); ++i) visit(i);
     }
   };
-  const auto threads = std::min<std::uint64_t>(std::thread::hardware_concurrency(), count / kBatch);
+  const auto threads = std::min<std::uint64_t>(usable_cores(), count / kBatch);
   std::vector<std::jthread> helpers;
   while (helpers.size() + 1 < threads) helpers.emplace_back(work);
   work();

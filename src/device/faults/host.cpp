@@ -27,7 +27,7 @@ Host* Host::instance() { return per_process<OwnHost>().host.get(); }
 
 Host::Host(Plan& plan) : plan_(plan) {
   for (std::size_t i = 0; i < plan.faults().size(); ++i) {
-    if (plan.faults()[i].is_hosts()) {
+    if (plan.faults()[i].is_process_wide()) {
       triggers_.push_back(make_trigger(plan.faults(), i, plan.seed(), 0));
       triggers_.back().start(Clock::now());
     }

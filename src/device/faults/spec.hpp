@@ -76,7 +76,7 @@ struct Fault {
     return kind <= Kind::kPortDown && after_time && nth + every == 0 && !probability;
   }
   // It concerns the process, and no one queue pair.
-  [[nodiscard]] bool is_hosts() const {
+  [[nodiscard]] bool is_process_wide() const {
     return operations >= kRegister ||
            (kind == Kind::kPortDown && goes_by_the_clock() && queue_pair == 0);
   }

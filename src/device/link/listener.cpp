@@ -11,7 +11,8 @@
 namespace verbena::device {
 namespace {
 
-// They must leave descriptors for the peers that do greet, and for the program.
+// Past this many links that have not greeted, the oldest is dropped, so that idle strangers cannot
+// keep a real peer out. It leaves descriptors for the peers that do greet, and for the program.
 std::size_t most_strangers() {
   rlimit descriptors{};
   getrlimit(RLIMIT_NOFILE, &descriptors);
@@ -20,7 +21,6 @@ std::size_t most_strangers() {
 
 constexpr auto kGreetingTime = std::chrono::seconds(10);
 constexpr auto kShortageRetry = std::chrono::milliseconds(50);
-// Past this the oldest is dropped, so that idle strangers cannot keep a real peer out.
 
 PrivateFd connect_on_this_host(const SocketAddress& destination) {
   if (!settings::allows_local_link() || !is_on_this_host(destination)) return {};

@@ -10,7 +10,6 @@
 #include "device/link/direct_access.hpp"
 #include "device/link/stream.hpp"
 #include "device/link/wire.hpp"
-#include "device/os/refusal.hpp"
 
 namespace verbena::device {
 namespace {

@@ -1,37 +1,18 @@
 #include "device/os/reactor.hpp"
 
 #include <pthread.h>
-#include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
 #include <algorithm>
-#include <csignal>
 
+#include "base/cores.hpp"
+#include "base/signals.hpp"
 #include "device/os/refusal.hpp"
 
 namespace verbena::device {
 namespace {
-
-std::size_t core_count() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
-// Threads started meanwhile never take one of the program's signals.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before_);
-  }
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
 
 int control(const PrivateFd& poller, int operation, int fd, std::uint32_t events, void* tag) {
   epoll_event event{.events = events, .data = {.ptr = tag}};
@@ -105,7 +86,7 @@ void Reactor::start() {
     set_timer();
   }
   const SignalsBlocked blocked;
-  const std::size_t cores = core_count();
+  const std::size_t cores = usable_cores();
   if (cores > 1) helper_.start();
   // Two at least, so that one long copy does not hold up every other link.
   for (std::size_t worker = 0; worker < std::clamp<std::size_t>(cores, 2, kMaxWorkers); ++worker) {

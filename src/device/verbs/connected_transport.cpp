@@ -3,7 +3,6 @@
 
 #include <deque>
 
-#include "device/verbs/port.hpp"
 #include "device/verbs/requester.hpp"
 #include "device/verbs/responder.hpp"
 #include "device/verbs/xrc_relay.hpp"

@@ -3,7 +3,6 @@
 #include "device/verbs/requester.hpp"
 
 #include "device/verbs/direct_batch.hpp"
-#include "device/verbs/port.hpp"
 
 namespace verbena::device {
 namespace {

@@ -38,7 +38,7 @@ Saboteur::Saboteur(QueuePair& owner, faults::Host& host)
       fates_(std::bit_ceil(owner.setup().capacity.max_send_wr)) {
   const std::vector<Fault>& all = host.plan().faults();
   for (std::size_t i = 0; i < all.size(); ++i) {
-    if (!all[i].is_hosts() && (all[i].queue_pair == 0 || all[i].queue_pair == ordinal_)) {
+    if (!all[i].is_process_wide() && (all[i].queue_pair == 0 || all[i].queue_pair == ordinal_)) {
       triggers_.push_back(faults::make_trigger(all, i, host.plan().seed(), ordinal_));
     }
   }

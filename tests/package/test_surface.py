@@ -1,0 +1,99 @@
+"""What an installation shows its users, and how the source is layered."""
+
+import re
+
+import pytest
+
+from harness import ROOT
+from harness.process import exports_of, output_of
+
+# Each folder may include from those before it.
+ENGINE = ["base", "crypto", "rdma", "memory", "account", "migration", "qemu", "api", "cli"]
+DEVICE = ["os", "faults", "memory", "link", "verbs", "cm", "abi"]
+# `verbena run` prepares what these two describe, for the device to use.
+SHARED_WITH_THE_COMMAND = {"device/faults/spec.hpp", "device/os/trace_file.hpp"}
+CPP_API = {"Key", "Migration", "Receiver", "send", "send_to_qemu"}
+
+
+def may_include(folder, header):
+    home = header.split("/")
+    if folder[0] == "device":
+        return home[0] == "base" or (
+            home[0] == "device" and DEVICE.index(home[1]) <= DEVICE.index(folder[1]))
+    if home[0] == "device":
+        return folder[0] == "cli" and header in SHARED_WITH_THE_COMMAND
+    if home[0] == "verbena":
+        return folder[0] != "base"
+    is_across = (folder[0], home[0]) in {("qemu", "migration"), ("memory", "rdma")}
+    return ENGINE.index(home[0]) <= ENGINE.index(folder[0]) and not is_across
+
+
+def includes_of(file):
+    return re.findall(r'^#include "(.*)"', file.read_text(), re.MULTILINE)
+
+
+def test_dependencies_point_one_way():
+    sources = list((ROOT / "src").rglob("*.?pp"))
+    assert len(sources) > 100
+    assert not [(file, header) for file in sources for header in includes_of(file)
+                if not may_include(file.relative_to(ROOT / "src").parts, header)]
+    assert not [header for file in (ROOT / "include" / "verbena").iterdir()
+                for header in includes_of(file) if not header.startswith("verbena/")]
+
+
+def c_functions(prefix):
+    header = (prefix / "include" / "verbena" / "verbena.h").read_text()
+    return set(re.findall(r"^\w.*[ *](verbena_\w+)\(", header, re.MULTILINE))
+
+
+def test_the_library_exports_the_two_apis_and_nothing_else(prefix):
+    library = prefix / "lib" / "libverbena.so"
+    exports = exports_of(library)
+    in_cpp = {name for name in exports if name.endswith("@@VERBENA_CXX_1")}
+    assert exports - in_cpp == {f"{name}@@VERBENA_1" for name in c_functions(prefix)}
+    readable = output_of("c++filt", *(name.partition("@")[0] for name in in_cpp)).splitlines()
+    function_or_method = re.compile(r"verbena::(\w+)(::[^:(]+(\[abi:cxx11\])?)?\(")
+    assert {function_or_method.match(name)[1] for name in readable} == CPP_API
+    assert "soname: [libverbena.so.1]" in output_of("readelf", "-d", library)
+
+
+def test_the_library_can_neither_print_nor_handle_signals(prefix):
+    needs = output_of("nm", "-D", "--undefined-only", prefix / "lib" / "libverbena.so")
+    assert " getaddrinfo@" in needs
+    forbidden = r" (sigaction|signal|f?puts|_*f?printf\w*|perror|_ZSt4cerr|_ZSt4cout)@"
+    assert not re.findall(forbidden, needs)
+
+
+@pytest.mark.parametrize("compiler", ["cc -std=c99 -xc", "c++ -std=c++11 -xc++"])
+def test_the_c_header_is_plain(start, prefix, compiler):
+    start(*compiler.split(), "-fsyntax-only", "-Wall", "-Wextra", "-pedantic", "-Werror",
+          prefix / "include" / "verbena" / "verbena.h").exits()
+
+
+def test_the_manual_pages_name_every_option_and_function(prefix):
+    def words_of(page):
+        text = (prefix / "share" / "man" / page).read_text().replace("\\-", "-")
+        return set(re.findall(r"--[a-z-]+|verbena_\w+", text))
+
+    verbena = prefix / "bin" / "verbena"
+    for command in re.findall(r"^  ([a-z]+) ", output_of(verbena, "--help"), re.MULTILINE):
+        text = output_of(verbena, command, "--help")
+        assert "Example" in text
+        assert set(re.findall(r"--[a-z-]+", text)) <= words_of("man1/verbena.1")
+    assert c_functions(prefix) <= words_of("man3/libverbena.3")
+
+
+@pytest.mark.parametrize("words, expected", [
+    (["re"], ["receive"]),
+    (["demo", "--dirty"], ["--dirty-set", "--dirty-rate"]),
+    (["receive", "--ou"], ["--output"]),
+    (["send", "--mode", "p"], ["precopy", "postcopy"]),
+    (["send", "--link", "=", ""], ["auto", "tcp"]),
+    (["send", "--key-file", ""], []),
+    (["run", "--", "rpin"], ["rping"])])
+def test_bash_completion(prefix, words, expected):
+    script = """source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
+                _verbena "$1" "${@: -1}" "${@: -2:1}"; printf '%s\\n' "${COMPREPLY[@]}" """
+    offered = output_of("bash", "-c", script, prefix / "share/bash-completion/completions/verbena",
+                        prefix / "bin" / "verbena", *words)
+    assert set(offered.split()) == set(expected)
