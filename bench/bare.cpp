@@ -104,7 +104,7 @@ struct Wire {
   Wire() {
     const UniqueFd listener(socket(AF_INET, SOCK_STREAM, 0));
     const SocketAddress any_port = SocketAddress::loopback(AF_INET);
-    require(bind(listener.get(), any_port.get(), any_port.size()) == 0 &&
+    require(listener && near && bind(listener.get(), any_port.get(), any_port.size()) == 0 &&
                 listen(listener.get(), 1) == 0,
             "listen");
     const SocketAddress address = SocketAddress::local_end_of(listener.get()).value();

@@ -29,6 +29,8 @@ function(verbena_layer name)
   add_library(verbena_${name} STATIC ${layer_SOURCES})
   target_include_directories(verbena_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(verbena_${name} PUBLIC ${layer_USES})
+  # As one unit it builds in a fraction of the time.
+  set_target_properties(verbena_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
 # The public headers, for the layers above the verbs API.

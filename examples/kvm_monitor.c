@@ -32,18 +32,18 @@ static const unsigned char guest[] = {
     0xeb, 0xef,              //      jmp lap
 };
 
-struct registers {
+struct Registers {
   struct kvm_regs general;
   struct kvm_sregs special;
 };
 
-struct machine {
+struct Machine {
   int vm;
   int vcpu;
   struct kvm_run* exit;
   unsigned char* memory;
   bool is_running;
-  struct registers saved;
+  struct Registers saved;
 };
 
 static int checked(int result, const char* action) {
@@ -57,9 +57,9 @@ static void* map(size_t size, int flags, int fd) {
   return start;
 }
 
-static struct machine create_machine(void) {
+static struct Machine create_machine(void) {
   const int kvm = checked(open("/dev/kvm", O_RDWR), "/dev/kvm");
-  struct machine machine = {.vm = checked(ioctl(kvm, KVM_CREATE_VM, 0), "/dev/kvm: create a VM"),
+  struct Machine machine = {.vm = checked(ioctl(kvm, KVM_CREATE_VM, 0), "/dev/kvm: create a VM"),
                             .memory = map(MEMORY_SIZE, MAP_PRIVATE | MAP_ANONYMOUS, -1)};
   const struct kvm_userspace_memory_region slot = {.flags = KVM_MEM_LOG_DIRTY_PAGES,
                                                    .memory_size = MEMORY_SIZE,
@@ -70,21 +70,21 @@ static struct machine create_machine(void) {
   return machine;
 }
 
-static bool get_registers(const struct machine* machine, struct registers* registers) {
+static bool get_registers(const struct Machine* machine, struct Registers* registers) {
   return ioctl(machine->vcpu, KVM_GET_REGS, &registers->general) == 0 &&
          ioctl(machine->vcpu, KVM_GET_SREGS, &registers->special) == 0;
 }
 
-static bool set_registers(const struct machine* machine, const struct registers* registers) {
+static bool set_registers(const struct Machine* machine, const struct Registers* registers) {
   return ioctl(machine->vcpu, KVM_SET_SREGS, &registers->special) == 0 &&
          ioctl(machine->vcpu, KVM_SET_REGS, &registers->general) == 0;
 }
 
-static void boot(struct machine* machine) {
+static void boot(struct Machine* machine) {
   memset(machine->memory, 0xcc, MEMORY_SIZE);
   memset(machine->memory + COUNTERS, 0, 8 << 12);
   memcpy(machine->memory + CODE, guest, sizeof guest);
-  struct registers registers;
+  struct Registers registers;
   if (!get_registers(machine, &registers)) err(1, "read the registers");
   registers.special.cs.base = registers.special.cs.selector = 0;
   registers.general = (struct kvm_regs){.rip = CODE, .rflags = 2};
@@ -92,7 +92,7 @@ static void boot(struct machine* machine) {
   machine->is_running = true;
 }
 
-static void run_laps(const struct machine* machine, int laps) {
+static void run_laps(const struct Machine* machine, int laps) {
   for (; laps > 0; --laps) {
     checked(ioctl(machine->vcpu, KVM_RUN, 0), "run the guest");
     if (machine->exit->exit_reason != KVM_EXIT_HLT) errx(1, "the guest has crashed");
@@ -100,8 +100,8 @@ static void run_laps(const struct machine* machine, int laps) {
 }
 
 // A stale page or register would break the sum.
-static unsigned checked_laps(const struct machine* machine) {
-  struct registers registers;
+static unsigned checked_laps(const struct Machine* machine) {
+  struct Registers registers;
   if (!get_registers(machine, &registers)) err(1, "read the registers");
   uint32_t sum = 0;
   for (int page = 0; page < 8; ++page)
@@ -113,21 +113,21 @@ static unsigned checked_laps(const struct machine* machine) {
 // The hooks run on this thread, between two laps, so the vCPU is never inside KVM meanwhile.
 
 static const char* pause_guest(void* machine) {
-  ((struct machine*)machine)->is_running = false;
+  ((struct Machine*)machine)->is_running = false;
   return NULL;
 }
 
-static void resume_guest(void* machine) { ((struct machine*)machine)->is_running = true; }
+static void resume_guest(void* machine) { ((struct Machine*)machine)->is_running = true; }
 
 static const char* collect_dirty(void* user, size_t region, uint64_t* bitmap, size_t words) {
   (void)words;
-  const struct machine* machine = user;
+  const struct Machine* machine = user;
   const struct kvm_dirty_log log = {.slot = (uint32_t)region, .dirty_bitmap = bitmap};
   return ioctl(machine->vm, KVM_GET_DIRTY_LOG, &log) == 0 ? NULL : "cannot read the dirty log";
 }
 
 static const char* save_state(void* user, const void** bytes, size_t* size) {
-  struct machine* machine = user;
+  struct Machine* machine = user;
   *bytes = &machine->saved;
   *size = sizeof machine->saved;
   return get_registers(machine, &machine->saved) ? NULL : "cannot read the registers";
@@ -135,18 +135,18 @@ static const char* save_state(void* user, const void** bytes, size_t* size) {
 
 static const char* place(void* user, verbena_region* const* regions, size_t count) {
   if (count != 1 || regions[0]->size != MEMORY_SIZE) return "it is another machine";
-  regions[0]->memory = ((struct machine*)user)->memory;
+  regions[0]->memory = ((struct Machine*)user)->memory;
   return NULL;
 }
 
 static const char* load_state(void* user, const void* bytes, size_t size) {
-  struct machine* machine = user;
+  struct Machine* machine = user;
   if (size != sizeof machine->saved) return "it is another monitor";
   memcpy(&machine->saved, bytes, size);
   return set_registers(machine, &machine->saved) ? NULL : "KVM refuses the registers";
 }
 
-static void send_guest(struct machine* machine, const char* address) {
+static void send_guest(struct Machine* machine, const char* address) {
   boot(machine);
   const verbena_region ram = {
       .struct_size = sizeof ram, .name = "ram", .memory = machine->memory, .size = MEMORY_SIZE};
@@ -181,7 +181,7 @@ static void send_guest(struct machine* machine, const char* address) {
   verbena_migration_free(migration);
 }
 
-static void receive_guest(struct machine* machine, const char* address) {
+static void receive_guest(struct Machine* machine, const char* address) {
   const verbena_destination destination = {.struct_size = sizeof destination,
                                            .user = machine,
                                            .place = place,
@@ -200,7 +200,7 @@ static void receive_guest(struct machine* machine, const char* address) {
 
 int main(int count, char** words) {
   if (count != 3) errx(2, "usage: kvm_monitor send|receive ADDRESS");
-  struct machine machine = create_machine();
+  struct Machine machine = create_machine();
   (strcmp(words[1], "send") == 0 ? send_guest : receive_guest)(&machine, words[2]);
   return 0;
 }

@@ -1,6 +1,5 @@
 verbena_layer(api SOURCES api.cpp c_functions.cpp c_structures.cpp migration.cpp
   USES verbena_migration verbena_qemu)
-set_target_properties(verbena_api PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_definitions(verbena_api PRIVATE VERBENA_VERSION="${PROJECT_VERSION}")
 
 # What users link: libverbena.so, which shows the two APIs and nothing else.

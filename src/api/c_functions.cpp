@@ -34,7 +34,7 @@ verbena_code create(Handle** out, const std::function<Result<Handle>()>& make) n
   Result<> made = guarded([&]() -> Result<> {
     VERBENA_TRY(require(out != nullptr));
     Handle handle = VERBENA_TRY(make());
-    *out = new Handle(std::move(handle));
+    *out = std::make_unique<Handle>(std::move(handle)).release();
     return {};
   });
   if (made) return VERBENA_OK;

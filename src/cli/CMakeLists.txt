@@ -12,7 +12,6 @@ add_executable(verbena
 target_link_libraries(verbena PRIVATE verbena_cli verbena_fault_spec CLI11::CLI11)
 target_compile_definitions(verbena PRIVATE VERBENA_VERSION="${PROJECT_VERSION}")
 add_dependencies(verbena verbena_device)
-# As one unit it builds in a fraction of the time.
 set_target_properties(verbena PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # These run once, and optimising their libraries' templates would double the time of a build.
 set_source_files_properties(command_line.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -21,9 +21,10 @@ void show(const Progress& progress, ProgressStyle style) {
 
 Result<> write_page(OutputFile& file, const std::string& html) {
   constexpr mode_t kReadable = 0666;
-  VERBENA_TRY(
-      memory::file::write({file.fd(), 0, html.size()}, 0, std::as_bytes(std::span(html)))
-          .map_error([](Error error) { return Error{error.code, "the report " + error.message}; }));
+  VERBENA_TRY(memory::file::write({file.fd(), 0, html.size()}, 0, std::as_bytes(std::span(html)))
+                  .map_error([](const Error& error) {
+                    return Error{error.code, "the report " + error.message};
+                  }));
   VERBENA_TRY(file.seal(kReadable));
   return file.publish();
 }

@@ -4,5 +4,5 @@ verbena_layer(migration
     outflow.cpp pager.cpp precopy.cpp receive.cpp reception.cpp sealers.cpp send.cpp session.cpp
     supplier.cpp switchover.cpp tallies.cpp
   USES verbena_account verbena_memory verbena_rdma)
-# As two units it builds in a fraction of the time.
-set_target_properties(verbena_migration PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 13)
+# The largest layer keeps two cores busy.
+set_target_properties(verbena_migration PROPERTIES UNITY_BUILD_BATCH_SIZE 13)

@@ -3,4 +3,3 @@ verbena_layer(qemu
     ram_writer.cpp read_ahead.cpp restore.cpp save.cpp saved_guest.cpp scout.cpp stream.cpp
     window.cpp
   USES verbena_account verbena_memory verbena_rdma)
-set_target_properties(verbena_qemu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

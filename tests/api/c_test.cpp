@@ -1,5 +1,6 @@
 // The C API's own rules. The examples use it from real C.
 
+#include <cstring>
 #include <string>
 #include <vector>
 
@@ -122,8 +123,9 @@ TEST_F(CApi, EachMistakeIsNamed) {
   EXPECT_THAT(send_with({sizeof(verbena_options*)}), HasSubstr("struct_size of verbena_options"));
   EXPECT_THAT(send_with({.struct_size = sizeof(verbena_options), .key = "x"}),
               HasSubstr("not a key"));
-  EXPECT_THAT(send_with({sizeof(verbena_options), static_cast<verbena_device>(3)}),
-              HasSubstr("device"));
+  verbena_options unknown{sizeof unknown};
+  std::memset(&unknown.device, 3, 1);
+  EXPECT_THAT(send_with(unknown), HasSubstr("device"));
   EXPECT_THAT(complaint(verbena_send(nullptr, "127.0.0.1:1", nullptr)), HasSubstr("NULL"));
   EXPECT_THAT(complaint(verbena_send(&source, nullptr, nullptr)), HasSubstr("NULL"));
 

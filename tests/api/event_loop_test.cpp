@@ -56,7 +56,7 @@ TEST_F(EventLoop, HooksProgressAndTheLogComeOnItsThread) {
   std::set<std::thread::id> log_threads;
   SendOptions options{
       {.on_progress = [&](auto) { progress_threads.insert(std::this_thread::get_id()); },
-       .on_log = [&](auto) { log_threads.insert(std::this_thread::get_id()); }}};
+       .on_log = [&](const auto&) { log_threads.insert(std::this_thread::get_id()); }}};
   options.max_bandwidth = 4 << 20;
   Migration receiving = Migration::receive(receiver, destination).value();
   Migration sending = Migration::send(source, receiver.address(), options).value();

@@ -13,8 +13,10 @@ TEST(KeyText, IsTheSameKeyHoweverItWasSaved) {
   const std::string text = Key::generate().value().text();
   std::string wide = "\xff\xfe";
   for (const char letter : text + "\r\n") wide += {letter, '\0'};
-  for (const std::string& saved : {text, text + "\n", text + "\r\n", "\xef\xbb\xbf" + text + "\r\n",
-                                   " " + text + " \n\n", wide}) {
+  const std::string line = text + "\r\n";
+  const std::string spaced = " " + text;
+  for (const std::string& saved :
+       {text, text + "\n", line, "\xef\xbb\xbf" + line, spaced + " \n\n", wide}) {
     EXPECT_EQ(Key::parse(saved).value().text(), text);
   }
   EXPECT_NE(Key::generate().value().text(), text);
