@@ -103,8 +103,9 @@ class Peer {
 struct Wire {
   Wire() {
     const UniqueFd listener(socket(AF_INET, SOCK_STREAM, 0));
+    if (listener.get() < 0 || near.get() < 0) throw std::runtime_error("cannot make a socket");
     const SocketAddress any_port = SocketAddress::loopback(AF_INET);
-    require(listener && near && bind(listener.get(), any_port.get(), any_port.size()) == 0 &&
+    require(bind(listener.get(), any_port.get(), any_port.size()) == 0 &&
                 listen(listener.get(), 1) == 0,
             "listen");
     const SocketAddress address = SocketAddress::local_end_of(listener.get()).value();
