@@ -41,6 +41,14 @@ if(VERBENA_SCDOC)
     install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${page}
       DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section})
   endforeach()
+  # Each function's name leads to the library's page.
+  file(STRINGS ${PROJECT_SOURCE_DIR}/src/api/exports.map exports REGEX "^ +verbena_")
+  string(REGEX MATCHALL "verbena_[a-z_]+" functions "${exports}")
+  file(CONFIGURE OUTPUT alias.3 CONTENT ".so man3/libverbena.3\n")
+  foreach(name IN LISTS functions)
+    install(FILES ${CMAKE_CURRENT_BINARY_DIR}/alias.3 RENAME ${name}.3
+      DESTINATION ${CMAKE_INSTALL_MANDIR}/man3)
+  endforeach()
 endif()
 
 if(PROJECT_IS_TOP_LEVEL)

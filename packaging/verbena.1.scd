@@ -65,7 +65,8 @@ have a unit, as in 30ms.
 	Gives up after this long without progress; 30s.
 
 *--max-downtime* _time_, *--max-bandwidth* _rate_
-	At the sender: the longest pause, 30ms; and the highest rate.
+	At the sender: the longest pause, 30ms; and the highest rate, from which
+	the pages that a fault waits for are exempt.
 
 *--max-size* _size_
 	At the receiver: the largest file or guest; 16T.

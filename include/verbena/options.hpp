@@ -62,7 +62,7 @@ struct Options {
 struct SendOptions : Options {
   // The workload is paused once what remains can be moved within this time.
   std::chrono::microseconds max_downtime = std::chrono::milliseconds(30);
-  // In bytes a second; zero is no limit.
+  // In bytes a second; zero is no limit. Pages that a fault waits for in postcopy are exempt.
   std::uint64_t max_bandwidth = 0;
 };
 

@@ -142,7 +142,7 @@ void add_sending_options(CLI::App& app, MigrationSettings& settings) {
   add_value(app, "--max-downtime", settings.options.max_downtime, parse_time, "TIME",
             "Pause once the rest can move in this time (30ms)");
   add_value(app, "--max-bandwidth", settings.options.max_bandwidth, parse_rate, "RATE",
-            "Bytes a second, or bits as in 10Gbit (no limit)");
+            "Bytes a second, or bits as in 10Gbit; faults are exempt (no limit)");
   add_migration_options(app, settings);
 }
 

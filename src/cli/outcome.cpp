@@ -89,7 +89,14 @@ ExitStatus run_and_report(const MigrationSettings& settings,
   SendOptions options = settings.options;
   options.cancel = interrupt.token();
   options.on_log = console::note;
+  bool has_warned = false;
   options.on_progress = [&](const Progress& progress) {
+    if (progress.is_postcopy && interrupt.token().stop_requested() &&
+        !std::exchange(has_warned, true)) {
+      console::note(
+          "The workload runs at the destination and needs the rest of its memory, so postcopy goes "
+          "on; another Ctrl-C ends this process and loses it");
+    }
     timeline.add(progress);
     show(progress, settings.progress);
   };

@@ -47,3 +47,11 @@ def test_ctrl_c_says_who_has_the_file(start, verbena, receive, folder):
     sender.signal(signal.SIGINT)
     sender.fails("cancelled").says("still whole here")
     receiver.fails("cancelled").says("Nothing was written to out")
+
+
+def test_ctrl_c_in_postcopy_says_why_it_goes_on(start, verbena, userfaultfd):
+    demo = start(verbena, "demo", "--size=16M", "--dirty-set=0", "--max-bandwidth=8M",
+                 "--mode=postcopy", "--progress=json")
+    demo.says('"phase":"postcopy"')
+    demo.signal(signal.SIGINT)
+    assert demo.exits().stderr.count("another Ctrl-C ends this process and loses it") == 1

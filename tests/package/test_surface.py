@@ -81,6 +81,7 @@ def test_the_manual_pages_name_every_option_and_function(prefix):
         assert "Example" in text
         assert set(re.findall(r"--[a-z-]+", text)) <= words_of("man1/verbena.1")
     assert c_functions(prefix) <= words_of("man3/libverbena.3")
+    assert c_functions(prefix) == {page.stem for page in prefix.glob("share/man/man3/verbena_*")}
 
 
 @pytest.mark.parametrize("words, expected", [
