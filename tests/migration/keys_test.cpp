@@ -25,9 +25,9 @@ TEST(KeyText, IsTheSameKeyHoweverItWasSaved) {
 TEST(KeyText, AnythingElseIsRefusedWithoutBeingQuoted) {
   const std::string text = Key::generate().value().text();
   const std::string cut = text.substr(0, text.size() - 1);
-  for (const std::string& wrong :
-       {std::string(), std::string("hunter2"), cut, cut + "g", text + "0", text + "\n" + text,
-        text + std::string(5000, '\n')}) {
+  const std::string twice = text + "\n" + text;
+  for (const std::string& wrong : {std::string(), std::string("hunter2"), cut, cut + "g",
+                                   text + "0", twice, text + std::string(5000, '\n')}) {
     const Result<Key> key = Key::parse(wrong);
     ASSERT_FALSE(key);
     EXPECT_EQ(key.error().message.find("hunter2"), std::string::npos);
