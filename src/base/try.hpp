@@ -15,6 +15,7 @@ T unwrap(tl::expected<T, E>&& result) {
 }  // namespace verbena
 
 // The value of a tl::expected; its error is returned from the enclosing function instead.
+// Not for use in an aggregate's braces: GCC would not destroy the members that it has built.
 #define VERBENA_TRY(...) VERBENA_TRY_NUMBERED(__COUNTER__, __VA_ARGS__)
 
 // Each use has a name of its own, so that they can be nested.

@@ -24,8 +24,8 @@ Result<> Lanes::start(std::chrono::milliseconds timeout,
   for (const auto& connection : session_.lanes()) {
     auto waiter = VERBENA_TRY(rdma::Waiter::create(stop_.get_token()));
     const rdma::Reader reader(*connection, *waiter, timeout);
-    Worker& worker =
-        workers_.emplace_back(Worker{std::move(waiter), reader, VERBENA_TRY(make_lane())});
+    auto lane = VERBENA_TRY(make_lane());
+    Worker& worker = workers_.emplace_back(Worker{std::move(waiter), reader, std::move(lane)});
     const bool is_spare = workers_.size() >= std::max<std::size_t>(usable_cores(), 2);
     threads_.emplace_back([this, &worker, is_spare] { work(worker, is_spare); });
   }

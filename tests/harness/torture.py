@@ -7,6 +7,7 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from harness import BUILD
 from harness.process import Process
@@ -67,43 +68,59 @@ def judge(source, target, sent, received):
             "completed": "destination killed after the move"}[sent["status"]]
 
 
-def torture(seed):
-    """Returns the outcome, or fails."""
+@dataclass
+class Ordeal:
+    settings: dict
+    faults: list  # The destination's, and the source's.
+    mode: str = "precopy"
+    harm: signal.Signals = None
+    victim: int = 0
+    delay: float = 0
+    stop: float = 0
+
+
+def random_ordeal(seed):
     dice = random.Random(seed)
     mode = dice.choice(["precopy", "postcopy", "auto"])
-    shape = ["never", 8, TIMEOUT_MS, 200 if mode == "auto" else 8]
     link = dice.choice([{}, {"VERBENA_LINK": "tcp"}, {"VERBENA_DIRECT_COPY": "off"}])
     faults = [";".join(random_fault(dice) for _ in range(dice.randint(0, 2))) for _ in range(2)]
     harm = dice.choice([None, None, None, signal.SIGKILL, signal.SIGSTOP])
-    victim, delay, stop = dice.randrange(2), dice.uniform(0, 0.2), dice.choice([0.05, 0.5, 2])
+    ordeal = Ordeal(link | {"VERBENA_SEED": str(seed)}, faults, mode, harm, dice.randrange(2),
+                    dice.uniform(0, 0.2), dice.choice([0.05, 0.5, 2]))
     if dice.random() < 0.5:
-        link = link | {"VERBENA_TEST_KEY": "verbena-key-1:" + dice.randbytes(32).hex()}
+        ordeal.settings["VERBENA_TEST_KEY"] = "verbena-key-1:" + dice.randbytes(32).hex()
+    return ordeal
+
+
+def migrate(ordeal):
+    """Returns the outcome, or fails."""
+    shape = ["never", 8, TIMEOUT_MS, 200 if ordeal.mode == "auto" else 8]
     ends = []
 
     def begin(role, address):
-        settings = link | {"VERBENA_FAULTS": faults[len(ends)], "VERBENA_SEED": str(seed)}
-        ends.append(Process([PEER, role, mode, address, *shape], env=os.environ | settings))
+        settings = ordeal.settings | {"VERBENA_FAULTS": ordeal.faults[len(ends)]}
+        ends.append(Process([PEER, role, ordeal.mode, address, *shape], env=os.environ | settings))
         return ends[-1]
 
     try:
         target = begin("receive", "127.0.0.1:0")
         source = begin("send", target.says(r"listening on (\S+)\n")[1])
         source.says("runs")
-        if harm:
-            time.sleep(delay)
-            ends[victim].signal(harm)
-        if harm == signal.SIGSTOP:
-            time.sleep(stop)
-            ends[victim].signal(signal.SIGCONT)
-        killed = ends[victim] if harm == signal.SIGKILL else None
+        victim = ends[ordeal.victim]
+        if ordeal.harm:
+            time.sleep(ordeal.delay)
+            victim.signal(ordeal.harm)
+        if ordeal.harm == signal.SIGSTOP:
+            time.sleep(ordeal.stop)
+            victim.signal(signal.SIGCONT)
+        killed = victim if ordeal.harm == signal.SIGKILL else None
         sent = report_of(source, source is killed)
         if "placing" not in target.stderr:  # It would wait for its sender for ever.
             target.signal(signal.SIGKILL)
             killed = target
         return judge(source, target, sent, report_of(target, target is killed))
     except Exception as error:
-        raise AssertionError(f"seed {seed}: {error}\n{link} {faults} {harm!r} {victim}\n"
-                             + "\n".join(map(repr, ends))) from None
+        raise AssertionError(f"{error}\n{ordeal}\n" + "\n".join(map(repr, ends))) from None
     finally:
         for end in ends:
             end.close()
@@ -111,4 +128,4 @@ def torture(seed):
 
 def count_outcomes(seeds):
     with ThreadPoolExecutor(3 * os.cpu_count()) as pool:  # Most of a run is waiting.
-        return collections.Counter(pool.map(torture, seeds))
+        return collections.Counter(pool.map(migrate, map(random_ordeal, seeds)))
