@@ -65,8 +65,7 @@ TEST(Endpoints, GiveEachRequestItsOwnQueuePair) {
 }
 
 TEST(Endpoints, ReportARefusalAsAnError) {
-  const std::uint16_t port = port_of(make_endpoint(0, RAI_PASSIVE, IBV_QPT_RC));
-  const Id client = make_endpoint(port, 0, IBV_QPT_RC);
+  const Id client = make_endpoint(free_port(), 0, IBV_QPT_RC);
   EXPECT_EQ(rdma_connect(client.get(), nullptr), -1);
   EXPECT_EQ(errno, ECONNREFUSED);
 }

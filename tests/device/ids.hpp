@@ -7,11 +7,14 @@
 #include <rdma/rdma_cma.h>
 #include <rdma/rdma_verbs.h>
 
+#include "base/free_port.hpp"
 #include "device/support.hpp"
 
 namespace conformance {
 
 using Id = std::shared_ptr<rdma_cm_id>;
+
+using ports::free_port;
 
 // Soft-RoCE is not on loopback; its guest names its address.
 inline const char* own_ip() {

@@ -113,8 +113,8 @@ TEST(Manager, GivesEachPortToOneIdInEachSpace) {
 TEST(Manager, RejectsWithAReason) {
   const Channel server_events;
   const Channel client_events;
-  Id listener = server_events.listen();
-  const std::uint16_t port = port_of(listener);
+  const std::uint16_t port = free_port();
+  Id listener = server_events.listen(RDMA_PS_TCP, Address(port));
   const Id refused = start_connecting(client_events, port);
   const Id server = own_id(server_events.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id);
   must(rdma_reject(server.get(), pattern(20).data(), 20));

@@ -1,8 +1,10 @@
 """Child processes whose every wait has a deadline."""
 
+import atexit
 import contextlib
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -24,8 +26,18 @@ def wait_until(condition, what, patience=PATIENCE_S):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One that stays free: the kernel hands out only higher ones, and other tests see the claim."""
+    for port in random.Random().sample(range(20_000, 30_000), 100):
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0verbena-tests/{port}")
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            claim.close()
+        else:
+            atexit.register(claim.close)
+            return port
+    raise AssertionError("no port is free")
 
 
 def output_of(*command):

@@ -37,7 +37,7 @@ struct Resources {
 };
 
 // Odd ones fail or are cancelled, each in another way.
-void migrate_once(int number, std::string& address) {
+void migrate_once(int number, const std::string& address) {
   Trip trip(number % 3 == 0 ? Mode::kPostcopy : Mode::kPrecopy);
   trip.listen_at = address;
   trip.source.tracking = number % 5 == 0 ? Tracking::kNone : Tracking::kAuto;
@@ -55,12 +55,11 @@ void migrate_once(int number, std::string& address) {
       return trip.cancel_receiver.request_stop(), Result<>();
     };
   }
-  address = trip.listen();
   EXPECT_EQ(static_cast<bool>(trip.succeeds()), number % 2 == 0) << number;
 }
 
 TEST_F(Bounds, AHundredMigrationsOnOnePortLeaveNothingBehind) {
-  std::string address = kAnyPort;
+  const std::string address = free_address();
   migrate_once(0, address);  // The device's own thread starts, and stays.
   // A joined thread leaves /proc a moment later, and the device closes links in the background.
   const auto settled = [](const std::function<bool(const Resources&)>& is_right) {

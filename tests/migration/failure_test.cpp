@@ -220,6 +220,7 @@ TEST(Peer, AKilledSenderNeverStartsTheDestination) {
 
 TEST(Addresses, EachMistakeIsNamed) {
   Trip trip;
+  trip.listen_at = free_address();
   const std::string address = trip.listen();
   const auto second = Receiver::listen(address, trip.receive_options);
   ASSERT_FALSE(second);
