@@ -24,7 +24,7 @@ inline void append(std::string& text, Hex number) {
   text.append(digits.data(), std::to_chars(digits.begin(), digits.end(), number.value, 16).ptr);
 }
 
-std::string concat(const auto&... parts) {
+[[gnu::cold]] std::string concat(const auto&... parts) {
   std::string text;
   (append(text, parts), ...);
   return text;

@@ -28,7 +28,12 @@ target_link_libraries(verbena_device PRIVATE verbena_base verbena_fault_spec Thr
 target_compile_definitions(verbena_device PRIVATE VERBENA_VERSION="${PROJECT_VERSION}")
 # The verbs structures overlay one another, and their enumerations hold whatever a program put there.
 target_compile_options(verbena_device PRIVATE
-  -fno-strict-aliasing -fno-sanitize=enum -fno-semantic-interposition)
+  -fno-strict-aliasing -fno-sanitize=enum -fno-semantic-interposition -fno-plt)
+# A short message passes through a hundred small functions, and GCC's limits leave most as calls.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT VERBENA_SANITIZE AND NOT CMAKE_UNITY_BUILD)
+  target_compile_options(verbena_device PRIVATE --param=inline-unit-growth=200
+    --param=max-inline-insns-auto=150 --param=large-stack-frame-growth=10000)
+endif()
 # As one unit it builds several times as fast, and the data path is inlined across files.
 set_target_properties(verbena_device PROPERTIES
   OUTPUT_NAME verbena-device LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/verbena

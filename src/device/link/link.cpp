@@ -113,7 +113,7 @@ void Link::queue(wire::Kind kind, Bytes message, Pieces payload) {
   const std::scoped_lock lock(mutex_);
   if (is_closed_) return;
   const std::span body = output_.add(kind, message.size() + size_of(payload));
-  std::ranges::copy(message, body.begin());
+  if (!message.empty()) std::memcpy(body.data(), message.data(), message.size());
   gather(payload, body.subspan(message.size()));
   note_output();
 }
@@ -230,10 +230,10 @@ void Link::serve(Cause cause) {
   if (cause == Cause::kPoll) {
     was_polled_lately_ = true;
     if (held_ != Held::kNothing) push_held(kPauseAfterPoll);
-    if (stream_->may_have_input()) read_batch();
+    if (input_->has_buffered() || stream_->may_have_input()) read_batch();
     if (is_polled_ && has_output_) resume_output();
     // What the batch left in the buffer, or in a stream that has signalled already, wakes nobody.
-    if (!is_polled_ && !input_->is_dry()) service_ |= kAgain;
+    if (!is_polled_ && (input_->has_buffered() || !input_->is_dry())) service_ |= kAgain;
     const LinkHandler* traffic = handler(Role::kTraffic);
     const auto wants_polling = [traffic] { return traffic && !traffic->needs_wake_ups(); };
     if (!is_polled_ && wants_polling()) set_polled(true);
@@ -244,9 +244,9 @@ void Link::serve(Cause cause) {
   stream_->on_wake();
   review_polling();
   flush();
-  const std::uint64_t turn_ends = input_->bytes_read() + kBytesPerTurn;
+  const std::uint64_t turn_ends = bytes_taken() + kBytesPerTurn;
   while (!is_closed_ && !is_paused_) {
-    if (input_->bytes_read() >= turn_ends) {
+    if (bytes_taken() >= turn_ends) {
       wake_soon();
       break;
     }
@@ -266,12 +266,13 @@ void Link::resume_output() {
   if (traffic != nullptr && !is_congested_) traffic->on_idle();
 }
 
-// Reads once and hands over all that is then at hand. False if there was nothing.
+// Reads once and hands over what is then at hand, for a turn at most. False if there was nothing.
 bool Link::read_batch() {
   const std::uint64_t before = input_->bytes_read();
+  const std::uint64_t turn_ends = bytes_fetched_ + kBytesPerTurn;
   bool handled_any = false;
   bool may_fill = true;
-  while (!is_closed_ && !is_paused_) {
+  while (!is_closed_ && !is_paused_ && bytes_fetched_ < turn_ends) {
     const auto frame = input_->next();
     if (!frame) {
       if (std::exchange(may_fill, false) && input_->fill()) continue;

@@ -7,6 +7,7 @@
 
 #include "device/link/input.hpp"
 #include "device/link/output.hpp"
+#include "device/os/mutex.hpp"
 
 namespace verbena::device {
 
@@ -81,6 +82,9 @@ class Link final : public Watcher {
   void let_go(wire::Kind kind);
   [[nodiscard]] bool take_fault(wire::Kind kind);
 
+  // For a handler that has copied so much from the peer's memory, which counts towards its turn.
+  void note_fetched(std::uint64_t bytes) { bytes_fetched_ += bytes; }
+
   // For the program's threads, with no lock held.
   void poll();
   void stop_polling();
@@ -100,6 +104,7 @@ class Link final : public Watcher {
   void push_held(unsigned pause);
   void resume_output();
   bool read_batch();
+  [[nodiscard]] std::uint64_t bytes_taken() const { return input_->bytes_read() + bytes_fetched_; }
   void set_polled(bool is_polled);
   void review_polling();
   void finish();
@@ -110,7 +115,7 @@ class Link final : public Watcher {
   std::atomic<bool> is_closed_ = false;
   std::atomic<Clock::time_point> deadline_{kNever};
 
-  mutable std::mutex mutex_;  // Guards this group; `stream_` changes only under it and kBusy.
+  mutable InlineMutex mutex_;  // Guards this group; `stream_` changes only under it and kBusy.
   std::unique_ptr<Stream> stream_;
   Output output_;
   std::array<std::shared_ptr<LinkHandler>, 2> handlers_;
@@ -128,6 +133,7 @@ class Link final : public Watcher {
   std::atomic<unsigned> service_ = 0;  // The thread that has set kBusy writes the rest.
   std::optional<Input> input_;
   std::array<std::shared_ptr<LinkHandler>, 2> served_handlers_;
+  std::uint64_t bytes_fetched_ = 0;
   std::atomic<std::uint64_t> input_progress_ = 0;
   std::atomic<bool> is_polled_ = false;
   bool was_polled_lately_ = false;

@@ -27,11 +27,6 @@ KeyMirror::KeyMirror()
   table_of(*this).owner = identity;
 }
 
-KeyTable& KeyTable::instance() {
-  static KeyTable& table = *new KeyTable;
-  return table;
-}
-
 // Zero pages are an empty table, and cost nothing until they are written.
 KeyTable::KeyTable() {
   void* memory = mmap(nullptr, sizeof *table_, PROT_READ | PROT_WRITE,

@@ -30,7 +30,10 @@ class KeyTable {
     std::uint32_t reserved_name;
   };
 
-  static KeyTable& instance();
+  static KeyTable& instance() {
+    static KeyTable& table = *new KeyTable;
+    return table;
+  }
 
   // A new random key, which grants nothing yet.
   std::uint32_t reserve();

@@ -88,8 +88,11 @@ class Pinned {
 
 // Whether the keys allow it at this moment.
 inline bool is_allowed(Extents extents, const Access& access, std::uint64_t size = UINT64_MAX) {
-  Pinned pinned;
-  return pinned.add(extents, access, 0, size);
+  return for_each_part(extents, 0, size, [&access](const ibv_sge& extent, auto, auto) {
+    const auto found = KeyTable::instance().find(extent.lkey);
+    return found && found->slot->read().locate(extent.addr, extent.length, access) &&
+           found->still_holds();
+  });
 }
 
 }  // namespace verbena::device

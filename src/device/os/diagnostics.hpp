@@ -17,7 +17,7 @@ void say(std::string_view text);
 // Whether VERBENA_CHECK asks why things fail.
 bool is_checking();
 
-void explain(const auto&... parts) {
+[[gnu::cold]] void explain(const auto&... parts) {
   if (is_checking()) say(concat("check: ", parts...));
 }
 

@@ -19,7 +19,7 @@ struct Complaint {
   const char* reason = "";
 };
 
-[[noreturn]] inline void refuse(int error, std::string_view reason) {
+[[noreturn, gnu::cold]] inline void refuse(int error, std::string_view reason) {
   throw Refusal{error, std::string(reason)};
 }
 

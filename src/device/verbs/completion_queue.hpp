@@ -97,7 +97,7 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   std::atomic<unsigned> watchers_ = 0;
   std::atomic<bool> is_fed_locally_ = false;  // Watching TCP takes a core from its copies.
 
-  std::mutex mutex_;  // Guards this group. The atomics are also read without it.
+  InlineMutex mutex_;  // Guards this group. The atomics are also read without it.
   std::shared_ptr<CompletionChannel> channel_;
   std::unique_ptr<Completion[]> ring_;
   std::uint32_t capacity_ = 0;  // One less than a power of two, as on adapters.

@@ -128,7 +128,7 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
   const Setup setup_;
   std::uint32_t number_ = 0;
 
-  std::mutex mutex_;
+  InlineMutex mutex_;
   ibv_qp_attr attributes_{};
   SendQueue sends_;
   ReceiveQueue receives_;

@@ -26,9 +26,9 @@ wire::Operation operation_of(ibv_wr_opcode opcode) {
 ibv_wc_status local_status(const SendRequest& request, std::uint32_t domain) {
   if (request.length > limits::kMessage) return IBV_WC_LOC_LEN_ERR;
   if (request.is_atomic() && request.length < sizeof(std::uint64_t)) return IBV_WC_LOC_LEN_ERR;
-  Pinned pinned;
-  return !request.is_unreadable && request.pin(pinned, domain) ? IBV_WC_SUCCESS
-                                                               : IBV_WC_LOC_PROT_ERR;
+  return !request.is_unreadable && is_allowed(request.extents(), request.access(domain))
+             ? IBV_WC_SUCCESS
+             : IBV_WC_LOC_PROT_ERR;
 }
 
 }  // namespace

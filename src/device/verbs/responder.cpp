@@ -282,8 +282,7 @@ bool Responder::fetch_references(Bytes rest) {
   if (direct == nullptr || size_of(source) != incoming_->left()) return false;
 
   for (std::uint64_t& placed = incoming_->placed; incoming_->left() != 0;) {
-    // The answers wait for the end of the batch, which may hold gigabytes of these.
-    if (show_life()) channel_->link->flush();
+    if (placed != 0 && show_life()) channel_->link->flush();
     const std::uint64_t size = std::min(kDirectStep, incoming_->left());
     Pinned local;
     DirectAccess::Batch remote;
@@ -296,6 +295,7 @@ bool Responder::fetch_references(Bytes rest) {
       return true;
     }
     placed += size;
+    channel_->link->note_fetched(size);
   }
   finish_payload();
   return true;

@@ -49,9 +49,7 @@ std::uint8_t SendRequest::wire_flags() const {
 
 bool SendRequest::pin(Pinned& pinned, std::uint32_t domain, std::uint64_t offset,
                       std::uint64_t size) const {
-  if (inline_data == nullptr) {
-    return pinned.add(extents(), {domain, fetches() ? kLocalWrite : kLocalRead}, offset, size);
-  }
+  if (inline_data == nullptr) return pinned.add(extents(), access(domain), offset, size);
   pinned.add_unregistered(inline_data + offset, std::min(size, length - offset));
   return true;
 }

@@ -25,6 +25,9 @@ struct SendRequest {
     return opcode == IBV_WR_BIND_MW || opcode == IBV_WR_LOCAL_INV;
   }
   [[nodiscard]] Extents extents() const { return {first_extent, extent_count}; }
+  [[nodiscard]] Access access(std::uint32_t domain) const {
+    return {domain, fetches() ? kLocalWrite : kLocalRead};
+  }
   // Those of a wire::Request.
   [[nodiscard]] std::uint8_t wire_flags() const;
 
