@@ -18,6 +18,7 @@ namespace {
 
 using Bytes = std::span<const std::byte>;
 constexpr std::size_t kLine = 64;
+constexpr std::size_t kPrefetchPages = 16;
 
 VERBENA_READS_LIVE_MEMORY bool tail_is_zero(Bytes bytes) {
   for (const std::byte byte : bytes.last(bytes.size() % kLine)) {
@@ -93,6 +94,18 @@ std::span<const ZeroDetector> zero_detectors() {
 bool is_zero(Bytes bytes) {
   static const auto best = zero_detectors().front().is_zero;
   return best(bytes);
+}
+
+// The loop is tight so that its cache misses overlap.
+std::size_t count_plainly_filled(Bytes pages, std::size_t page_size) {
+  std::size_t at = 0;
+  for (; at + page_size <= pages.size(); at += page_size) {
+    if (const std::size_t ahead = at + kPrefetchPages * page_size; ahead < pages.size()) {
+      __builtin_prefetch(&pages[ahead]);
+    }
+    if (is_zero_portable(pages.subspan(at, kLine))) break;
+  }
+  return at / page_size;
 }
 
 }  // namespace verbena::memory

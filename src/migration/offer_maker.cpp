@@ -13,8 +13,6 @@ using memory::PageRun;
 
 // Ends an offer in a long stretch of zeros, so that a cancel is seen and progress shown.
 constexpr std::uint64_t kMostExamined = 64 << 20;
-// Looking at the first bytes of each page is all cache misses, so they are overlapped.
-constexpr std::uint64_t kPrefetchPages = 8;
 
 // Under a bandwidth limit, offers are small enough to leave this often.
 constexpr std::uint64_t kOffersPerSecond = 100;
@@ -135,17 +133,21 @@ std::uint64_t OfferMaker::add_readable(std::uint32_t index, PageRun pages,
                                        std::span<const std::byte> bytes,
                                        rdma::RemoteAddress source) {
   const memory::PageGrid& grid = regions_[index].grid;
-  const std::size_t ahead = kPrefetchPages * grid.page_size;
+  const std::size_t longest_run = sealers_ ? kMaxSealed : bytes.size();
   std::uint64_t page = pages.first;
-  for (; page < pages.end() && draft_.offer.extents.size() < kMaxExtents; ++page) {
-    if (ahead < bytes.size()) __builtin_prefetch(&bytes[ahead]);
-    const std::span<const std::byte> content = bytes.first(grid.bytes_of({page, 1}).size);
-    if (memory::is_zero(content)) {
-      append({Extent::Kind::kZero, index, {page, 1}});
+  while (page < pages.end() && draft_.offer.extents.size() < kMaxExtents) {
+    const bool is_whole = grid.bytes_of({page, 1}).size == grid.page_size;
+    const auto ahead = bytes.first(is_whole ? std::min(bytes.size(), longest_run) : 0);
+    const std::size_t filled = memory::count_plainly_filled(ahead, grid.page_size);
+    const PageRun run{page, std::max<std::uint64_t>(filled, 1)};
+    const std::span<const std::byte> content = bytes.first(grid.bytes_of(run).size);
+    if (filled == 0 && memory::is_zero(content)) {
+      append({Extent::Kind::kZero, index, run});
     } else {
-      append({Extent::Kind::kData, index, {page, 1}, source.address, source.key}, content);
+      append({Extent::Kind::kData, index, run, source.address, source.key}, content);
       payload_ += content.size();
     }
+    page = run.end();
     examined_ += content.size();
     source.address += content.size();
     bytes = bytes.subspan(content.size());

@@ -10,7 +10,9 @@ namespace {
 
 // Large enough to run at full speed, and small enough that a slow link is seen to advance.
 constexpr std::uint32_t kLargestRead = 1 << 20;
-constexpr std::size_t kBytesPerCompletion = 256 << 10;
+// Each completion costs a wake-up, so they are only as frequent as the time-out needs.
+constexpr int kCompletionsPerTimeout = 100;
+constexpr std::size_t kLeastPerCompletion = 256 << 10;
 
 }  // namespace
 
@@ -48,8 +50,15 @@ Result<> Reader::read(std::span<std::byte> target, std::uint32_t local_key, Remo
 }
 
 Result<> Reader::finish() {
-  if (!list_.empty()) VERBENA_TRY(post_list());
-  return await_completed(posted_);
+  if (list_.empty()) return await_completed(posted_);
+  std::size_t size = 0;
+  for (const ibv_sge& target : targets_) size += target.length;
+  const Time began = Clock::now();
+  VERBENA_TRY(post_list());
+  VERBENA_TRY(await_completed(posted_));
+  const auto took = std::max<Clock::duration>(Clock::now() - began, std::chrono::milliseconds(1));
+  bytes_per_completion_ = size * (timeout_ / kCompletionsPerTimeout / took);
+  return {};
 }
 
 Result<> Reader::post_list() {
@@ -61,7 +70,8 @@ Result<> Reader::post_list() {
     request.sg_list = &targets_[i];
     request.next = i + 1 < list_.size() ? &list_[i + 1] : nullptr;
     unsignalled += targets_[i].length;
-    if (request.next == nullptr || unsignalled >= kBytesPerCompletion) {
+    if (request.next == nullptr ||
+        unsignalled >= std::max(bytes_per_completion_, kLeastPerCompletion)) {
       request.send_flags = IBV_SEND_SIGNALED;
       unsignalled = 0;
     }

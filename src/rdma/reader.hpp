@@ -42,6 +42,7 @@ class Reader {
   std::vector<ibv_sge> targets_;
   std::uint64_t posted_ = 0;
   std::uint64_t completed_ = 0;
+  std::size_t bytes_per_completion_ = 0;  // By the speed of the last list.
 };
 
 }  // namespace verbena::rdma

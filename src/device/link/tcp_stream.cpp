@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <string_view>
 
 #include "device/link/stream.hpp"
 #include "device/os/sockets.hpp"
@@ -11,8 +12,13 @@
 namespace verbena::device {
 namespace {
 
-// On loopback, data that waits in a large buffer has left the cache by the time it is read.
-constexpr int kLoopbackSendBuffer = 256 << 10;
+// Data that waits in a large buffer has left the cache by the time it is read, and a congestion
+// control that paces, such as BBR, only adds timers. Every kernel has Reno, and lets anyone use it.
+void tune_for_loopback(int socket) {
+  constexpr std::string_view kUnpaced = "reno";
+  set_option(socket, SOL_SOCKET, SO_SNDBUF, 512 << 10);
+  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, kUnpaced.data(), kUnpaced.size());
+}
 
 class TcpStream final : public Stream {
  public:
@@ -20,7 +26,7 @@ class TcpStream final : public Stream {
       : socket_(std::move(socket)) {
     set_option(fd(), IPPROTO_TCP, TCP_NODELAY, 1);
     const auto peer = destination ? destination : SocketAddress::remote_end_of(fd());
-    if (peer && peer->is_loopback()) set_option(fd(), SOL_SOCKET, SO_SNDBUF, kLoopbackSendBuffer);
+    if (peer && peer->is_loopback()) tune_for_loopback(fd());
     if (destination && connect(fd(), destination->get(), destination->size()) != 0 &&
         errno != EINPROGRESS) {
       first_error_ = errno;
