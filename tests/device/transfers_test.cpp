@@ -30,6 +30,26 @@ TEST(Send, ArrivesWholeAtEverySize) {
   }
 }
 
+TEST(Send, ManyLongOnesAtOnceArriveWhetherOrNotTheReceiverPolls) {
+  constexpr std::uint64_t kCount = 24;
+  constexpr std::size_t kSize = 1 << 20;
+  const Pair pair(kLarge);
+  for (const bool polls : {false, true, false}) {
+    for (std::uint64_t id = 0; id < kCount; ++id) pair.b.expect(0, kSize, id);
+    for (std::uint64_t id = 0; id < kCount; ++id) {
+      must(post(pair.a.qp.get(), {.parts = {pair.a.buffer.part(0, kSize)}, .id = id}));
+    }
+    for (ibv_cq* queue : polls ? std::array{pair.b.receives.get(), pair.a.sends.get()}
+                               : std::array{pair.a.sends.get(), pair.b.receives.get()}) {
+      for (std::uint64_t id = 0; id < kCount; ++id) {
+        const ibv_wc completion = next_completion(queue);
+        ASSERT_EQ(completion.status, IBV_WC_SUCCESS);
+        ASSERT_EQ(completion.wr_id, id);
+      }
+    }
+  }
+}
+
 TEST(OneSided, MovesExactlyItsBytesAtEverySize) {
   for (const ibv_wr_opcode opcode : {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ}) {
     const Pair pair(kLarge);
