@@ -121,7 +121,8 @@ typedef struct verbena_options {
   bool pin_all;
   uint64_t timeout_ms;      /* Without progress; the default is 30 s. */
   uint64_t max_downtime_us; /* For the source; the default is 30 ms. */
-  uint64_t max_bandwidth;   /* For the source, in bytes a second. Faults are exempt. */
+  uint64_t max_bandwidth;   /* For the source, in bytes a second; the default is no limit. Pages
+                             * that a thread waits for are exempt. */
 
   /* For the hooks below. In postcopy, verbena_receive runs them on a thread of the engine's, even
    * while `resume` runs on the caller's. */

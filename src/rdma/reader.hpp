@@ -21,7 +21,8 @@ class Reader {
  public:
   static constexpr std::uint32_t kDepth = 256;
 
-  // A wait fails when `waiter` is cancelled, or nothing has landed for `timeout`.
+  // A wait fails when `waiter` is cancelled, or nothing has completed for `timeout`. At the last
+  // list's speed, something does a hundred times as often.
   Reader(Connection& connection, const Waiter& waiter, std::chrono::milliseconds timeout);
 
   // The bytes are in `target` only after `finish`. A READ that goes on from the last joins it.

@@ -1,6 +1,8 @@
 // Requests that succeed.
 
+#include <algorithm>
 #include <atomic>
+#include <deque>
 #include <thread>
 
 #include "device/support.hpp"
@@ -45,6 +47,30 @@ TEST(Send, ManyLongOnesAtOnceArriveWhetherOrNotTheReceiverPolls) {
         const ibv_wc completion = next_completion(queue);
         ASSERT_EQ(completion.status, IBV_WC_SUCCESS);
         ASSERT_EQ(completion.wr_id, id);
+      }
+    }
+  }
+}
+
+TEST(Send, StreamsDoNotStarveOneAnother) {
+  constexpr std::size_t kSize = 1 << 20;
+  constexpr int kDepth = 1000;  // No stream ever runs dry.
+  const auto send_one = [](const Pair& pair) {
+    pair.b.expect(0, kSize);
+    must(post(pair.a.qp.get(), {.parts = {pair.a.buffer.part(0, kSize)}}));
+  };
+  std::deque<Pair> pairs;
+  while (pairs.size() < 6)
+    pairs.emplace_back(Shape{.buffer = kSize, .depth = kDepth, .completions = kDepth});
+  for (int i = 0; i < kDepth; ++i) std::ranges::for_each(pairs, send_one);
+  std::vector<int> sent(pairs.size());
+  while (std::ranges::min(sent) < 64) {
+    for (std::size_t i = 0; i < pairs.size(); ++i) {
+      if (const auto completion = poll_for(pairs[i].a.sends.get(), {})) {
+        ASSERT_EQ(completion->status, IBV_WC_SUCCESS);
+        ASSERT_EQ(pairs[i].b.received().status, IBV_WC_SUCCESS);
+        send_one(pairs[i]);
+        ASSERT_LT(++sent[i], kDepth / 2) << testing::PrintToString(sent);
       }
     }
   }

@@ -31,7 +31,8 @@ class Watcher : public std::enable_shared_from_this<Watcher> {
 
   // Keeps only the earliest time asked for; `on_wake` asks again for any later one.
   void wake_at(Clock::time_point time);
-  void wake_soon() { wake_at(Clock::time_point()); }
+  // After those that are due already.
+  void wake_soon() { wake_at(Clock::now()); }
   [[nodiscard]] bool is_inherited() const { return origin_.is_inherited(); }
 
  protected:
