@@ -187,7 +187,9 @@ TEST(Peer, InErrorOrDestroyedExhaustsTheRetries) {
     must(move_to(pair.b.qp.get(), IBV_QPS_ERR));
     if (destroys) pair.b.qp.reset();
     pair.a.buffer.fill(pattern(8));
+    const auto began = Clock::now();
     EXPECT_EQ(pair.a.run(write), IBV_WC_RETRY_EXC_ERR);
+    EXPECT_GE(Clock::now() - began, 50ms) << "it could overtake other queue pairs' successes";
     EXPECT_TRUE(pair.b.buffer.is_untouched());
   }
 }

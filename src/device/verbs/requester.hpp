@@ -62,6 +62,7 @@ class Requester {
   bool on_ack(std::uint32_t count);
   bool on_nak(const wire::Nak& nak, Bytes cause);
   bool on_atomic_result(std::uint64_t value);
+  void fail_for_lost_peer();
   void retry_after(Clock::duration delay);
   Step complete(ibv_wc_status status);
   void rewind();
@@ -89,10 +90,12 @@ class Requester {
   std::uint32_t refusals_ = 0;
   Clock::time_point first_refusal_;
   std::optional<Clock::time_point> retry_at_;
+  bool fails_at_retry_ = false;
 
   std::optional<Clock::time_point> next_check_;
   std::uint64_t last_progress_ = 0;
   int silent_checks_ = 0;
+  bool has_timed_out_ = false;
 };
 
 }  // namespace verbena::device

@@ -9,6 +9,7 @@ namespace {
 constexpr std::uint8_t kEndlessRnrRetries = 7;
 constexpr auto kFirstRetry = std::chrono::microseconds(50);
 constexpr auto kNotConnectedRetry = std::chrono::milliseconds(1);
+constexpr auto kLostPeerDelay = std::chrono::milliseconds(100);
 constexpr auto kUnreliablePatience = std::chrono::seconds(2);
 // Silence is counted in checks rather than time, so that our own stalls are not held against the
 // peer. The first check may come early, and the verdict is due within the retry time.
@@ -42,6 +43,20 @@ void Requester::halt() {
   begun_ = next_ = queue_.end();
   refusals_ = 0;
   retry_at_.reset();
+  fails_at_retry_ = has_timed_out_ = false;
+}
+
+// An adapter would retry first. Programs count on that when a peer leaves with a message still on
+// its way: what it acknowledged on its other queue pairs must complete before this error.
+void Requester::fail_for_lost_peer() {
+  const bool is_managed = channel_ ? channel_->is_managed : !may_dial_;
+  const bool is_cut = owner_.saboteur() != nullptr && owner_.saboteur()->is_cut();
+  if (is_managed || is_cut || has_timed_out_) {
+    complete(IBV_WC_RETRY_EXC_ERR);
+  } else {
+    fails_at_retry_ = true;
+    retry_after(kLostPeerDelay);
+  }
 }
 
 void Requester::on_link_lost() {
@@ -49,10 +64,7 @@ void Requester::on_link_lost() {
   if (!is_running() || !is_sending()) return;
   rewind();
   retry_at_.reset();
-  if (is_reliable()) {
-    complete(IBV_WC_RETRY_EXC_ERR);
-    return;
-  }
+  if (is_reliable()) return fail_for_lost_peer();
   while (is_sending() && !queue_.at(next_).is_local()) complete(IBV_WC_SUCCESS);
   owner_.wake_soon();
 }
@@ -186,7 +198,7 @@ bool Requester::on_nak(const wire::Nak& nak, Bytes cause) {
       return true;
     case wire::Objection::kGone:
       owner_.blame("the peer's queue pair is in the error state, or destroyed");
-      complete(IBV_WC_RETRY_EXC_ERR);
+      fail_for_lost_peer();
       return true;
     case wire::Objection::kInvalidRequest:
       complete(IBV_WC_REM_INV_REQ_ERR);
@@ -222,7 +234,10 @@ void Requester::watch_for_silence() {
 
 void Requester::on_timer() {
   const auto now = Clock::now();
-  if (retry_at_ && now >= *retry_at_) retry_at_.reset();
+  if (retry_at_ && now >= *retry_at_) {
+    retry_at_.reset();
+    if (fails_at_retry_) complete(IBV_WC_RETRY_EXC_ERR);
+  }
   if (next_check_ && now >= *next_check_) {
     next_check_.reset();
     const bool is_silent = channel_ && is_running() && is_sending() && !retry_at_ &&
@@ -230,6 +245,7 @@ void Requester::on_timer() {
     silent_checks_ = is_silent ? silent_checks_ + 1 : 0;
     if (silent_checks_ == kChecksPerRetryTime - 1) {
       silent_checks_ = 0;
+      has_timed_out_ = true;
       channel_->link->close(ETIMEDOUT);
       return;
     }
