@@ -11,8 +11,8 @@ set(on_device ${CMAKE_COMMAND} -E env LD_PRELOAD=$<TARGET_FILE:verbena_device>
   ASAN_OPTIONS=verify_asan_link_order=0 $<TARGET_FILE:conformance_tests>)
 if(VERBENA_SANITIZE STREQUAL thread)
   # ThreadSanitizer cannot follow a threaded process into its child, and needs a minute for the
-  # 10,000 connections.
-  list(APPEND on_device --gtest_filter=-Fork.*:Scale.TenThousand*)
+  # 10,000 connections, or for the streams' gigabytes.
+  list(APPEND on_device --gtest_filter=-Fork.*:Scale.TenThousand*:Send.Streams*)
 endif()
 verbena_test(conformance.local COMMAND ${on_device})
 verbena_test(conformance.rings COMMAND ${on_device} ENVIRONMENT VERBENA_DIRECT_COPY=off)

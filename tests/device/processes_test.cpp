@@ -187,7 +187,12 @@ TEST(Processes, AStoppedReaderDoesNotHoldUpDeregistration) {
 // The WRITEs take longer than the retry time, and are all posted in one call.
 TEST(Processes, APeerThatIsBusyWritingIsNotTakenForSilent) {
   constexpr std::size_t kSize = 8 << 20;
+  // Enough to outlast the retry time. The sanitizer makes each over ten times as slow.
+#ifdef __SANITIZE_THREAD__
+  constexpr std::uint32_t kWrites = 200;
+#else
   constexpr std::uint32_t kWrites = 1000;
+#endif
   const Child child([](const Line& parent) {
     const Node node({.buffer = kSize, .depth = kWrites});
     const Card peer = meet(node, parent);
