@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "account/text.hpp"
+#include "base/thread.hpp"
 #include "verbena/options.hpp"
 
 namespace verbena {
@@ -17,7 +18,9 @@ auto guarded(const Step& step) -> decltype(step()) {
   try {
     return step();
   } catch (const std::bad_alloc&) {
-    return fail(ErrorCode::kSystem, "out of memory");
+    return fail(ErrorCode::kSystem, "out of memory: " + error_text(ENOMEM));
+  } catch (const ThreadError& error) {
+    return fail(ErrorCode::kSystem, error.what());
   } catch (const std::system_error& error) {
     return fail(ErrorCode::kSystem, error.what());
   } catch (const std::exception& error) {

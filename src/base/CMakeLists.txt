@@ -1,1 +1,2 @@
-verbena_layer(base SOURCES socket_address.cpp units.cpp USES Threads::Threads tl::expected)
+verbena_layer(base SOURCES socket_address.cpp system_error.cpp units.cpp
+  USES Threads::Threads tl::expected)

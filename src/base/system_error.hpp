@@ -2,11 +2,20 @@
 
 #include <cerrno>
 #include <string>
-#include <system_error>
 
 namespace verbena {
 
-// As strerror, but safe on any thread.
-inline std::string error_text(int error = errno) { return std::generic_category().message(error); }
+// Whether the process or the host has run out of descriptors or memory.
+inline bool is_shortage(int error) { return error == EMFILE || error == ENFILE || error == ENOMEM; }
+
+// As strerror, but safe on any thread. For a shortage it goes on with the limit that was hit, its
+// value and the remedy, so the caller must add no remedy of its own.
+std::string error_text(int error = errno);
+
+// The same for a thread that could not be started, for which the C library says only EAGAIN.
+std::string thread_error_text();
+
+// Whether a limit on the address space or on data is set, which an ENOMEM is then blamed on.
+bool has_memory_limit();
 
 }  // namespace verbena
