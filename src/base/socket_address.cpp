@@ -1,8 +1,10 @@
 #include "base/socket_address.hpp"
 
 #include <arpa/inet.h>
+#include <net/if.h>
 
 #include <array>
+#include <cerrno>
 #include <cstring>
 
 namespace verbena {
@@ -107,19 +109,38 @@ bool SocketAddress::has_same_ip(const SocketAddress& other) const {
   return IN6_ARE_ADDR_EQUAL(&ours, &theirs);
 }
 
-std::string SocketAddress::ip_text() const {
+std::string SocketAddress::numeric_ip_text() const {
   std::array<char, INET6_ADDRSTRLEN> text{};
   if (family() == AF_INET) {
     inet_ntop(AF_INET, &storage_.v4.sin_addr, text.data(), text.size());
-  } else {
-    inet_ntop(AF_INET6, &storage_.v6.sin6_addr, text.data(), text.size());
+    return text.data();
   }
-  return text.data();
+  const sockaddr_in6& v6 = storage_.v6;
+  inet_ntop(AF_INET6, &v6.sin6_addr, text.data(), text.size());
+  // The kernel ignores the scope of any other address.
+  const bool is_scoped = v6.sin6_scope_id != 0 && (IN6_IS_ADDR_LINKLOCAL(&v6.sin6_addr) ||
+                                                   IN6_IS_ADDR_MC_LINKLOCAL(&v6.sin6_addr));
+  return text.data() + (is_scoped ? "%" + std::to_string(v6.sin6_scope_id) : "");
 }
 
-std::string SocketAddress::text() const {
-  const std::string ip = family() == AF_INET ? ip_text() : "[" + ip_text() + "]";
-  return ip + ":" + std::to_string(port());
+std::string SocketAddress::ip_text() const {
+  std::string text = numeric_ip_text();
+  const std::size_t scope = text.find('%');
+  std::array<char, IF_NAMESIZE> name{};
+  const int error = errno;  // A message may be about to report it.
+  if (scope != std::string::npos && if_indextoname(storage_.v6.sin6_scope_id, name.data())) {
+    text = text.substr(0, scope + 1) + name.data();
+  }
+  errno = error;
+  return text;
 }
+
+std::string SocketAddress::with_port_text(const std::string& ip) const {
+  return (family() == AF_INET ? ip : "[" + ip + "]") + ":" + std::to_string(port());
+}
+
+std::string SocketAddress::text() const { return with_port_text(ip_text()); }
+
+std::string SocketAddress::numeric_text() const { return with_port_text(numeric_ip_text()); }
 
 }  // namespace verbena

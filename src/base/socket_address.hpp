@@ -38,11 +38,17 @@ class SocketAddress {
   [[nodiscard]] bool is_multicast() const;
   [[nodiscard]] bool has_same_ip(const SocketAddress& other) const;
 
+  // A link-local IPv6 address ends with its interface: "fe80::1%eth0".
   [[nodiscard]] std::string ip_text() const;
-  // "192.0.2.1:80" or "[::1]:80".
+  // "192.0.2.1:80", "[::1]:80" or "[fe80::1%eth0]:80".
   [[nodiscard]] std::string text() const;
+  // The same with the interface's number, which cannot change or fail to be found: fit for a key.
+  [[nodiscard]] std::string numeric_text() const;
 
  private:
+  [[nodiscard]] std::string numeric_ip_text() const;
+  [[nodiscard]] std::string with_port_text(const std::string& ip) const;
+
   union Storage {
     sockaddr_in6 v6;  // The largest comes first, so that `{}` clears all of it.
     sockaddr_in v4;

@@ -21,7 +21,7 @@ SocketAddress tcp_address_of(const SocketAddress& address) {
 
 std::shared_ptr<Port> Port::bind(const SocketAddress& address, const Claim& claim, bool ipv6_only) {
   auto& bound = per_process<BoundPorts>();
-  if (const auto found = bound.find(address.text()); found != bound.end()) {
+  if (const auto found = bound.find(address.numeric_text()); found != bound.end()) {
     auto port = found->second.lock();
     for (const Claim& other : port->claims_) {
       require(other.space != claim.space ||
@@ -40,7 +40,7 @@ std::shared_ptr<Port> Port::bind(const SocketAddress& address, const Claim& clai
     const std::uint16_t tcp_port = SocketAddress::local_end_of(port->socket_.get())->port();
     port->address_ =
         address.with_port(static_cast<std::uint16_t>(tcp_port - settings::port_shift()));
-    if (port->address_.port() != 0 && bound.emplace(port->address_.text(), port).second)
+    if (port->address_.port() != 0 && bound.emplace(port->address_.numeric_text(), port).second)
       return port;
   }
   refuse(EADDRNOTAVAIL, "no port is free");
@@ -51,7 +51,7 @@ void Port::release(const Identifier& owner) {
   if (std::ranges::none_of(claims_, &Claim::is_listening)) listeners_.clear();
   if (!claims_.empty()) return;
   socket_.reset();
-  per_process<BoundPorts>().erase(address_.text());
+  per_process<BoundPorts>().erase(address_.numeric_text());
 }
 
 void Port::listen(const Identifier& owner) {

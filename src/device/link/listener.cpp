@@ -131,7 +131,7 @@ void Listener::forget(const Link& link) {
 }
 
 std::string local_name(const SocketAddress& address) {
-  return std::to_string(wire::kVersion) + "/" + address.text();
+  return std::to_string(wire::kVersion) + "/" + address.numeric_text();
 }
 
 std::shared_ptr<Link> dial(const SocketAddress& destination, PrivateFd tcp_socket) {
