@@ -3,12 +3,15 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <cstdio>
 #include <limits>
 #include <random>
 
 #include <fmt/format.h>
 
 #include "base/system_error.hpp"
+#include "base/try.hpp"
+#include "cli/console.hpp"
 
 namespace verbena::cli {
 namespace {
@@ -46,6 +49,15 @@ bool is_mount_point(const fs::path& path) {
   struct statx file{};
   return statx(AT_FDCWD, path.c_str(), 0, 0, &file) == 0 &&
          (file.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+}
+
+bool is_unsupported(int error) {
+  return error == EPERM || error == EACCES || error == EINVAL || error == EOPNOTSUPP ||
+         error == ENOSYS;
+}
+
+bool exchange_names(const fs::path& first, const fs::path& second) {
+  return renameat2(AT_FDCWD, first.c_str(), AT_FDCWD, second.c_str(), RENAME_EXCHANGE) == 0;
 }
 
 }  // namespace
@@ -88,29 +100,60 @@ void OutputFile::start_writeback() const { sync_file_range(fd(), 0, 0, SYNC_FILE
 
 Result<> OutputFile::seal(mode_t permissions) {
   // The wait for a sender may have been long.
-  if (const Result<> usable = check_target(); !usable) return usable;
-
-  // Neither call is possible for every user and file system, and the data is no worse for that.
-  if (struct stat replaced{}; stat(target_.c_str(), &replaced) == 0) {
-    std::ignore = fchown(fd(), replaced.st_uid, replaced.st_gid);
-    fchmod(fd(), replaced.st_mode & ACCESSPERMS);
-  } else {
-    fchmod(fd(), permissions & ~umask_);
-  }
+  VERBENA_TRY(check_target());
+  VERBENA_TRY(set_owner_and_mode(permissions));
   if (fsync(fd()) != 0) return cannot_write(error_text());
   return draft_.empty() ? give_draft_name() : Result<>();
 }
 
-Result<> OutputFile::publish() {
-  // The sender has let go, so from here on the data is kept whatever happens.
-  const fs::path draft = std::exchange(draft_, {});
-  if (rename(draft.c_str(), target_.c_str()) != 0) {
-    return cannot_write(fmt::format("{}; the data is whole in {}", error_text(), draft.string()));
+Result<> OutputFile::set_owner_and_mode(mode_t permissions) {
+  struct stat replaced{};
+  const bool replaces = stat(target_.c_str(), &replaced) == 0;
+  if (!replaces && errno != ENOENT) return cannot_write(error_text());
+  // Neither call is possible for every user and file system, and the data is no worse for that.
+  if (replaces && fchown(fd(), replaced.st_uid, replaced.st_gid) != 0 && !is_unsupported(errno)) {
+    return cannot_write("setting its owner: " + error_text());
   }
+  const mode_t mode = replaces ? replaced.st_mode & ACCESSPERMS : permissions & ~umask_;
+  if (fchmod(fd(), mode) != 0 && !is_unsupported(errno)) {
+    return cannot_write("setting its permissions: " + error_text());
+  }
+  return {};
+}
+
+Result<> OutputFile::publish() {
+  VERBENA_TRY(check_target());
+  // An exchange keeps the old file, so that it can be put back. Not every file system has one.
+  const bool is_new = access(target_.c_str(), F_OK) != 0 && errno == ENOENT;
+  const bool has_exchanged = !is_new && exchange_names(draft_, target_);
+  if (!has_exchanged && rename(draft_.c_str(), target_.c_str()) != 0) {
+    return cannot_write(error_text());
+  }
+  if (!sync_folder()) {
+    const std::string why = "syncing its folder: " + error_text();
+    const bool is_undone = has_exchanged ? exchange_names(draft_, target_)
+                                         : is_new && rename(target_.c_str(), draft_.c_str()) == 0;
+    if (is_undone) return cannot_write(why);
+    console::note(fmt::format("{} is whole, but may not survive a crash ({})", path_, why));
+  }
+  if (has_exchanged && unlink(draft_.c_str()) != 0) {
+    const std::string why = error_text();
+    console::note(fmt::format("Remove the old {}, now {} ({})", path_, draft_.string(), why));
+  }
+  draft_.clear();
+  return {};
+}
+
+std::optional<std::string> OutputFile::keep_draft() {
+  const fs::path draft = std::exchange(draft_, {});
+  return access(draft.c_str(), F_OK) == 0 ? std::optional(draft.string()) : std::nullopt;
+}
+
+bool OutputFile::sync_folder() const {
   const UniqueFd folder(::open(target_.parent_path().c_str(), O_RDONLY | O_CLOEXEC));
+  if (folder && fsync(folder.get()) == 0) return true;
   // A folder may be closed to reading, or on a file system that cannot sync one.
-  if ((folder && fsync(folder.get()) == 0) || syncfs(fd()) == 0) return {};
-  return cannot_write(error_text() + "; the file is in place, but may not survive a crash");
+  return (!folder || is_unsupported(errno)) && syncfs(fd()) == 0;
 }
 
 Result<> OutputFile::check_target() const {

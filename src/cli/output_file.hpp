@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 
 #include "base/unique_fd.hpp"
@@ -29,20 +30,25 @@ class OutputFile {
   // Makes the contents durable. A file being replaced keeps its permissions; a new one gets
   // `permissions`, less the umask.
   Result<> seal(mode_t permissions);
+  // Fails only if the path holds what it held before.
   Result<> publish();
+  // After `publish` has failed: leaves the data under its temporary name, if it still has one.
+  std::optional<std::string> keep_draft();
 
   [[nodiscard]] int fd() const { return file_.get(); }
   [[nodiscard]] std::uint64_t size() const;
 
  private:
   Result<> check_target() const;
+  Result<> set_owner_and_mode(mode_t permissions);
   Result<> give_draft_name();
+  [[nodiscard]] bool sync_folder() const;
   [[nodiscard]] std::string unnamed_path() const;
   [[nodiscard]] tl::unexpected<Error> cannot_write(std::string_view why) const;
 
   std::string path_;              // As the user gave it.
   std::filesystem::path target_;  // With symbolic links followed.
-  std::filesystem::path draft_;   // Its name beside the target, while it has one.
+  std::filesystem::path draft_;   // A name beside the target, which is to be removed.
   UniqueFd file_;
   mode_t umask_ = 0;
 };

@@ -5,11 +5,13 @@
 #include <fmt/format.h>
 
 #include "account/text.hpp"
+#include "base/try.hpp"
 #include "cli/console.hpp"
 #include "cli/file_state.hpp"
 #include "cli/outcome.hpp"
 #include "cli/output_file.hpp"
 #include "cli/process.hpp"
+#include "migration/refusal.hpp"
 #include "verbena/destination.hpp"
 
 namespace verbena::cli {
@@ -43,8 +45,20 @@ Report receive_file(const ReceiveCommand& command, Options options) {
   if (!receiver) return failure_report(receiver.error());
   console::note("Listening on rdma:" + receiver->address());
 
-  // All that can fail for lack of room comes before the handover, so that the sender hears of it.
-  Result<> published;
+  // The file takes its name between the commit and the confirmation. A sender that has failed has
+  // thus replaced nothing, even if this process is killed, and one that succeeds has its file.
+  const auto publish = [&] {
+    if (const Result<> done = output.publish(); !done) throw migration::CommitRefusal{done.error()};
+  };
+  const auto keep_guest = [&]() -> Result<> {
+    // A guest's memory holds its secrets, so only the owner may read a new file.
+    VERBENA_TRY(output.seal(S_IRUSR | S_IWUSR));
+    // QEMU may have said "completed", and been quit.
+    return output.publish().map_error([&](Error error) {
+      if (const auto draft = output.keep_draft()) error.message += "; the data is in " + *draft;
+      return error;
+    });
+  };
   Report report = receiver->receive({
       .place = [&](std::span<const RegionInfo> regions) { return place_in(output, regions); },
       .load_state =
@@ -52,18 +66,11 @@ Report receive_file(const ReceiveCommand& command, Options options) {
             return decode_file_state(state).and_then(
                 [&](mode_t mode) { return output.seal(mode); });
           },
-      .resume = [&] { published = output.publish(); },
+      .resume = publish,
       .max_size = command.max_size,
       .max_state_size = kMaxStateSize,
-      // A guest's memory holds its secrets, so only the owner may read a new file.
-      .qemu = QemuFile{output.fd(),
-                       [&] {
-                         return output.seal(S_IRUSR | S_IWUSR).and_then([&] {
-                           return output.publish();
-                         });
-                       }},
+      .qemu = QemuFile{output.fd(), keep_guest},
   });
-  if (!published) return failure_report(published.error());
   if (report.status == Status::kCompleted) {
     console::success(fmt::format("Received {} ({})", command.output, size_text(output.size())));
     summarize(report);

@@ -47,6 +47,11 @@ bool DestinationHandover::handle_commit(std::uint32_t attempt) {
   return true;
 }
 
+void DestinationHandover::handle_refusal() {
+  if (stage_ == Stage::kCommitted) stage_ = Stage::kLoading;
+  give_up();
+}
+
 void DestinationHandover::handle_complete() {
   if (stage_ == Stage::kCommitted) stage_ = Stage::kComplete;
 }

@@ -57,6 +57,8 @@ class DestinationHandover {
   [[nodiscard]] bool handle_loaded(std::uint32_t attempt);
   // True, at most once, if the workload must now run.
   [[nodiscard]] bool handle_commit(std::uint32_t attempt);
+  // Undoes the commit, of which the source has not been told; the workload has not run.
+  void handle_refusal();
   // After the commit: every page is here.
   void handle_complete();
   // kNotCommitted holds for good, and kCommitted can only turn into kCompleted.

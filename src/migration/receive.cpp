@@ -12,6 +12,7 @@
 #include "migration/inflow.hpp"
 #include "migration/pager.hpp"
 #include "migration/reception.hpp"
+#include "migration/refusal.hpp"
 #include "migration/roles.hpp"
 #include "migration/tallies.hpp"
 
@@ -59,8 +60,13 @@ class DestinationRole {
     VERBENA_TRY(meet(sender));
     VERBENA_TRY(across_breaks([this] { return reach_commit(); }));
     if (!attempt_.has_switched) {
+      const auto downtime = resume(options_);
+      if (refusal_) {
+        link_->handover().handle_refusal();
+        return tl::unexpected(*refusal_);
+      }
       link_->handover().handle_complete();
-      meter_.report().downtime = resume(options_);
+      meter_.report().downtime = downtime;
       meter_.stop();
       link_->session().send_last(Confirm{attempt_.finish->attempt});
       return {};
@@ -248,8 +254,15 @@ class DestinationRole {
   }
 
   // Returns the downtime.
-  [[nodiscard]] Clock::duration resume(const Options& options) const {
-    call_resume(destination_.resume, options);
+  [[nodiscard]] Clock::duration resume(const Options& options) {
+    const auto hook = [this] {
+      try {
+        if (destination_.resume) destination_.resume();
+      } catch (const CommitRefusal& refusal) {
+        refusal_ = refusal.error;
+      }
+    };
+    call_resume(hook, options);
     return paused_at_source_ + (Clock::now() - committed_);
   }
 
@@ -302,6 +315,7 @@ class DestinationRole {
   Welcome welcome_;
   Attempt attempt_;
   Time committed_;
+  std::optional<Error> refusal_;  // By the resume hook.
   std::chrono::microseconds paused_at_source_{};
 
   // Made in this order as the migration gets that far, and destroyed in reverse.

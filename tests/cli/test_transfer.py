@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from harness import CONTAINED, GIB, MIB, TOOLS, UNPRIVILEGED
+from harness import CONTAINED, GIB, MIB, TOOLS, UNPRIVILEGED, injecting
 from harness.files import are_identical, space_used, write_noise
 
 
@@ -63,6 +63,37 @@ def test_over_ipv6(transfer, folder, new_host):
     if not os.path.exists("/proc/net/if_inet6"):
         pytest.skip("the kernel has no IPv6")
     transfer(write_noise(folder / "in", MIB), host="[::1]", prefix=new_host().prefix)
+
+
+@pytest.mark.parametrize("link", ["auto", "tcp"])
+def test_a_link_local_address_keeps_its_scope(start, verbena, receive, folder, two_hosts, link):
+    if not os.path.exists("/proc/net/if_inet6"):
+        pytest.skip("the kernel has no IPv6")
+    for number, host in enumerate(two_hosts, start=1):
+        host.do("ip", "address", "add", f"fe80::{number}/64", "dev", "wire", "nodad")
+    there = two_hosts[1]
+    here = there if link == "auto" else two_hosts[0]
+    receiver = receive("out", "--insecure", host="[fe80::2%wire]", prefix=there.prefix)
+    assert receiver.address.startswith("rdma:[fe80::2%wire]:")
+    sender = start(*here.prefix, verbena, "send", write_noise(folder / "in", MIB), receiver.address,
+                   "--insecure", "--json")
+    assert sender.exits().json["link"] == {"auto": "local", "tcp": "tcp"}[link]
+    assert are_identical(folder / "in", folder / "out")
+
+
+@pytest.mark.parametrize("faults, warning", [
+    (["renameat2:error=EINVAL:when=1"], ""),
+    (["fchmod:error=EOPNOTSUPP", "fchown:error=EPERM"], ""),
+    (["fsync:error=EINVAL:when=2"], ""),
+    (["renameat2:error=EINVAL:when=1", "fsync:error=EIO:when=2"], "may not survive a crash"),
+    (["renameat2:error=EIO:when=2", "fsync:error=EIO:when=2"], "may not survive a crash"),
+], ids=["no exchange", "no permissions", "no folder sync", "no way back", "the way back fails"])
+def test_a_file_that_has_its_name_is_a_success(start, verbena, receive, folder, faults, warning):
+    (folder / "out").write_text("old")
+    receiver = receive("out", prefix=injecting(*faults))
+    start(verbena, "send", write_noise(folder / "in", MIB), receiver.address).exits()
+    assert warning in receiver.exits().stderr
+    assert are_identical(folder / "in", folder / "out") and not list(folder.glob(".*"))
 
 
 def test_to_a_name_and_without_the_scheme(start, verbena, receive, folder):

@@ -6,12 +6,13 @@ import socket
 
 import pytest
 
-from harness import BUILD, MIB, TOOLS, UNPRIVILEGED
+from harness import BUILD, MIB, TOOLS, UNPRIVILEGED, injecting
 from harness.files import space_used, write_noise
 from harness.process import free_port
 
 OLD = "the file that was there before"
 PEER_IS_GONE = "disconnect|closed|broke|lost|gone"
+RENAMES = "?rename,?renameat,renameat2"
 
 
 @pytest.fixture(autouse=True)
@@ -136,10 +137,22 @@ def test_the_file_is_over_the_size_limit(receive, send):
     receiver.fails("File too large")
 
 
-def test_the_sync_fails(receive, send):
-    receiver = receive("out", prefix=[TOOLS / "deny", "fsync"])
-    send(receiver.address).fails("cannot write out")
-    receiver.fails("cannot write out")
+@pytest.mark.parametrize("output, fault", [
+    ("out", "fchown"), ("out", "fchmod"), ("out", "fsync"), ("out", "linkat"), ("out", RENAMES),
+    ("out", "fsync:when=2"), ("new", RENAMES), ("new", "fsync:when=2"),
+])
+def test_a_last_step_fails(receive, send, folder, output, fault):
+    receiver = receive(output, "--json", prefix=injecting(f"{fault}:error=EIO"))
+    for side in (send(receiver.address), receiver):
+        assert side.fails(f"cannot write {output}: .*Input/output").json["status"] == "failed"
+    assert not (folder / "new").exists()
+
+
+def test_the_receiver_is_killed_at_the_rename(receive, send, folder):
+    receiver = receive("out", prefix=injecting(f"{RENAMES}:error=EIO:signal=KILL"))
+    send(receiver.address, "--timeout=1s").fails("see there whether the file has arrived", status=3)
+    [draft] = folder.glob(".verbena-*.part")
+    draft.unlink()
 
 
 def test_the_file_shrinks_half_way(under_way, folder):
