@@ -1,7 +1,7 @@
 # Each folder depends only on those before it in this list.
 set(sources
-  os/diagnostics.cpp os/fork.cpp os/helper.cpp os/mapping.cpp os/reactor.cpp os/settings.cpp
-  os/sockets.cpp os/trace.cpp
+  os/descriptors.cpp os/diagnostics.cpp os/fork.cpp os/helper.cpp os/mapping.cpp os/reactor.cpp
+  os/settings.cpp os/sockets.cpp os/trace.cpp
   faults/host.cpp faults/plan.cpp
   memory/key_table.cpp
   link/direct_access.cpp link/input.cpp link/link.cpp link/listener.cpp link/local_stream.cpp

@@ -19,6 +19,8 @@ constexpr std::uint8_t kDatagramAnswerField = 136;
 // The statuses of a datagram's UNREACHABLE.
 constexpr int kServiceUnknown = 1;
 constexpr int kServiceRefused = 2;
+constexpr int kServiceHasNoQueuePair = 3;
+static_assert(kServiceHasNoQueuePair == wire::kRejectNoResources);
 
 // Resolving takes an adapter some milliseconds, and programs such as perftest count on their peer
 // to start listening meanwhile. So a request that finds no listener is repeated for this long.
@@ -47,6 +49,7 @@ std::uint8_t depth_of(std::uint8_t wish, std::uint8_t most) {
 std::string cause_of(const Event& failure) {
   if (failure.status == -ETIMEDOUT) return "no answer came in time";
   if (failure.status == -EPROTO) return "the peer is no Verbena device of this version";
+  if (is_descriptor_shortage(-failure.status)) return describe_descriptor_limit(-failure.status);
   if (failure.status < 0) return error_text(-failure.status);
   switch (failure.status) {
     case wire::kRejectNoListener:
@@ -55,7 +58,8 @@ std::string cause_of(const Event& failure) {
     case wire::kRejectWrongTransport:
       return "the listener is for another type of queue pair";
     case wire::kRejectNoResources:
-      return "the listener has too many requests waiting";
+      return "the peer is out of descriptors or memory, or has too many requests waiting; "
+             "run that with --check too, to see which";
     case wire::kRejectTimeout:
       return "the peer gave up, or died";
     case wire::kRejectWrongVersion:
@@ -236,7 +240,9 @@ void Connection::on_accepted(Bytes private_data) {
   try {
     if (handle) drive(*handle, IBV_QPS_RTS);
   } catch (const Refusal& refusal) {
-    link_->send(wire::Kind::kReject, wire::bytes_of(wire::Reject{wire::kRejectByProgram}));
+    const std::uint16_t reason =
+        is_descriptor_shortage(refusal.error) ? wire::kRejectNoResources : wire::kRejectByProgram;
+    link_->send(wire::Kind::kReject, wire::bytes_of(wire::Reject{reason}));
     return fail(std::make_unique<Event>(RDMA_CM_EVENT_CONNECT_ERROR, -refusal.error));
   }
   attach_queue_pair();
@@ -296,7 +302,9 @@ void Connection::on_rejected(std::uint16_t reason, Bytes private_data) {
   auto event = std::make_unique<Event>(RDMA_CM_EVENT_REJECTED, reason);
   if (is_datagram()) {
     event->event = RDMA_CM_EVENT_UNREACHABLE;
-    event->status = reason == wire::kRejectByProgram ? kServiceRefused : kServiceUnknown;
+    event->status = reason == wire::kRejectByProgram     ? kServiceRefused
+                    : reason == wire::kRejectNoResources ? kServiceHasNoQueuePair
+                                                         : kServiceUnknown;
   }
   event->set_private_data(private_data, is_datagram() ? kDatagramAnswerField : kRejectField);
   fail(std::move(event));

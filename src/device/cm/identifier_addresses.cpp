@@ -162,7 +162,8 @@ std::uint16_t Identifier::take_request(const std::shared_ptr<Link>& link,
   if (!type || (has_fixed_type_ ? type != c()->qp_type : !suits_space && c()->ps != RDMA_PS_IB)) {
     return wire::kRejectWrongTransport;
   }
-  if (untaken_requests_ >= kMaxUntakenRequests) return wire::kRejectNoResources;
+  require(untaken_requests_ < kMaxUntakenRequests, ENOMEM,
+          "too many requests wait for rdma_get_cm_event");
 
   const SocketAddress own = source_.is_any() ? to_address(request.destination) : source_;
   SocketAddress peer = link->tcp_peer().value_or(to_address(request.terms.gid));

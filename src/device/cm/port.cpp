@@ -96,7 +96,15 @@ bool Port::greet(const std::shared_ptr<Link>& link, wire::Kind kind, Bytes body)
   if (host != nullptr && host->is_port_down()) {
     reason = wire::kRejectPortDown;
   } else if (claim != claims_.end()) {
-    reason = claim->owner->take_request(link, *request, body);
+    try {
+      const int error = reserve_shortage();
+      require(error == 0, error, "cannot keep its link");
+      reason = claim->owner->take_request(link, *request, body);
+    } catch (const Refusal& refusal) {
+      explain("the listener on ", address_.text(), " rejects a request with ",
+              error_name(refusal.error), ": ", describe(refusal));
+      reason = wire::kRejectNoResources;
+    }
   }
   if (reason != 0) link->send(wire::Kind::kReject, wire::bytes_of(wire::Reject{reason}));
   return reason == 0;

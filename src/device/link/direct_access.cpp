@@ -48,7 +48,7 @@ class PeerKeys {
     if (auto mapping = known.lock()) return mapping;
 
     const std::string path = "/proc/" + std::to_string(pid) + "/fd/" + std::to_string(number);
-    const PrivateFd file(
+    const PrivateFd file = PrivateFd::using_reserve(
         [&] { return open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY); });
     if (sealed_file_size(file.get()) != sizeof(SharedGrantTable)) return nullptr;
     auto mapping = std::make_shared<SharedMapping>(file.get(), sizeof(SharedGrantTable), PROT_READ);
@@ -67,8 +67,8 @@ class PeerKeys {
 
 DirectAccess::DirectAccess(PrivateFd socket)
     : socket_(std::move(socket)),
-      peer_pid_(settings::allows_direct_copy() ? peer_of_same_user(socket_.get()).value_or(0) : 0) {
-}
+      peer_pid_(settings::allows_direct_copy() ? peer_of_user(socket_.get(), geteuid()).value_or(0)
+                                               : 0) {}
 
 DirectAccess::~DirectAccess() { per_process<DirectWriters>().remove(this); }
 

@@ -1,6 +1,6 @@
 #include "device/link/link.hpp"
 
-#include "device/os/refusal.hpp"
+#include "device/os/diagnostics.hpp"
 
 namespace verbena::device {
 namespace {
@@ -216,6 +216,7 @@ void Link::serve_until_done(Cause cause) {
     try {
       if (!is_closed_) serve(cause);
     } catch (const Refusal& refusal) {
+      explain("a link closes with ", error_name(refusal.error), ": ", describe(refusal));
       close(refusal.error);
     } catch (const std::bad_alloc&) {
       close(ENOMEM);

@@ -1,10 +1,11 @@
 #include "device/link/listener.hpp"
 
+#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 
-#include "device/os/refusal.hpp"
+#include "device/os/diagnostics.hpp"
 #include "device/os/settings.hpp"
 #include "device/os/sockets.hpp"
 
@@ -20,7 +21,8 @@ std::size_t most_strangers() {
 }
 
 constexpr auto kGreetingTime = std::chrono::seconds(10);
-constexpr auto kShortageRetry = std::chrono::milliseconds(50);
+constexpr auto kFirstShortageRetry = std::chrono::microseconds(200);
+constexpr auto kLongestShortageRetry = std::chrono::milliseconds(50);
 
 PrivateFd connect_on_this_host(const SocketAddress& destination) {
   if (!settings::allows_local_link() || !is_on_this_host(destination)) return {};
@@ -94,21 +96,38 @@ void Listener::on_wake() {
   // A few at a time, so that greetings are read as fast as links come.
   for (int count = 0; count < 16; ++count) {
     if (!socket_) return;
-    PrivateFd socket(
-        [this] { return accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
+    PrivateFd socket = PrivateFd::using_reserve(
+        [this] { return accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); },
+        kReservedForNewLinks);
     if (socket) {
+      short_since_.reset();
       admit(std::move(socket));
     } else if (errno == EAGAIN) {
       return;
     } else if (errno != ECONNABORTED) {
-      return wake_at(Clock::now() + kShortageRetry);
+      return wait_for_descriptor(errno);
     }
   }
   wake_soon();
 }
 
+// The links that have the reserve's descriptors usually give them back at once.
+void Listener::wait_for_descriptor(int error) {
+  // The kernel looks for a descriptor before it looks for a link.
+  pollfd waiting{.fd = socket_.get(), .events = POLLIN};
+  if (poll(&waiting, 1, 0) == 0) return short_since_.reset();
+  const auto now = Clock::now();
+  if (!short_since_) short_since_ = now;
+  const Clock::duration waited = now - *short_since_;
+  if (waited > kLongestShortageRetry && !std::exchange(has_explained_shortage_, true)) {
+    explain("accepting a peer's link gives ", error_name(error), ": ",
+            describe(Refusal{error, "the link has to wait"}), " (said once)");
+  }
+  wake_at(now + std::clamp<Clock::duration>(waited, kFirstShortageRetry, kLongestShortageRetry));
+}
+
 void Listener::admit(PrivateFd socket) try {
-  if (is_local_ && !peer_of_same_user(socket.get())) return;
+  if (is_local_ && !peer_of_user(socket.get(), user_)) return;
   const auto link = std::make_shared<Link>(is_local_ ? accept_local_stream(std::move(socket))
                                                      : make_tcp_stream(std::move(socket)));
   const auto stranger = std::make_shared<Stranger>(shared_as<Listener>());
@@ -121,8 +140,8 @@ void Listener::admit(PrivateFd socket) try {
     strangers_.front()->drop();
     strangers_.pop_front();
   }
-} catch (const Refusal&) {
-  return;  // The peer sees its link close.
+} catch (const Refusal& refusal) {
+  explain("a peer's link is dropped with ", error_name(refusal.error), ": ", describe(refusal));
 }
 
 void Listener::forget(const Link& link) {
@@ -139,7 +158,7 @@ std::shared_ptr<Link> dial(const SocketAddress& destination, PrivateFd tcp_socke
     tcp_socket.reset();
     return std::make_shared<Link>(dial_local_stream(std::move(socket)));
   }
-  if (!tcp_socket) tcp_socket = open_socket(destination.family(), SOCK_STREAM);
+  if (!tcp_socket) tcp_socket = open_socket(destination.family(), SOCK_STREAM, Reserve::kUse);
   // Otherwise TCP's TIME_WAIT keeps everyone from binding the port for a minute after the link.
   set_option(tcp_socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
   return std::make_shared<Link>(make_tcp_stream(std::move(tcp_socket), destination));

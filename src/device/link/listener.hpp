@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <functional>
 #include <list>
 #include <memory>
@@ -13,7 +15,7 @@ namespace verbena::device {
 class Listener final : public Watcher {
  public:
   // Gets a link's first frame, whose version is ours. It takes the link by setting a handler, and
-  // returning true.
+  // returning true. The link's descriptor may have come from the reserve; see `reserve_shortage`.
   using Greeter = std::function<bool(const std::shared_ptr<Link>&, wire::Kind, Bytes)>;
 
   // Closes its listener, and the links that have not greeted yet.
@@ -33,13 +35,18 @@ class Listener final : public Watcher {
  private:
   class Stranger;
   static Handle start(PrivateFd socket, bool is_local, Greeter greeter);
+  void wait_for_descriptor(int error);
   void admit(PrivateFd socket);
   void forget(const Link& link);
 
   const bool is_local_;
+  // Those who connect see the user that listened, whoever the process has become since.
+  const uid_t user_ = geteuid();
   const Greeter greeter_;
   std::mutex mutex_;  // Guards the rest.
   PrivateFd socket_;
+  std::optional<Clock::time_point> short_since_;  // While a link waits for a descriptor.
+  bool has_explained_shortage_ = false;
   std::list<std::shared_ptr<Link>> strangers_;  // The oldest first.
 };
 
@@ -47,7 +54,8 @@ class Listener final : public Watcher {
 std::string local_name(const SocketAddress& address);
 
 // A link to whoever listens at `destination`: local if possible, else from `tcp_socket`, if that is
-// given. The caller sets its handlers and starts it; failure shows as its closing.
+// given. Otherwise the caller has reserved a descriptor. It then sets the link's handlers and starts
+// it; failure shows as its closing.
 std::shared_ptr<Link> dial(const SocketAddress& destination, PrivateFd tcp_socket = {});
 
 }  // namespace verbena::device

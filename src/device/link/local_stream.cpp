@@ -10,6 +10,7 @@
 #include "device/link/direct_access.hpp"
 #include "device/link/stream.hpp"
 #include "device/link/wire.hpp"
+#include "device/os/refusal.hpp"
 
 namespace verbena::device {
 namespace {
@@ -58,6 +59,7 @@ class LocalStream final : public Stream {
     const int number = file.get();
     std::memcpy(CMSG_DATA(rights), &number, sizeof number);
     if (sendmsg(fd(), &message.header, MSG_NOSIGNAL) < 0) error_ = errno;
+    require(!is_descriptor_shortage(error_), error_, "cannot pass shared memory to the peer");
   }
 
   Transfer read(Pieces into, Memory memory) override {
@@ -134,20 +136,28 @@ class LocalStream final : public Stream {
     in_->reader_sleeps = 1;
   }
 
+  // It only peeks, since reading would lose the descriptor if the process has no room for it.
+  int peek_at_area(AreaMessage& message) {
+    int number = -1;
+    message.header.msg_controllen = CMSG_LEN(sizeof number);
+    errno = 0;
+    if (!succeeded(recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC | MSG_PEEK))) return number;
+    error_ = EPROTO;  // Until the area proves sound.
+    const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+    if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS &&
+        rights->cmsg_len == CMSG_LEN(sizeof number)) {
+      std::memcpy(&number, CMSG_DATA(rights), sizeof number);
+    }
+    errno = (message.header.msg_flags & MSG_CTRUNC) != 0 ? EMFILE : EPROTO;
+    return number;
+  }
+
+  // The caller then discards the message, along with the bytes that wake us.
   void receive_area() {
     AreaMessage message;
     message.greeting = {0, 0};
-    const PrivateFd file([&] {
-      int number = -1;
-      if (!succeeded(recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC))) return number;
-      error_ = EPROTO;  // Until the area proves sound.
-      const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-      if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS &&
-          rights->cmsg_len == CMSG_LEN(sizeof number)) {
-        std::memcpy(&number, CMSG_DATA(rights), sizeof number);
-      }
-      return number;
-    });
+    const PrivateFd file = PrivateFd::using_reserve([&] { return peek_at_area(message); });
+    if (!file && errno == EMFILE) refuse(EMFILE, "cannot take the peer's memory");
     if (!file || message.greeting != wire::Greeting()) return;
     for (const std::size_t ring : {kSmallRing, kLargeRing}) {
       if (sealed_file_size(file.get()) != area_size(ring)) continue;

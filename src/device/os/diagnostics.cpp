@@ -6,6 +6,7 @@
 #include <cstring>
 #include <tuple>
 
+#include "device/os/descriptors.hpp"
 #include "device/os/settings.hpp"
 
 namespace verbena::device {
@@ -24,8 +25,13 @@ bool is_checking() {
   return !value.empty() && value != "0";
 }
 
+std::string describe(const Refusal& refusal) {
+  if (!is_descriptor_shortage(refusal.error)) return refusal.reason;
+  return concat(refusal.reason, ": ", describe_descriptor_limit(refusal.error));
+}
+
 void explain_refusal(const char* call, const Refusal& refusal) noexcept try {
-  explain(call, " gives ", error_name(refusal.error), ": ", refusal.reason);
+  explain(call, " gives ", error_name(refusal.error), ": ", describe(refusal));
 } catch (const std::bad_alloc&) {
   return;
 }

@@ -21,6 +21,8 @@ bool is_checking();
   if (is_checking()) say(concat("check: ", parts...));
 }
 
+// Its reason, and for a shortage the limit that was reached.
+std::string describe(const Refusal& refusal);
 void explain_refusal(const char* call, const Refusal& refusal) noexcept;
 
 // Such as "EINVAL".

@@ -10,8 +10,8 @@
 #include <optional>
 #include <vector>
 
+#include "device/os/descriptors.hpp"
 #include "device/os/diagnostics.hpp"
-#include "device/os/fork.hpp"
 #include "device/os/refusal.hpp"
 
 namespace verbena::device {
@@ -33,7 +33,7 @@ class EventQueue {
   void push(Event event) {
     const std::unique_lock lock = lock_events();
     events_.push_back(std::move(event));
-    eventfd_write(fd(), 1);
+    if (tokens_.is_still_ours()) eventfd_write(fd(), 1);
   }
 
   // Nothing, if the token's event has been withdrawn. `on_take` runs before anyone can withdraw.
@@ -59,7 +59,7 @@ class EventQueue {
       event = events_.erase(event);
       eventfd_t token = 0;
       const iovec into{&token, sizeof token};
-      preadv2(fd(), &into, 1, -1, RWF_NOWAIT);
+      if (tokens_.is_still_ours()) preadv2(fd(), &into, 1, -1, RWF_NOWAIT);
     }
     return withdrawn;
   }

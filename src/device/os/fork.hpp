@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <cstddef>
-#include <functional>
 #include <mutex>
 
 namespace verbena::device {
@@ -48,27 +47,5 @@ T& per_process() {
   delete made;
   return seen->value;
 }
-
-// A descriptor that a child does not share, so that it never keeps a dead parent's links open.
-class PrivateFd {
- public:
-  enum class InChild { kClose, kRenewCounter };
-
-  PrivateFd() = default;
-  // Calls `open` with forks held off. If that fails, the result is empty and errno says why.
-  explicit PrivateFd(const std::function<int()>& open, InChild in_child = InChild::kClose);
-  PrivateFd(PrivateFd&& other) noexcept { *this = std::move(other); }
-  PrivateFd& operator=(PrivateFd&& other) noexcept;
-  ~PrivateFd() { reset(); }
-
-  [[nodiscard]] int get() const { return fd_; }
-  explicit operator bool() const { return fd_ >= 0; }
-  void reset();
-
- private:
-  int fd_ = -1;
-  InChild in_child_ = InChild::kClose;
-  Origin origin_;
-};
 
 }  // namespace verbena::device

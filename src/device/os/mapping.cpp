@@ -70,7 +70,8 @@ bool read_rights(std::FILE* maps, std::uintptr_t at, std::uintptr_t end, bool wr
 }  // namespace
 
 PrivateFd make_sealed_file(std::size_t size) {
-  PrivateFd file([] { return memfd_create("verbena0", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
+  PrivateFd file = PrivateFd::using_reserve(
+      [] { return memfd_create("verbena0", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
   checked(file.get(), "cannot make shared memory");
   checked(ftruncate(file.get(), static_cast<off_t>(size)), "cannot size shared memory");
   checked(fcntl(file.get(), F_ADD_SEALS, kSizeSeals | F_SEAL_SEAL), "cannot seal shared memory");

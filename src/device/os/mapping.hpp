@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "device/os/fork.hpp"
+#include "device/os/descriptors.hpp"
 
 namespace verbena::device {
 

@@ -71,6 +71,7 @@ Reactor::Lease::~Lease() {
 }
 
 void Reactor::start() {
+  working_reserve_ = DescriptorReservation(kReservedForNewLinks + kReservedForFiles);
   {
     const std::scoped_lock lock(mutex_);
     poller_ = PrivateFd([] { return checked(epoll_create1(EPOLL_CLOEXEC), "cannot make epoll"); });
@@ -99,6 +100,7 @@ void Reactor::stop() {
   for (std::thread& worker : workers_) worker.join();
   workers_.clear();
   helper_.stop();
+  working_reserve_.reset();
   const std::scoped_lock lock(mutex_);
   poller_.reset();
   timer_.reset();

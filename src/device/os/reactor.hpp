@@ -10,7 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "device/os/fork.hpp"
+#include "device/os/descriptors.hpp"
 #include "device/os/helper.hpp"
 
 namespace verbena::device {
@@ -50,6 +50,12 @@ class Watcher : public std::enable_shared_from_this<Watcher> {
   std::atomic<Clock::time_point> alarm_{kNever};  // Written under the reactor's mutex.
 };
 
+// While the threads exist, the reserve has this many descriptors beyond those that queue pairs have
+// reserved. Some are for links whose first frame has not come yet, if only to refuse them. The
+// others are for the files that setting up a link opens for a moment.
+inline constexpr std::size_t kReservedForNewLinks = 3;
+inline constexpr std::size_t kReservedForFiles = 3;
+
 // The device's threads. They exist only while a lease does, and sleep unless there is work.
 class Reactor {
  public:
@@ -79,8 +85,9 @@ class Reactor {
   void set_timer();
   void cancel_alarm(Watcher& watcher);
 
-  std::mutex life_mutex_;  // Guards the next three, and comes before `mutex_`.
+  std::mutex life_mutex_;  // Guards the next four, and comes before `mutex_`.
   std::size_t leases_ = 0;
+  DescriptorReservation working_reserve_;
   std::vector<std::thread> workers_;
   Helper helper_;
 

@@ -17,16 +17,19 @@ namespace {
 
 constexpr int kBacklog = 4096;
 
-PrivateFd try_socket(int family, int type) {
-  return PrivateFd([=] { return socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+PrivateFd try_socket(int family, int type, Reserve reserve) {
+  const auto open = [=] { return socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); };
+  return reserve == Reserve::kUse ? PrivateFd::using_reserve(open) : PrivateFd(open);
 }
 
-PrivateFd local_socket(const std::string& name, decltype(connect) bind_or_connect) {
+PrivateFd local_socket(const std::string& name, decltype(connect) bind_or_connect,
+                       Reserve reserve) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const std::size_t length =
       ("verbena/" + name).copy(address.sun_path + 1, sizeof address.sun_path - 1);
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
-  PrivateFd socket = try_socket(AF_UNIX, SOCK_STREAM);
+  PrivateFd socket = try_socket(AF_UNIX, SOCK_STREAM, reserve);
+  if (!socket && is_descriptor_shortage(errno)) refuse(errno, "cannot make a socket");
   if (bind_or_connect(socket.get(), reinterpret_cast<sockaddr*>(&address), size) != 0) return {};
   return socket;
 }
@@ -47,8 +50,8 @@ bool names_one_user(uid_t user) {
 
 }  // namespace
 
-PrivateFd open_socket(int family, int type) {
-  PrivateFd socket = try_socket(family, type);
+PrivateFd open_socket(int family, int type, Reserve reserve) {
+  PrivateFd socket = try_socket(family, type, reserve);
   checked(socket.get(), "cannot make a socket");
   return socket;
 }
@@ -72,7 +75,7 @@ void listen_tcp(int socket) {
 }
 
 std::optional<SocketAddress> source_towards(const SocketAddress& destination) {
-  const PrivateFd probe = try_socket(destination.family(), SOCK_DGRAM);
+  const PrivateFd probe = try_socket(destination.family(), SOCK_DGRAM, Reserve::kUse);
   if (!probe && errno == EAFNOSUPPORT) return std::nullopt;
   checked(probe.get(), "cannot make a socket");
   const SocketAddress target = destination.with_port(1);
@@ -99,22 +102,22 @@ unsigned interface_with(const SocketAddress& address) {
 }
 
 PrivateFd listen_locally(const std::string& name) {
-  PrivateFd socket = local_socket(name, bind);
+  PrivateFd socket = local_socket(name, bind, Reserve::kKeep);
   if (listen(socket.get(), kBacklog) != 0) return {};
   return socket;
 }
 
 PrivateFd connect_locally(const std::string& name) {
-  PrivateFd socket = local_socket(name, connect);
-  if (!peer_of_same_user(socket.get())) return {};
+  PrivateFd socket = local_socket(name, connect, Reserve::kUse);
+  if (!peer_of_user(socket.get(), geteuid())) return {};
   return socket;
 }
 
-std::optional<pid_t> peer_of_same_user(int socket) {
+std::optional<pid_t> peer_of_user(int socket, uid_t user) {
   ucred peer{};
   socklen_t size = sizeof peer;
   if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
-  const bool is_ours = peer.uid == geteuid() && (peer.pid == getpid() || names_one_user(peer.uid));
+  const bool is_ours = peer.uid == user && (peer.pid == getpid() || names_one_user(peer.uid));
   return is_ours ? std::optional(peer.pid) : std::nullopt;
 }
 

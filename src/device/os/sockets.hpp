@@ -6,12 +6,15 @@
 #include <string>
 
 #include "base/socket_address.hpp"
-#include "device/os/fork.hpp"
+#include "device/os/descriptors.hpp"
 
 namespace verbena::device {
 
+// Whether a socket may take the place of a reserved descriptor.
+enum class Reserve { kKeep, kUse };
+
 // Non-blocking, and closed on exec.
-PrivateFd open_socket(int family, int type);
+PrivateFd open_socket(int family, int type, Reserve reserve = Reserve::kKeep);
 void set_option(int socket, int level, int name, int value);
 
 // Holds the address against everyone else, though not against connections that have ended.
@@ -25,12 +28,13 @@ bool is_on_this_host(const SocketAddress& address);
 unsigned interface_with(const SocketAddress& address);
 
 // Sockets in the abstract namespace, which is the network namespace's own and leaves no file.
-// Anyone can take a name there, so both ends insist on a peer of their own user. These are empty
-// on failure.
+// Anyone can take a name there, so both ends insist on a peer of their own user. These refuse
+// if there is no descriptor, and are empty on any other failure. The second uses the reserve.
 PrivateFd listen_locally(const std::string& name);
 PrivateFd connect_locally(const std::string& name);
 
-// The peer's process id, which is 0 if it is in another PID namespace; nothing for another user.
-std::optional<pid_t> peer_of_same_user(int socket);
+// The peer's process id, which is 0 if it is in another PID namespace; nothing unless it was
+// `user` when it listened or connected.
+std::optional<pid_t> peer_of_user(int socket, uid_t user);
 
 }  // namespace verbena::device

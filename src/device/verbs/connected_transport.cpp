@@ -26,6 +26,17 @@ class ConnectedTransport final : public Transport {
   void on_timer() override { requester_.on_timer(); }
   [[nodiscard]] bool is_sending() const override { return requester_.is_sending(); }
 
+  void prepare_for(const ibv_qp_attr& next) override {
+    if (managed_ && managed_->peer.number == next.dest_qp_num) return;
+    const ibv_qp_type type = owner_.setup().type;
+    if (next.qp_state == IBV_QPS_RTR && type != IBV_QPT_XRC_SEND) {
+      incoming_link_ = DescriptorReservation(1);
+    }
+    if (next.qp_state == IBV_QPS_RTS && owner_.state() == IBV_QPS_RTR && type != IBV_QPT_XRC_RECV) {
+      requester_.reserve_link(DescriptorReservation(1));
+    }
+  }
+
   void on_modified() override {
     if (!owner_.can_receive()) return;
     if (managed_ && !is_our_peer(managed_->peer)) release_links();
@@ -37,6 +48,7 @@ class ConnectedTransport final : public Transport {
 
   void halt() override {
     expose();
+    end_reservations();
     requester_.halt();
     if (relay_.release_links()) responder_.refuse_request(wire::Objection::kGone);
     is_relaying_ = false;
@@ -67,6 +79,7 @@ class ConnectedTransport final : public Transport {
     const auto caller = managed_ ? nullptr : Channel::on(owner_, link, peer);
     if (!caller) return false;
     if (owner_.can_receive()) return admit(caller);
+    if (!has_descriptor_for(owner_, peer.number)) return false;
     if (early_callers_.size() == kMaxEarlyCallers) {
       early_callers_.front()->release();
       early_callers_.pop_front();
@@ -81,6 +94,7 @@ class ConnectedTransport final : public Transport {
     if (!channel) return false;
     requester_.on_link_lost();
     release_links();
+    end_reservations();
     managed_ = channel;
     channel->is_managed = true;
     requester_.set_channel(channel);
@@ -138,13 +152,17 @@ class ConnectedTransport final : public Transport {
       responder_.refuse_request(wire::Objection::kInvalidRequest);
       responder_.settle();
     }
+    // The peer may be reset and connected again, and then the same links are needed.
+    const bool may_reconnect = !managed_ && owner_.can_receive() && !owner_.setup().is_proxy;
     if (is_on_it(responder_.channel())) {
+      if (may_reconnect) incoming_link_ = DescriptorReservation::replacing_one();
       responder_.channel()->release();
       responder_.set_channel(nullptr);
       relay_.release_links();
       if (owner_.setup().is_proxy) owner_.enter_error();
     }
     if (is_on_it(requester_.channel())) {
+      if (may_reconnect) requester_.reserve_link(DescriptorReservation::replacing_one());
       requester_.channel()->release();
       requester_.on_link_lost();
     }
@@ -155,8 +173,14 @@ class ConnectedTransport final : public Transport {
     return peer.number == owner_.attributes().dest_qp_num;
   }
 
+  void end_reservations() {
+    incoming_link_.reset();
+    requester_.reserve_link({});
+  }
+
   bool admit(const std::shared_ptr<Channel>& caller) {
     if (!is_our_peer(caller->peer)) return false;
+    incoming_link_.reset();
     if (responder_.channel()) responder_.channel()->release();
     responder_.set_channel(caller);
     expose();
@@ -207,6 +231,7 @@ class ConnectedTransport final : public Transport {
   bool is_relaying_ = false;  // The current request.
   std::shared_ptr<Channel> managed_;
   std::deque<std::shared_ptr<Channel>> early_callers_;
+  DescriptorReservation incoming_link_;  // Until the peer has dialled.
 };
 
 }  // namespace

@@ -38,7 +38,14 @@ class DatagramTransport final : public Transport {
     advance();
   }
 
+  // Nobody knows yet how many peers there will be. Both ends of the first exchange may dial.
+  void prepare_for(const ibv_qp_attr& next) override {
+    if (next.qp_state != IBV_QPS_RTR) return;
+    first_links_ = {DescriptorReservation(1), DescriptorReservation(1)};
+  }
+
   void halt() override {
+    first_links_ = {};
     waiting_since_.reset();
     overtaken_.reset();
   }
@@ -50,12 +57,15 @@ class DatagramTransport final : public Transport {
   }
 
   bool greet(const std::shared_ptr<Link>& link, const Peer& peer) override {
-    if (channels_.size() >= kMaxLinks || !adopt(Channel::on(owner_, link, peer))) return false;
+    if (channels_.size() >= kMaxLinks) return false;
+    if (!take_reservation() && !has_descriptor_for(owner_, peer.number)) return false;
+    if (!adopt(Channel::on(owner_, link, peer))) return false;
     link->send(wire::Kind::kWelcome);
     return true;
   }
 
   bool attach(const std::shared_ptr<Link>& link, const Peer& peer) override {
+    first_links_ = {};
     const auto known = routes_.find(Key(peer.gid, peer.number));
     if (known != routes_.end() && !known->second.channel->is_welcome) routes_.erase(known);
     return channels_.size() < kMaxLinks && adopt(Channel::on(owner_, link, peer)) != nullptr;
@@ -161,6 +171,11 @@ class DatagramTransport final : public Transport {
     }
   }
 
+  // Empty once they are used up.
+  DescriptorReservation take_reservation() {
+    return std::move(first_links_[0] ? first_links_[0] : first_links_[1]);
+  }
+
   Route* adopt(const std::shared_ptr<Channel>& channel) {
     if (!channel) return nullptr;
     channels_.emplace(channel->link.get(), channel);
@@ -173,6 +188,8 @@ class DatagramTransport final : public Transport {
     if (known != routes_.end()) return &known->second;
     if (channels_.size() >= kMaxLinks) return nullptr;
     const Peer peer{request.target, request.path.target, request.path.source};
+    DescriptorReservation descriptor = take_reservation();
+    if (!descriptor) descriptor = DescriptorReservation(1);
     Route* route =
         adopt(Channel::start(owner_, Directory::dial_number(owner_.hello_to(peer)), peer));
     if (route == nullptr) return nullptr;
@@ -196,7 +213,8 @@ class DatagramTransport final : public Transport {
       } else if (route != nullptr && !route->is_stalled) {
         queue_on(*route->channel, request, pinned.pieces());
       }
-    } catch (const Refusal&) {
+    } catch (const Refusal& refusal) {
+      owner_.blame(describe(refusal));
       return IBV_WC_GENERAL_ERR;
     }
     return IBV_WC_SUCCESS;
@@ -270,6 +288,7 @@ class DatagramTransport final : public Transport {
   std::optional<Clock::time_point> waiting_since_;
   std::optional<Overtaken> overtaken_;
   MulticastSender multicast_;
+  std::array<DescriptorReservation, 2> first_links_;
 };
 
 }  // namespace

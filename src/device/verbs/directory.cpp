@@ -62,6 +62,9 @@ Listener::Greeter Directory::greeter(std::uint16_t port, bool is_for_siblings) {
     if (kind != wire::Kind::kHello || !hello || port_of(hello->target.value()) != port)
       return false;
     if ((hello->domain != wire::DomainId{}) != is_for_siblings) return false;
+    if (const int error = is_for_siblings ? reserve_shortage() : 0; error != 0) {
+      refuse(error, "cannot keep the link from another process of the XRC domain");
+    }
     const auto addressee = find_any(hello->target.value());
     return addressee && addressee->greet(link, *hello);
   };
@@ -74,10 +77,13 @@ std::uint32_t Directory::add(const std::shared_ptr<Addressee>& addressee, bool i
   if (found == blocks_.end()) found = open_block();
   auto& [port, block] = *found;
   if (is_in_xrc_domain && !block.sibling_listener) {
-    block.sibling_listener = Listener::on_local(sibling_name(port), greeter(port, true));
-    if (!block.sibling_listener) {
+    try {
+      block.sibling_listener = Listener::on_local(sibling_name(port), greeter(port, true));
+      require(block.sibling_listener != nullptr, EADDRINUSE,
+              "cannot listen for the other processes of the XRC domain");
+    } catch (...) {
       if (block.members.empty()) blocks_.erase(found);
-      refuse(EADDRINUSE, "cannot listen for the other processes of the XRC domain");
+      throw;
     }
   }
   while (!block.members.try_emplace(block.next_index, addressee).second) ++block.next_index;
@@ -107,6 +113,7 @@ std::shared_ptr<Link> Directory::dial_number(const wire::Hello& hello) {
 }
 
 std::shared_ptr<Link> Directory::dial_sibling(const wire::Hello& hello) {
+  const DescriptorReservation descriptor(1);
   PrivateFd socket = connect_locally(sibling_name(port_of(hello.target.value())));
   if (!socket) return nullptr;
   return greeted(std::make_shared<Link>(dial_local_stream(std::move(socket))), hello);

@@ -34,7 +34,8 @@ class Directory {
     return std::dynamic_pointer_cast<T>(find_any(number));
   }
 
-  // Both send the greeting. The second is for the processes of an XRC domain, and may give null.
+  // Both send the greeting. The first needs a reserved descriptor. The second is for the processes
+  // of an XRC domain, and may give null.
   static std::shared_ptr<Link> dial_number(const wire::Hello& hello);
   static std::shared_ptr<Link> dial_sibling(const wire::Hello& hello);
 

@@ -130,8 +130,6 @@ std::string Inspector::own_cause(const SendRequest& request, ibv_wc_status statu
       return concat("queue pair ", Hex{owner_.attributes().dest_qp_num},
                     " does not answer: its process is dead, stopped or out of reach, or it is "
                     "connected to another");
-    case IBV_WC_GENERAL_ERR:
-      return "no link could be made; raise the limit on descriptors (ulimit -n)";
     default:
       return "the peer refused it; run that with --check too, to see why";
   }

@@ -120,6 +120,7 @@ void QueuePair::modify(const ibv_qp_attr& wish, int mask) {
     refuse(refusal.error, concat(name(), ": ", refusal.reason));
   }
   if (next.qp_state == IBV_QPS_ERR) return enter_error();
+  transport_->prepare_for(next);
   const bool starts_draining = next.qp_state == IBV_QPS_SQD && state() == IBV_QPS_RTS;
   const bool was_connected = can_receive();
   attributes_ = next;

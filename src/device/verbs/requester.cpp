@@ -7,6 +7,9 @@
 namespace verbena::device {
 namespace {
 
+constexpr auto kShortageRetry = std::chrono::milliseconds(5);
+constexpr auto kLongestShortage = std::chrono::milliseconds(500);
+
 wire::Operation operation_of(ibv_wr_opcode opcode) {
   switch (opcode) {
     case IBV_WR_RDMA_WRITE:
@@ -109,16 +112,32 @@ bool Requester::dial() {
     if (may_dial_) {
       set_channel(Channel::start(owner_, Directory::dial_number(owner_.hello_to(peer)), peer));
     }
-  } catch (const Refusal&) {
-    channel_.reset();
+  } catch (const Refusal& refusal) {
+    if (is_descriptor_shortage(refusal.error)) {
+      on_no_descriptor(refusal);
+      return false;
+    }
+    owner_.blame(refusal.reason, ": ", error_name(refusal.error));
   }
+  short_since_.reset();
   if (!channel_) {
     mark_begun(queue_.end());
     on_link_lost();
     return false;
   }
+  outgoing_link_.reset();
   channel_->is_welcome = false;
   return true;
+}
+
+// Other links that are being set up may hold the reserve for a moment. If it lasts, the program has
+// taken the reserved place or lowered its limit, and the peer is not to blame.
+void Requester::on_no_descriptor(const Refusal& refusal) {
+  const auto now = Clock::now();
+  if (!short_since_) short_since_ = now;
+  if (now - *short_since_ < kLongestShortage) return retry_after(kShortageRetry);
+  owner_.blame(describe(refusal));
+  complete(IBV_WC_GENERAL_ERR);
 }
 
 // What the copy cannot do goes as frames, so that the memory's owner finds the error.

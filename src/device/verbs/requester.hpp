@@ -21,6 +21,8 @@ class Requester {
   // Without one, the requester dials the peer's number when it has something to send.
   void set_channel(std::shared_ptr<Channel> channel);
   [[nodiscard]] const std::shared_ptr<Channel>& channel() const { return channel_; }
+  // The descriptor to dial with.
+  void reserve_link(DescriptorReservation descriptor) { outgoing_link_ = std::move(descriptor); }
 
   void advance();
   void on_timer();
@@ -52,6 +54,7 @@ class Requester {
   Step step();
   Step carry_out_locally(const SendRequest& request);
   bool dial();
+  void on_no_descriptor(const Refusal& refusal);
   Step copy_directly();
   Step transmit(const SendRequest& request);
   void send_references(wire::Request header, const SendRequest& request);
@@ -73,6 +76,8 @@ class Requester {
   SendQueue& queue_;
   std::shared_ptr<Channel> channel_;
   bool may_dial_ = true;  // Not after the connection manager's link has ended.
+  DescriptorReservation outgoing_link_;
+  std::optional<Clock::time_point> short_since_;  // While dialling finds no descriptor.
 
   std::uint32_t next_ = 0;                     // The first request that is not wholly sent.
   std::uint32_t begun_ = 0;                    // The first that was never begun.

@@ -43,6 +43,7 @@ void Requester::halt() {
   begun_ = next_ = queue_.end();
   refusals_ = 0;
   retry_at_.reset();
+  short_since_.reset();
   fails_at_retry_ = has_timed_out_ = false;
 }
 

@@ -12,6 +12,15 @@ constexpr std::uint64_t kLongestSilentCopy = 16 << 20;
 
 }  // namespace
 
+bool has_descriptor_for(const QueuePair& owner, std::uint32_t peer) {
+  const int error = reserve_shortage();
+  if (error != 0) {
+    explain(owner.name(), " refuses a link from queue pair ", Hex{peer}, ": ",
+            describe_descriptor_limit(error));
+  }
+  return error == 0;
+}
+
 std::shared_ptr<Channel> Channel::on(QueuePair& owner, std::shared_ptr<Link> link,
                                      const Peer& peer) {
   auto channel = std::make_shared<Channel>(owner.shared(), std::move(link), peer);

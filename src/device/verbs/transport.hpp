@@ -63,6 +63,8 @@ class Transport {
   // Sends what can be sent.
   virtual void advance() = 0;
   virtual void on_timer() = 0;
+  // Reserves descriptors for the links that the queue pair will need in this state, or refuses.
+  virtual void prepare_for(const ibv_qp_attr& next) = 0;
   virtual void on_modified() {}
   // The queue pair has stopped, in ERR or RESET, and is about to empty its queues.
   virtual void halt() = 0;
@@ -86,6 +88,9 @@ class Transport {
   virtual void on_idle() = 0;
   virtual void on_closed(const Link& link) = 0;
 };
+
+// Whether a link that nothing was reserved for may keep its descriptor. Explains if not.
+bool has_descriptor_for(const QueuePair& owner, std::uint32_t peer);
 
 std::unique_ptr<Transport> make_connected_transport(QueuePair& owner);
 std::unique_ptr<Transport> make_datagram_transport(QueuePair& owner);
