@@ -77,11 +77,6 @@ class RawLocalLink final : public RawLink {
       default:
         wait_for_reader();
     }
-    // A claim to be writing holds up whoever revokes, as it is meant to, for as long as it stands.
-    if (own().direct_writes % 2 != 0) {
-      wait_for_reader();
-      ++own().direct_writes;
-    }
     ring_bell();
   }
 

@@ -3,14 +3,15 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 
 #include <map>
 #include <string>
 
-#include "device/os/patience.hpp"
 #include "device/os/settings.hpp"
 #include "device/os/sockets.hpp"
+#include "device/os/threads.hpp"
 
 namespace verbena::device {
 namespace {
@@ -82,7 +83,10 @@ SharedArea& DirectAccess::map_area(int file, std::size_t size, std::size_t own_e
   SharedArea& area = *area_.as<SharedArea>();
   own_ = &area.ends[own_end];
   peer_ = &area.ends[1 - own_end];
+  own_writes_ = &area.writes[own_end];
+  peer_writes_ = &area.writes[1 - own_end];
   if (settings::allows_direct_copy()) {
+    own_writes_->system_call = SYS_process_vm_writev;
     own_keys_ = KeyTable::instance().mirror();
     own_->key_file = own_keys_->file.get();
     own_->identity = own_keys_->identity;
@@ -99,11 +103,14 @@ void DirectAccess::meet_peer() {
   peer_keys_ = per_process<PeerKeys>().map(peer_pid_, identity, peer_->key_file);
   is_usable_ = peer_keys_ != nullptr;
   own_->reads_directly = is_usable_;
+  // Having found its keys, we know that /proc shows us its threads, by the ids that they have there.
+  can_cancel_writes_ = is_usable_ && peer_writes_->system_call == SYS_process_vm_writev;
 }
 
-void DirectAccess::expose(const Access& access) {
+void DirectAccess::expose(Access access) {
+  if (!can_cancel_writes_) access.rights &= ~std::uint32_t{IBV_ACCESS_REMOTE_WRITE};
   const Access before = unpack(own_->exposure.exchange(pack(access)));
-  if ((before.rights & ~access.rights & IBV_ACCESS_REMOTE_WRITE) != 0) wait_for_write();
+  if ((before.rights & ~access.rights & IBV_ACCESS_REMOTE_WRITE) != 0) cancel_writes({});
 }
 
 bool DirectAccess::add(Batch& batch, Extents extents, std::uint32_t rights, std::uint64_t offset,
@@ -138,25 +145,33 @@ bool DirectAccess::copy(Direction direction, Pieces local, const Batch& batch,
   const Pieces remote(batch.pieces_.data(), batch.count_);
   const auto call = [&] {
     return is_one_request && size_of(local) >= kSharedCopy
-               ? transfer_shared(direction, local, remote)
-               : transfer(direction, local, remote);
+               ? transfer_shared(direction, local, remote, batch)
+               : transfer(direction, local, remote, batch, own_writes_->of_caller);
   };
 
   // A reader checks afterwards, so that it never holds up the owner.
   if (direction == Direction::kRead) {
     return is_still_granted(batch) && call() && is_still_granted(batch);
   }
-  // A writer announces itself and then checks; the owner revokes and then looks for writers.
-  ++own_->direct_writes;
-  const bool written = is_still_granted(batch) && call();
-  ++own_->direct_writes;
+  // The count is odd before the first check, which is in `transfer`.
+  const std::uint64_t count = own_->direct_writes.load(std::memory_order_relaxed);
+  own_->direct_writes.store(count + 1, std::memory_order_relaxed);
+  const bool written = call();
+  own_->direct_writes.store(count + 2, std::memory_order_release);
   return written;
 }
 
-bool DirectAccess::transfer(Direction direction, Pieces local, Pieces remote) {
-  const auto call = direction == Direction::kRead ? process_vm_readv : process_vm_writev;
-  const ssize_t copied =
-      call(peer_pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
+bool DirectAccess::transfer(Direction direction, Pieces local, Pieces remote, const Batch& batch,
+                            WriteSlot& slot) {
+  ssize_t copied = 0;
+  if (direction == Direction::kRead) {
+    copied = process_vm_readv(peer_pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
+  } else {
+    // A writer announces its call and then checks; the owner revokes and then looks for calls.
+    const WriteSlot::Call announced(slot, remote);
+    if (!is_still_granted(batch)) return false;
+    copied = announced.write(peer_pid_, local);
+  }
   if (copied < 0 && (errno == EPERM || errno == ENOSYS || errno == EACCES)) {
     is_usable_ = false;
     own_->reads_directly = 0;
@@ -164,11 +179,15 @@ bool DirectAccess::transfer(Direction direction, Pieces local, Pieces remote) {
   return copied == static_cast<ssize_t>(size_of(local));
 }
 
-bool DirectAccess::transfer_shared(Direction direction, Pieces local, Pieces remote) {
+bool DirectAccess::transfer_shared(Direction direction, Pieces local, Pieces remote,
+                                   const Batch& batch) {
+  const pid_t caller = this_thread_id();
   const auto transfer_range = [&](std::size_t begin, std::size_t end) {
     std::array<iovec, Pinned::kCapacity> here;
     std::array<iovec, Pinned::kCapacity> there;
-    return transfer(direction, slice(local, begin, end, here), slice(remote, begin, end, there));
+    return transfer(direction, slice(local, begin, end, here), slice(remote, begin, end, there),
+                    batch,
+                    this_thread_id() == caller ? own_writes_->of_caller : own_writes_->of_helper);
   };
   // Programs poll a flag or a footer there, which is often longer than the one byte promised.
   constexpr std::size_t kTail = 4096;
@@ -187,12 +206,16 @@ bool DirectAccess::is_still_granted(const Batch& batch) const {
                      [](const auto& grant) { return grant.still_holds(); });
 }
 
-bool DirectAccess::is_writing() const { return own_keys_ && peer_->direct_writes % 2 != 0; }
+bool DirectAccess::is_writing() const {
+  return can_cancel_writes_ &&
+         (peer_writes_->of_caller.is_in_use() || peer_writes_->of_helper.is_in_use());
+}
 
-void DirectAccess::wait_for_write() const {
-  const std::uint64_t write = peer_->direct_writes;
-  if (!own_keys_ || write % 2 == 0) return;
-  wait_until([&] { return peer_->direct_writes != write || has_peer_gone(); });
+void DirectAccess::cancel_writes(const AddressRange& range) const {
+  if (!can_cancel_writes_) return;
+  for (WriteSlot* slot : {&peer_writes_->of_caller, &peer_writes_->of_helper}) {
+    slot->cancel(range, peer_pid_, [this] { return has_peer_gone(); });
+  }
 }
 
 bool DirectAccess::has_peer_gone() const {

@@ -52,7 +52,7 @@ class DirectAccess final : public DirectWriter {
   void meet_peer();
 
   // Says what the peer may do to our memory. Returns once no write that it forbids can land.
-  void expose(const Access& access);
+  void expose(Access access);
   [[nodiscard]] bool peer_reads_directly() const { return own_keys_ && peer_->reads_directly != 0; }
   [[nodiscard]] bool is_usable() const { return is_usable_; }
 
@@ -60,16 +60,19 @@ class DirectAccess final : public DirectWriter {
   [[nodiscard]] bool add(Batch& batch, Extents extents, std::uint32_t rights,
                          std::uint64_t offset = 0, std::uint64_t size = UINT64_MAX) const;
   // True if all was copied, under grants that held throughout. From kSharedCopy bytes on, a batch
-  // of one request is copied in no order, except that its last byte lands last.
+  // of one request is copied in no order, except that its last byte lands last. A batch to write
+  // has WriteSlot::kCapacity pieces at most.
   [[nodiscard]] bool copy(Direction direction, Pieces local, const Batch& batch,
                           bool is_one_request);
 
   [[nodiscard]] bool is_writing() const override;
-  void wait_for_write() const override;
+  void cancel_writes(const AddressRange& range) const override;
 
  private:
-  bool transfer(Direction direction, Pieces local, Pieces remote);
-  bool transfer_shared(Direction direction, Pieces local, Pieces remote);
+  // These take a part of `batch`.
+  bool transfer(Direction direction, Pieces local, Pieces remote, const Batch& batch,
+                WriteSlot& slot);
+  bool transfer_shared(Direction direction, Pieces local, Pieces remote, const Batch& batch);
   [[nodiscard]] bool has_peer_gone() const;
   [[nodiscard]] bool is_still_granted(const Batch& batch) const;
 
@@ -78,9 +81,12 @@ class DirectAccess final : public DirectWriter {
   SharedMapping area_;
   SharedEnd* own_ = nullptr;
   SharedEnd* peer_ = nullptr;
+  DirectWrites* own_writes_ = nullptr;
+  DirectWrites* peer_writes_ = nullptr;
   std::shared_ptr<KeyMirror> own_keys_;  // Without them, no claim of the peer's to copy is true.
   std::shared_ptr<SharedMapping> peer_keys_;  // Set before `is_usable_`.
   std::atomic<bool> is_usable_ = false;
+  std::atomic<bool> can_cancel_writes_ = false;  // Otherwise the peer is never allowed any.
   Clock::time_point peer_seen_;  // Guarded, like `copy`, by the queue pair's mutex.
 };
 

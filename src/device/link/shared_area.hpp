@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "device/link/write_slot.hpp"
+
 namespace verbena::device {
 
 // Far enough apart that no two processors' writes meet in a pair of cache lines.
@@ -57,11 +59,23 @@ struct SharedEnd {
   std::atomic<std::uint32_t> reads_directly;
   std::atomic<std::uint64_t> exposure;  // A packed Access: what the other end may do here.
 
-  alignas(kApart) std::atomic<std::uint64_t> direct_writes;  // Odd while this end is in one.
+  // Odd while this end is in one. Only a peer that knows no DirectWrites reads it.
+  alignas(kApart) std::atomic<std::uint64_t> direct_writes;
+};
+
+// One end's calls of process_vm_writev, laid open so that the other end can cancel them.
+struct alignas(kApart) DirectWrites {
+  // The number of that system call, which also shows that the ends agree on the size of an iovec.
+  // It is zero if this end's writes cannot be cancelled, as in release 0.1.
+  std::atomic<std::uint32_t> system_call;
+  WriteSlot of_caller;
+  WriteSlot of_helper;
 };
 
 struct alignas(4096) SharedArea {
   std::array<SharedEnd, 2> ends;  // The dialler's first.
+  std::array<DirectWrites, 2> writes;
 };
+static_assert(sizeof(SharedArea) == 4096, "every release expects the rings to start there");
 
 }  // namespace verbena::device

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -7,13 +8,23 @@
 
 namespace verbena::device {
 
+// Addresses in this process; all of them by default.
+struct AddressRange {
+  std::uint64_t start = 0;
+  std::uint64_t length = UINT64_MAX;
+
+  [[nodiscard]] bool overlaps(const AddressRange& other) const {
+    return other.start < start ? start - other.start < other.length : other.start - start < length;
+  }
+};
+
 // A peer that can write this process's memory by itself.
 class DirectWriter {
  public:
   virtual ~DirectWriter() = default;
   [[nodiscard]] virtual bool is_writing() const = 0;
-  // Returns once the write that is under way has ended, or the peer has.
-  virtual void wait_for_write() const = 0;
+  // Returns once no write to the range that the peer has already checked can land any more.
+  virtual void cancel_writes(const AddressRange& range) const = 0;
 };
 
 class DirectWriters {
@@ -28,7 +39,7 @@ class DirectWriters {
     writers_.erase(writer);
   }
 
-  void wait_for_all() {
+  void cancel_writes(const AddressRange& range) {
     std::vector<std::shared_ptr<DirectWriter>> busy;
     {
       const std::scoped_lock lock(mutex_);
@@ -37,7 +48,7 @@ class DirectWriters {
       }
     }
     for (const auto& writer : busy) {
-      if (writer) writer->wait_for_write();
+      if (writer) writer->cancel_writes(range);
     }
   }
 

@@ -90,14 +90,16 @@ void KeyTable::revoke(std::uint32_t key) {
   const std::uint32_t index = *reserved_slot(key);
   Slot& slot = table_->slots[index];
   if (slot.stamp() == 0) return;
-  const bool peers_could_write = (slot.read().rights & IBV_ACCESS_REMOTE_WRITE) != 0;
+  const Grant revoked = slot.read();
   revoked_[revocations_++ % revoked_.size()] = static_cast<std::uint32_t>(slot.stamp());
   slot.clear();
   if (const auto mirror = mirror_.lock()) table_of(*mirror).slots[index].clear();
   lock.unlock();
 
   wait_until([&slot] { return slot.pins == 0; });
-  if (peers_could_write) per_process<DirectWriters>().wait_for_all();
+  if ((revoked.rights & IBV_ACCESS_REMOTE_WRITE) != 0) {
+    per_process<DirectWriters>().cancel_writes({revoked.address, revoked.length});
+  }
 }
 
 void KeyTable::release(std::uint32_t key) {

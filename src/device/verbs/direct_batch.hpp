@@ -32,7 +32,10 @@ class DirectBatch {
     if (size_ != 0 && (request.length >= DirectAccess::kSharedCopy || is_one_long_request())) {
       return false;
     }
-    return remote_.room() != 0 && add_part(request, 0, request.length);
+    const bool has_room = request.opcode == IBV_WR_RDMA_WRITE
+                              ? remote_.count() < WriteSlot::kCapacity
+                              : remote_.room() != 0;
+    return has_room && add_part(request, 0, request.length);
   }
 
   bool copy() {
