@@ -13,7 +13,7 @@ set(sources
   verbs/qp_attributes.cpp verbs/queue_pair.cpp verbs/queue_pair_handle.cpp
   verbs/remote_queue_pair.cpp verbs/requester.cpp verbs/requester_answers.cpp verbs/responder.cpp
   verbs/send_queue.cpp verbs/shared_receive_queue.cpp verbs/transport.cpp verbs/xrc_domain.cpp
-  verbs/xrc_relay.cpp verbs/inspector.cpp verbs/names.cpp verbs/saboteur.cpp
+  verbs/xrc_relay.cpp verbs/inspector.cpp verbs/names.cpp verbs/rnr_waits.cpp verbs/saboteur.cpp
   cm/address_info.cpp cm/connection.cpp cm/connection_attributes.cpp cm/identifier.cpp
   cm/identifier_addresses.cpp cm/port.cpp cm/resources.cpp
   abi/endpoints.cpp abi/kernel_structures.cpp abi/manager.cpp abi/names.cpp abi/unsupported.cpp

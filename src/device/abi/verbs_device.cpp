@@ -9,6 +9,7 @@
 #include "device/os/sockets.hpp"
 #include "device/verbs/operations.hpp"
 #include "device/verbs/port.hpp"
+#include "device/verbs/rnr_waits.hpp"
 #include "device/verbs/queue_pair_handle.hpp"
 
 #undef ibv_query_port
@@ -34,6 +35,7 @@ ibv_gid_entry gid_entry(ibv_context* context, std::uint32_t port, std::uint32_t 
   error_of([] {
     faults::Plan::report_at_exit();
     if (!is_checking()) return;
+    RnrWaits::report_at_exit();
     if (const std::string living = objects::describe_living(); !living.empty()) {
       explain(program_invocation_short_name, " exits without destroying ", living);
     }

@@ -45,19 +45,23 @@ ibv_mr* ibv_reg_mr(ibv_pd* domain, void* address, std::size_t length, int access
                           access);
 }
 
-// Every failure leaves the region as it was, which is what this code tells the program.
+// libibverbs checks only the form of the call, and reports what the kernel refuses as a failed
+// command. Here every failure leaves the region as it was.
 int ibv_rereg_mr(ibv_mr* region, int changes, ibv_pd* domain, void* address, std::size_t length,
                  int access) {
-  const int error = error_of([=] {
-    require(changes != 0 && (changes & ~IBV_REREG_MR_FLAGS_SUPPORTED) == 0, EINVAL,
-            "a flag is unknown, or none is set");
+  int failure = IBV_REREG_MR_ERR_INPUT;
+  const int error = error_of([&] {
+    require((changes & ~IBV_REREG_MR_FLAGS_SUPPORTED) == 0, EINVAL, "a flag is unknown");
     require((changes & IBV_REREG_MR_CHANGE_TRANSLATION) == 0 || (address != nullptr && length != 0),
             EINVAL, "the new range is empty");
     require(access == 0 || (changes & IBV_REREG_MR_CHANGE_ACCESS) != 0, EINVAL,
             "rights are given, but not the flag to change them");
-    objects::find<MemoryRegion>(region)->reregister(changes, domain, address, length, access);
+    const auto found = objects::find<MemoryRegion>(region);
+    failure = IBV_REREG_MR_ERR_CMD;
+    require(changes != 0, EINVAL, "no flag is set");
+    found->reregister(changes, domain, address, length, access);
   });
-  return error == 0 ? 0 : IBV_REREG_MR_ERR_INPUT;
+  return error == 0 ? 0 : failure;
 }
 
 int ibv_dereg_mr(ibv_mr* region) { return destroy<MemoryRegion>(region); }

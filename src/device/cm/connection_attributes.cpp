@@ -6,7 +6,7 @@
 namespace verbena::device::cm {
 namespace {
 
-constexpr std::uint8_t kRnrTimer = 12;  // 0.64 ms
+constexpr std::uint8_t kRnrTimer = 0;  // 655 ms, as Linux sets it.
 
 ibv_qp_state before(ibv_qp_state state) { return static_cast<ibv_qp_state>(state - 1); }
 

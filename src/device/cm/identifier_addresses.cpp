@@ -23,7 +23,17 @@ T option_value(Bytes value) {
   return result;
 }
 
+SocketAddress mapped(const SocketAddress& ipv4) {
+  const sockaddr_in6 address{.sin6_family = AF_INET6, .sin6_addr = ipv4.as_ipv6()};
+  return *SocketAddress::from(reinterpret_cast<const sockaddr*>(&address));
+}
+
 std::optional<SocketAddress> source_for(const SocketAddress& destination) {
+  // A socket reaches an IPv4-mapped address only from another.
+  if (const SocketAddress plain = unmapped(destination); plain.family() != destination.family()) {
+    const auto source = source_for(plain);
+    return source ? std::optional(mapped(*source)) : std::nullopt;
+  }
   if (destination.is_loopback()) return SocketAddress::loopback(destination.family());
   const auto own = settings::address();
   if (own && own->family() == destination.family() && !own->is_loopback()) return own;
@@ -94,6 +104,8 @@ void Identifier::resolve_address(const std::optional<SocketAddress>& source,
   if (!routed) return post(std::make_unique<Event>(RDMA_CM_EVENT_ADDR_ERROR, -ENETUNREACH));
 
   const SocketAddress own = wish.is_any() ? *routed : wish;
+  require(unmapped(own).family() == unmapped(destination).family(), EINVAL,
+          "only one of the two addresses is IPv4-mapped");
   if (stage_ == Stage::kNew) bind(own.with_port(wish.port()));
   use_device();
   set_addresses(own.with_port(source_.port()), destination);

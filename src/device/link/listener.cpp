@@ -154,7 +154,7 @@ std::string local_name(const SocketAddress& address) {
 }
 
 std::shared_ptr<Link> dial(const SocketAddress& destination, PrivateFd tcp_socket) {
-  if (PrivateFd socket = connect_on_this_host(destination)) {
+  if (PrivateFd socket = connect_on_this_host(unmapped(destination))) {
     tcp_socket.reset();
     return std::make_shared<Link>(dial_local_stream(std::move(socket)));
   }

@@ -3,8 +3,8 @@
 // The frames that two devices exchange, the same on both links.
 //
 // A link is a reliable byte stream. The end that dials opens with kConnect or kHello, which carry
-// the version; an end that does not know it answers kReject and closes. Any change to a frame takes
-// a new version. A frame that is malformed or out of turn closes the link.
+// the version; an end that does not know it answers kReject and closes. A change that a released
+// device would misread takes a new version. A frame that is malformed or out of turn closes the link.
 //
 //   by the manager       kConnect ->   <- kAccept or kReject   kReady ->   <- kReady
 //   and to end that      <- kDisconnect ->
@@ -194,6 +194,10 @@ inline constexpr std::size_t kMaxCause = 256;
 
 // Refuses the oldest request. A fatal one may be followed by its cause, as text.
 struct Nak {
+  // The connection manager's timer of 655 ms, under which requests are retried every 0.64 ms. The
+  // low five bits are the code for the latter, and release 0.1 reads only those.
+  static constexpr std::uint8_t kManagersTimer = 32 + 12;
+
   Objection objection;
   std::uint8_t rnr_timer;
 };

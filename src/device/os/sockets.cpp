@@ -44,8 +44,8 @@ unsigned last_number_in(const char* path, unsigned otherwise) {
 
 // In a user namespace, all the users that it does not map have the same number.
 bool names_one_user(uid_t user) {
-  static const uid_t unmapped = last_number_in("/proc/sys/kernel/overflowuid", 65534);
-  return user != unmapped || last_number_in("/proc/self/uid_map", 0) == UINT32_MAX;
+  static const uid_t overflow = last_number_in("/proc/sys/kernel/overflowuid", 65534);
+  return user != overflow || last_number_in("/proc/self/uid_map", 0) == UINT32_MAX;
 }
 
 }  // namespace
@@ -72,6 +72,11 @@ PrivateFd bind_tcp(const SocketAddress& address, bool ipv6_only) {
 void listen_tcp(int socket) {
   set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
   checked(listen(socket, kBacklog), "cannot listen on the TCP port");
+}
+
+SocketAddress unmapped(const SocketAddress& address) {
+  const SocketAddress plain = SocketAddress::from_ipv6(address.as_ipv6(), address.port());
+  return plain.family() == AF_INET ? plain : address;
 }
 
 std::optional<SocketAddress> source_towards(const SocketAddress& destination) {

@@ -21,6 +21,9 @@ void set_option(int socket, int level, int name, int value);
 PrivateFd bind_tcp(const SocketAddress& address, bool ipv6_only = false);
 void listen_tcp(int socket);
 
+// An IPv4-mapped address as plain IPv4; any other as it is.
+SocketAddress unmapped(const SocketAddress& address);
+
 // The address that traffic to `destination` would come from, if there is a route. Sends nothing.
 std::optional<SocketAddress> source_towards(const SocketAddress& destination);
 bool is_on_this_host(const SocketAddress& address);

@@ -91,10 +91,18 @@ bool CompletionQueue::push(const Completion& completion) {
     return false;
   }
   Completion& entry = at(count_) = completion;
-  if (stamps_time_) entry.timestamp = Clock::now().time_since_epoch().count();
+  if (stamps_time_) stamp(entry);
   count_.store(count_ + 1, std::memory_order_release);
   notify(entry);
   return true;
+}
+
+// The wall clock can be set back, but a queue's stamps never go back.
+void CompletionQueue::stamp(Completion& completion) {
+  const std::chrono::nanoseconds wall_clock = std::chrono::system_clock::now().time_since_epoch();
+  last_wall_clock_ = std::max<std::uint64_t>(last_wall_clock_, wall_clock.count());
+  completion.wall_clock = last_wall_clock_;
+  completion.timestamp = Clock::now().time_since_epoch().count();
 }
 
 void CompletionQueue::notify(const Completion& completion) {

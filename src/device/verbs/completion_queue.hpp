@@ -42,6 +42,7 @@ struct Completion {
   std::atomic<std::uint32_t>* free_count;
   PollObserver* observer;
   std::uint64_t timestamp;
+  std::uint64_t wall_clock;
 };
 
 // ibv_cq is the first part of ibv_cq_ex, so the program may hold either.
@@ -86,6 +87,7 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   void watch();
   Completion& at(std::uint32_t position) { return ring_[(first_ + position) & capacity_]; }
   const Completion& pop();
+  void stamp(Completion& completion);
   void notify(const Completion& completion);
 
   const bool stamps_time_;
@@ -105,6 +107,7 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   std::atomic<std::uint32_t> count_ = 0;
   std::atomic<Arming> armed_for_ = Arming::kNothing;
   bool has_overrun_ = false;
+  std::uint64_t last_wall_clock_ = 0;
   WatchRecord watch_record_;
 
   std::mutex cursor_mutex_;

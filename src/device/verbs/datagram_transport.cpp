@@ -84,12 +84,13 @@ class DatagramTransport final : public Transport {
   }
 
   void on_datagram(const wire::Datagram& header, Bytes payload) override {
-    Receive receive;
     if (!owner_.can_receive() || owner_.is_silent() ||
         header.queue_key.value() != owner_.attributes().qkey ||
-        payload.size() > limits::kDatagram || !owner_.take_receive(receive)) {
+        payload.size() > limits::kDatagram) {
       return;
     }
+    Receive receive;
+    if (!find_receive(receive, sizeof(ibv_grh) + payload.size())) return;
     const bool has_immediate = (header.flags & wire::Request::kImmediate) != 0;
     owner_.note_peer_request();
     const ibv_wc_status status = place(receive, network_header(header, payload.size()), payload);
@@ -256,6 +257,18 @@ class DatagramTransport final : public Transport {
             .flags = request.wire_flags()};
   }
 
+  // Anyone can send a datagram, so one that is too long is dropped and costs no receive.
+  bool find_receive(Receive& into, std::uint64_t size) {
+    constexpr std::uint32_t kNonePosted = UINT32_MAX;
+    into.extent_count = kNonePosted;
+    if (owner_.take_receive(into, size)) return true;
+    if (into.extent_count != kNonePosted && !std::exchange(has_explained_drop_, true)) {
+      explain(owner_.name(), " drops a datagram: with its GRH of 40 bytes, ",
+              too_long(size, size_of(into.extents())), " (said once)");
+    }
+    return false;
+  }
+
   [[nodiscard]] ibv_wc_status place(const Receive& receive, const ibv_grh& header,
                                     Bytes payload) const {
     if (Saboteur* saboteur = owner_.saboteur()) {
@@ -263,10 +276,6 @@ class DatagramTransport final : public Transport {
         owner_.blame("a fault says so");
         return fate;
       }
-    }
-    if (const auto room = size_of(receive.extents()); room < sizeof header + payload.size()) {
-      owner_.blame("with its GRH of 40 bytes, ", too_long(sizeof header + payload.size(), room));
-      return IBV_WC_LOC_LEN_ERR;
     }
     const Access access{owner_.receive_domain(), kLocalWrite};
     Pinned front;
@@ -289,6 +298,7 @@ class DatagramTransport final : public Transport {
   std::optional<Overtaken> overtaken_;
   MulticastSender multicast_;
   std::array<DescriptorReservation, 2> first_links_;
+  bool has_explained_drop_ = false;
 };
 
 }  // namespace

@@ -12,10 +12,6 @@ Result read_field(ibv_cq_ex* queue) {
   return CompletionQueue::of(queue).cursor().wc.*Field;
 }
 
-std::uint64_t read_timestamp(ibv_cq_ex* queue) {
-  return CompletionQueue::of(queue).cursor().timestamp;
-}
-
 int move_cursor(ibv_cq_ex* queue, bool (CompletionQueue::*move)()) {
   return error_of([&] { return (CompletionQueue::of(queue).*move)() ? 0 : ENOENT; });
 }
@@ -123,11 +119,11 @@ void add_cursor_operations(ibv_cq_ex& queue) {
   queue.read_slid = read_field<&ibv_wc::slid>;
   queue.read_sl = read_field<&ibv_wc::sl>;
   queue.read_dlid_path_bits = read_field<&ibv_wc::dlid_path_bits>;
-  queue.read_completion_ts = read_timestamp;
-  queue.read_completion_wallclock_ns = [](ibv_cq_ex* self) -> std::uint64_t {
-    const std::chrono::nanoseconds offset =
-        std::chrono::system_clock::now().time_since_epoch() - Clock::now().time_since_epoch();
-    return read_timestamp(self) + offset.count();
+  queue.read_completion_ts = [](ibv_cq_ex* self) {
+    return CompletionQueue::of(self).cursor().timestamp;
+  };
+  queue.read_completion_wallclock_ns = [](ibv_cq_ex* self) {
+    return CompletionQueue::of(self).cursor().wall_clock;
   };
 }
 

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <string>
 
+#include "device/verbs/rnr_waits.hpp"
 #include "device/verbs/send_queue.hpp"
 
 namespace verbena::device {
@@ -35,6 +36,10 @@ class Inspector final : public PollObserver {
   // The peer's answer tells a program that its SENDs are through, as their completions would.
   void on_peer_request();
   void on_state_changed();
+  void on_rnr_wait(bool is_first_refusal, Clock::duration waited, Clock::duration timer) {
+    if (checks_) rnr_waits_.note(name_, is_first_refusal, waited, timer);
+  }
+  void on_destroyed() { rnr_waits_.report(); }
 
   // Under a completion queue's mutex.
   void on_polled(std::uint32_t places_freed) override;
@@ -63,6 +68,7 @@ class Inspector final : public PollObserver {
   std::string cause_;
   std::uint32_t unsignalled_ = 0;  // The latest requests, in a row.
   bool has_explained_full_queue_ = false;
+  RnrWaits rnr_waits_;
 
   std::mutex mutex_;  // Guards the rest, and comes after a completion queue's.
   std::deque<Lent> lent_;

@@ -7,6 +7,7 @@
 #include "device/faults/host.hpp"
 #include "device/os/refusal.hpp"
 #include "device/os/settings.hpp"
+#include "device/os/sockets.hpp"
 #include "device/verbs/limits.hpp"
 
 namespace verbena::device {
@@ -120,6 +121,6 @@ wire::Gid gid_at(std::uint32_t index) {
       settings::address().value_or(SocketAddress::loopback(index == 0 ? AF_INET6 : AF_INET)));
 }
 
-std::uint8_t gid_index_for(const SocketAddress& address) { return address.family() == AF_INET; }
+std::uint8_t gid_index_for(const SocketAddress& address) { return unmapped(address).family() == AF_INET; }
 
 }  // namespace verbena::device

@@ -169,8 +169,9 @@ bool QueuePair::complete_send(ibv_wc_status status) {
   return false;
 }
 
-bool QueuePair::take_receive(Receive& into) {
-  return setup_.shared_queue ? setup_.shared_queue->take(into) : receives_.take(into);
+bool QueuePair::take_receive(Receive& into, std::uint64_t least_size) {
+  return setup_.shared_queue ? setup_.shared_queue->take(into, least_size)
+                             : receives_.take(into, least_size);
 }
 
 std::uint32_t QueuePair::receive_domain() const {
@@ -267,6 +268,7 @@ void QueuePair::end() {
   if (std::exchange(has_ended_, true)) return;
   attributes_.qp_state = IBV_QPS_ERR;
   reset();
+  if (inspector_) inspector_->on_destroyed();
   for (QueuePairUser* user : std::exchange(users_, {})) user->on_shut_down();
   if (!setup_.is_proxy) per_process<Directory>().release(number_);
 }

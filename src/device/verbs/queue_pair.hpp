@@ -102,9 +102,13 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
   void note_peer_request() {
     if (inspector_) inspector_->on_peer_request();
   }
+  void note_rnr_wait(bool is_first_refusal, Clock::duration waited, Clock::duration timer) {
+    if (inspector_) inspector_->on_rnr_wait(is_first_refusal, waited, timer);
+  }
   // Any status but success stops the send queue. False if it has stopped.
   bool complete_send(ibv_wc_status status);
-  bool take_receive(Receive& into);
+  // As ReceiveQueue::take.
+  bool take_receive(Receive& into, std::uint64_t least_size = 0);
   [[nodiscard]] std::uint32_t receive_domain() const;
   void deliver_received(CompletionQueue& queue, const Completion& completion);
   void deliver(CompletionQueue& queue, Completion completion);

@@ -46,12 +46,14 @@ class ReceiveQueue {
     return complaint.error;
   }
 
-  bool take(Receive& into) {
+  // One that is smaller than `least_size` stays posted, though `into` shows it.
+  bool take(Receive& into, std::uint64_t least_size = 0) {
     if (count_ == 0) return false;
     into.id = heads_[first_].id;
     into.extent_count = heads_[first_].extent_count;
     std::copy_n(extents_.get() + std::size_t{first_} * max_extents_, into.extent_count,
                 into.storage.data());
+    if (least_size != 0 && size_of(into.extents()) < least_size) return false;
     if (++first_ == depth_) first_ = 0;
     --count_;
     return true;

@@ -29,6 +29,8 @@ wire::Operation operation_of(ibv_wr_opcode opcode) {
 ibv_wc_status local_status(const SendRequest& request, std::uint32_t domain) {
   if (request.length > limits::kMessage) return IBV_WC_LOC_LEN_ERR;
   if (request.is_atomic() && request.length < sizeof(std::uint64_t)) return IBV_WC_LOC_LEN_ERR;
+  // Its own memory is first needed for the answer, so the peer acts, or objects, before that.
+  if (request.fetches()) return IBV_WC_SUCCESS;
   return !request.is_unreadable && is_allowed(request.extents(), request.access(domain))
              ? IBV_WC_SUCCESS
              : IBV_WC_LOC_PROT_ERR;

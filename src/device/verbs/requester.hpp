@@ -64,6 +64,7 @@ class Requester {
 
   bool on_ack(std::uint32_t count);
   bool on_nak(const wire::Nak& nak, Bytes cause);
+  void on_no_receive(const wire::Nak& nak, Clock::duration waited);
   bool on_atomic_result(std::uint64_t value);
   void fail_for_lost_peer();
   void retry_after(Clock::duration delay);

@@ -162,7 +162,6 @@ bool Requester::on_nak(const wire::Nak& nak, Bytes cause) {
   const auto now = Clock::now();
   if (std::exchange(objection_, nak.objection) != nak.objection) refusals_ = 0;
   if (refusals_++ == 0) first_refusal_ = now;
-  const std::uint8_t rnr_retries = owner_.attributes().rnr_retry;
 
   if (!cause.empty()) {
     owner_.blame("at the peer, ", std::string_view(reinterpret_cast<const char*>(cause.data()),
@@ -170,15 +169,7 @@ bool Requester::on_nak(const wire::Nak& nak, Bytes cause) {
   }
   switch (nak.objection) {
     case wire::Objection::kNoReceive:
-      if (rnr_retries == kEndlessRnrRetries) {
-        // Nobody counts these tries, so they need not wait out a timer that may be 655 ms.
-        retry_after(std::min<Clock::duration>(rnr_delay(nak.rnr_timer),
-                                              kFirstRetry + (now - first_refusal_) / 2));
-      } else if (refusals_ <= rnr_retries) {
-        retry_after(rnr_delay(nak.rnr_timer));
-      } else {
-        complete(IBV_WC_RNR_RETRY_EXC_ERR);
-      }
+      on_no_receive(nak, now - first_refusal_);
       return true;
     case wire::Objection::kHeld:
       if (now - first_refusal_ > wire::kLongestHold) {
@@ -212,6 +203,22 @@ bool Requester::on_nak(const wire::Nak& nak, Bytes cause) {
       return true;
   }
   return false;
+}
+
+// Tries that nobody counts need not wait out a timer that may be 655 ms. Nor do any under the
+// manager's timer, though the request then fails only when an adapter would have given up.
+void Requester::on_no_receive(const wire::Nak& nak, Clock::duration waited) {
+  const std::uint8_t retries = owner_.attributes().rnr_retry;
+  const bool is_endless = retries == kEndlessRnrRetries;
+  const bool is_managers = nak.rnr_timer == wire::Nak::kManagersTimer;
+  const Clock::duration timer = rnr_delay(is_managers ? 0 : nak.rnr_timer);
+  if (!is_endless && (is_managers ? waited >= retries * timer : refusals_ > retries)) {
+    complete(IBV_WC_RNR_RETRY_EXC_ERR);
+    return;
+  }
+  owner_.note_rnr_wait(refusals_ == 1, waited, timer);
+  const Clock::duration soon = std::min(rnr_delay(nak.rnr_timer), kFirstRetry + waited / 2);
+  retry_after(is_endless || is_managers ? soon : timer);
 }
 
 void Requester::retry_after(Clock::duration delay) {

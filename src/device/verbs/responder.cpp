@@ -32,6 +32,12 @@ bool takes_receive(const Request& request) {
          (request.operation == Operation::kWrite && request.has(Request::kImmediate));
 }
 
+// What the requester hears when its receive ends with this status.
+Objection objection_for(ibv_wc_status status) {
+  if (status == IBV_WC_LOC_ACCESS_ERR) return Objection::kAccess;
+  return status == IBV_WC_LOC_LEN_ERR ? Objection::kInvalidRequest : Objection::kOperation;
+}
+
 bool is_fatal(Objection objection) { return objection >= Objection::kInvalidRequest; }
 
 std::uint64_t apply(Operation operation, const wire::Operands& operands, void* address) {
@@ -58,6 +64,11 @@ std::uint32_t Responder::rights() const {
   const bool may_fetch = is_reliable() && owner_.attributes().max_dest_rd_atomic != 0;
   return owner_.attributes().qp_access_flags &
          (may_fetch ? kRemoteRights : std::uint32_t{IBV_ACCESS_REMOTE_WRITE});
+}
+
+std::uint8_t Responder::rnr_timer() const {
+  const std::uint8_t timer = owner_.attributes().min_rnr_timer;
+  return timer == 0 && channel_ && channel_->is_managed ? wire::Nak::kManagersTimer : timer;
 }
 
 Access Responder::remote_access(std::uint32_t right) const {
@@ -194,16 +205,19 @@ bool Responder::prepare_destination() {
   return false;
 }
 
+bool Responder::hold_receive() {
+  if (!holds_receive_) {
+    holds_receive_ = xrc_queue_ ? xrc_queue_->take(receive_) : owner_.take_receive(receive_);
+  }
+  return holds_receive_;
+}
+
 bool Responder::find_receive() {
   const bool is_retry = held_until_ && is_reliable();
   const ibv_wc_status fate = owner_.saboteur() != nullptr
                                  ? owner_.saboteur()->on_arrival(incoming_->left(), is_retry)
                                  : IBV_WC_SUCCESS;
-  const bool is_hidden = fate == IBV_WC_RNR_RETRY_EXC_ERR;
-  if (!holds_receive_ && !is_hidden) {
-    holds_receive_ = xrc_queue_ ? xrc_queue_->take(receive_) : owner_.take_receive(receive_);
-  }
-  if (!holds_receive_ || is_hidden) {
+  if (fate == IBV_WC_RNR_RETRY_EXC_ERR || !hold_receive()) {
     if (!held_until_) held_until_ = Clock::now() + grace_;
     refuse_request(Clock::now() < *held_until_ ? Objection::kHeld : Objection::kNoReceive);
     return false;
@@ -305,8 +319,8 @@ void Responder::finish_payload() {
   const Request& request = incoming_->request;
   if (request.has(Request::kInvalidate) &&
       !MemoryWindow::invalidate(request.immediate.value(), remote_access(0))) {
-    return refuse_request(Objection::kAccess, concat("the key ", Hex{request.immediate.value()},
-                                                     " is of no type 2 window that is bound here"));
+    return refuse_key(concat("the key ", Hex{request.immediate.value()},
+                             " is of no type 2 window that is bound here"));
   }
   if (takes_receive(request)) {
     complete_receive(IBV_WC_SUCCESS);
@@ -329,16 +343,23 @@ void Responder::finish_payload() {
 
 void Responder::fail_destination() {
   const std::string cause = why_refused(destination(), incoming_->access);
-  if (incoming_->is_write()) return refuse_request(Objection::kAccess, cause);
+  if (incoming_->is_write()) return refuse_key(cause);
   fail_receive(IBV_WC_LOC_PROT_ERR, cause);
+}
+
+// A request that uses up a receive reports there, rather than by an asynchronous event.
+void Responder::refuse_key(const std::string& cause) {
+  if (is_reliable() && takes_receive(incoming_->request) && hold_receive()) {
+    return fail_receive(IBV_WC_LOC_ACCESS_ERR, cause);
+  }
+  refuse_request(Objection::kAccess, cause);
 }
 
 void Responder::fail_receive(ibv_wc_status status, const std::string& cause) {
   owner_.blame(cause);
   complete_receive(status);
   is_failing_ = has_failed_receive_ = true;
-  refuse_request(status == IBV_WC_LOC_LEN_ERR ? Objection::kInvalidRequest : Objection::kOperation,
-                 cause);
+  refuse_request(objection_for(status), cause);
 }
 
 void Responder::complete_receive(ibv_wc_status status) {
@@ -358,7 +379,7 @@ void Responder::refuse_request(Objection objection, const std::string& cause) {
   // The cause has addresses in it, which only our own user gets unasked.
   const bool tells = !cause.empty() && (channel_->link->is_local() || is_checking());
   answers_.add(
-      Answers::Refused{{objection, owner_.attributes().min_rnr_timer}, tells ? cause : ""});
+      Answers::Refused{{objection, rnr_timer()}, tells ? cause : ""});
 }
 
 void Responder::drop_unreliable() {

@@ -22,6 +22,8 @@ class Responder {
   [[nodiscard]] const std::shared_ptr<Channel>& channel() const { return channel_; }
   // What the peer's requests may do now.
   [[nodiscard]] std::uint32_t rights() const;
+  // As a wire::Nak gives it.
+  [[nodiscard]] std::uint8_t rnr_timer() const;
 
   Verdict on_request(const wire::Request& request, Bytes rest);
   // Both return false if the peer has broken the protocol.
@@ -61,6 +63,8 @@ class Responder {
   void finish_payload();
   void fail_destination();
   void fail_receive(ibv_wc_status status, const std::string& cause);
+  void refuse_key(const std::string& cause);
+  bool hold_receive();
   bool find_receive();
   void complete_receive(ibv_wc_status status);
   void drop_unreliable();

@@ -50,9 +50,9 @@ int SharedReceiveQueue::post(ibv_recv_wr* requests, ibv_recv_wr** refused) {
   });
 }
 
-bool SharedReceiveQueue::take(Receive& into) {
+bool SharedReceiveQueue::take(Receive& into, std::uint64_t least_size) {
   const std::scoped_lock lock(mutex_);
-  if (!receives_.take(into)) return false;
+  if (!receives_.take(into, least_size)) return false;
   if (receives_.count() < limit_) {
     limit_ = 0;
     async_events_.raise(IBV_EVENT_SRQ_LIMIT_REACHED);

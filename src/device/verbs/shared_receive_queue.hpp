@@ -28,7 +28,7 @@ class SharedReceiveQueue final : public Object, public Addressee, public ibv_srq
   AsyncEvents& async_events() { return async_events_; }
 
   // For queue pairs.
-  bool take(Receive& into);
+  bool take(Receive& into, std::uint64_t least_size = 0);
   [[nodiscard]] std::uint32_t domain() const { return domain_; }
   [[nodiscard]] const wire::DomainId& xrc_domain() const { return xrc_domain_; }
   [[nodiscard]] CompletionQueue& completions() const { return *completions_; }

@@ -53,7 +53,7 @@ bool XrcRelay::forward_answer(const Link& from, wire::Kind kind, Bytes bytes) {
   } else if (kind == wire::Kind::kNak) {
     auto nak = wire::take<wire::Nak>(rest);
     if (!nak) return false;
-    nak->rnr_timer = owner_.attributes().min_rnr_timer;
+    nak->rnr_timer = responder_.rnr_timer();
     unanswered_ = 0;
     requester_->send(kind, wire::bytes_of(*nak));
     if (nak->objection >= wire::Objection::kInvalidRequest) owner_.fail_request(nak->objection);

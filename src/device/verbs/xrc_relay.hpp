@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "device/verbs/queue_pair.hpp"
+#include "device/verbs/responder.hpp"
 
 namespace verbena::device {
 
@@ -12,7 +13,7 @@ namespace verbena::device {
 // Neither way buffers much: the link that is being read pauses while the other is full.
 class XrcRelay {
  public:
-  explicit XrcRelay(QueuePair& owner) : owner_(owner) {}
+  XrcRelay(QueuePair& owner, const Responder& responder) : owner_(owner), responder_(responder) {}
 
   // False if no process of the domain can have that queue.
   bool forward_request(const std::shared_ptr<Link>& from, const wire::Request& request, Bytes body);
@@ -29,6 +30,7 @@ class XrcRelay {
   static void pass(Link& from, Link& to, wire::Kind kind, Bytes bytes);
 
   QueuePair& owner_;
+  const Responder& responder_;
   std::map<std::uint32_t, std::shared_ptr<Channel>> siblings_;  // By receive queue.
   std::shared_ptr<Link> requester_;
   std::shared_ptr<Link> sibling_;  // The one in use.
