@@ -155,6 +155,7 @@ ibv_ah_attr Identifier::path_to(const SocketAddress& address) const {
 
 std::shared_ptr<Link> Identifier::dial_destination() {
   require(stage_ == Stage::kRouteResolved && port_, EINVAL, "the route is not resolved");
+  const PendingSetup setup;
   auto link = dial(tcp_address_of(destination_), port_->take_socket());
   show_link(*link);
   return link;

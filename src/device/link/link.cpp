@@ -82,6 +82,7 @@ void Link::finish() {
     output_ = {};
   }
   input_.reset();
+  setup_.reset();
   stream.reset();
   served_handlers_ = {};
   for (const auto& handler : handlers) {
@@ -298,6 +299,7 @@ bool Link::read_batch() {
   input_progress_.store(input_->bytes_read(), std::memory_order_relaxed);
   const bool found_any = handled_any || input_->bytes_read() != before;
   if (LinkHandler* traffic = found_any ? handler(Role::kTraffic) : nullptr) traffic->on_idle();
+  if (handled_any) setup_.reset();
   if (input_->error() != 0) close(input_->error());
   return found_any;
 }

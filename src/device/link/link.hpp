@@ -7,6 +7,7 @@
 
 #include "device/link/input.hpp"
 #include "device/link/output.hpp"
+#include "device/link/pending_setup.hpp"
 #include "device/os/mutex.hpp"
 
 namespace verbena::device {
@@ -132,6 +133,7 @@ class Link final : public Watcher {
 
   std::atomic<unsigned> service_ = 0;  // The thread that has set kBusy writes the rest.
   std::optional<Input> input_;
+  std::optional<PendingSetup> setup_{std::in_place};  // Until the first frames have been handled.
   std::array<std::shared_ptr<LinkHandler>, 2> served_handlers_;
   std::uint64_t bytes_fetched_ = 0;
   std::atomic<std::uint64_t> input_progress_ = 0;

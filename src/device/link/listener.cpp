@@ -92,6 +92,7 @@ void Listener::Closer::operator()(Listener* listener) const {
 }
 
 void Listener::on_wake() {
+  const PendingSetup setup;
   const std::scoped_lock lock(mutex_);
   // A few at a time, so that greetings are read as fast as links come.
   for (int count = 0; count < 16; ++count) {

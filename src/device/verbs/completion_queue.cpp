@@ -141,7 +141,10 @@ void CompletionQueue::purge(std::uint32_t queue_pair) {
 }
 
 bool CompletionQueue::has_completions() {
-  if (count_ != 0) return true;
+  if (count_ != 0) {
+    PendingSetup::yield_to_any();
+    return true;
+  }
   const std::uint32_t polls = idle_polls_.load(std::memory_order_relaxed) + 1;
   idle_polls_.store(polls, std::memory_order_relaxed);
   if (polls >= kPollsBeforeSpinning) links_.for_each(&Link::poll);

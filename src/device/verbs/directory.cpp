@@ -107,6 +107,7 @@ std::shared_ptr<Addressee> Directory::find_any(std::uint32_t number) {
 }
 
 std::shared_ptr<Link> Directory::dial_number(const wire::Hello& hello) {
+  const PendingSetup setup;
   SocketAddress host = to_address(hello.target_gid);
   if (is_on_this_host(host)) host = SocketAddress::loopback(AF_INET);
   return greeted(dial(host.with_port(port_of(hello.target.value()))), hello);
