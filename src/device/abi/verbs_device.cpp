@@ -9,8 +9,8 @@
 #include "device/os/sockets.hpp"
 #include "device/verbs/operations.hpp"
 #include "device/verbs/port.hpp"
-#include "device/verbs/rnr_waits.hpp"
 #include "device/verbs/queue_pair_handle.hpp"
+#include "device/verbs/rnr_waits.hpp"
 
 #undef ibv_query_port
 

@@ -49,7 +49,6 @@ std::uint8_t depth_of(std::uint8_t wish, std::uint8_t most) {
 std::string cause_of(const Event& failure) {
   if (failure.status == -ETIMEDOUT) return "no answer came in time";
   if (failure.status == -EPROTO) return "the peer is no Verbena device of this version";
-  if (is_descriptor_shortage(-failure.status)) return describe_descriptor_limit(-failure.status);
   if (failure.status < 0) return error_text(-failure.status);
   switch (failure.status) {
     case wire::kRejectNoListener:
@@ -241,7 +240,7 @@ void Connection::on_accepted(Bytes private_data) {
     if (handle) drive(*handle, IBV_QPS_RTS);
   } catch (const Refusal& refusal) {
     const std::uint16_t reason =
-        is_descriptor_shortage(refusal.error) ? wire::kRejectNoResources : wire::kRejectByProgram;
+        is_shortage(refusal.error) ? wire::kRejectNoResources : wire::kRejectByProgram;
     link_->send(wire::Kind::kReject, wire::bytes_of(wire::Reject{reason}));
     return fail(std::make_unique<Event>(RDMA_CM_EVENT_CONNECT_ERROR, -refusal.error));
   }

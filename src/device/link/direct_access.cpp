@@ -103,7 +103,8 @@ void DirectAccess::meet_peer() {
   peer_keys_ = per_process<PeerKeys>().map(peer_pid_, identity, peer_->key_file);
   is_usable_ = peer_keys_ != nullptr;
   own_->reads_directly = is_usable_;
-  // Having found its keys, we know that /proc shows us its threads, by the ids that they have there.
+  // Having found its keys, we know that /proc shows us its threads, by the ids that they have
+  // there.
   can_cancel_writes_ = is_usable_ && peer_writes_->system_call == SYS_process_vm_writev;
 }
 
@@ -165,7 +166,8 @@ bool DirectAccess::transfer(Direction direction, Pieces local, Pieces remote, co
                             WriteSlot& slot) {
   ssize_t copied = 0;
   if (direction == Direction::kRead) {
-    copied = process_vm_readv(peer_pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
+    copied =
+        process_vm_readv(peer_pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
   } else {
     // A writer announces its call and then checks; the owner revokes and then looks for calls.
     const WriteSlot::Call announced(slot, remote);

@@ -87,7 +87,7 @@ class DirectAccess final : public DirectWriter {
   std::shared_ptr<SharedMapping> peer_keys_;  // Set before `is_usable_`.
   std::atomic<bool> is_usable_ = false;
   std::atomic<bool> can_cancel_writes_ = false;  // Otherwise the peer is never allowed any.
-  Clock::time_point peer_seen_;  // Guarded, like `copy`, by the queue pair's mutex.
+  Clock::time_point peer_seen_;                  // Guarded, like `copy`, by the queue pair's mutex.
 };
 
 }  // namespace verbena::device

@@ -54,8 +54,8 @@ class Listener final : public Watcher {
 std::string local_name(const SocketAddress& address);
 
 // A link to whoever listens at `destination`: local if possible, else from `tcp_socket`, if that is
-// given. Otherwise the caller has reserved a descriptor. It then sets the link's handlers and starts
-// it; failure shows as its closing.
+// given. Otherwise the caller has reserved a descriptor. It then sets the link's handlers and
+// starts it; failure shows as its closing.
 std::shared_ptr<Link> dial(const SocketAddress& destination, PrivateFd tcp_socket = {});
 
 }  // namespace verbena::device

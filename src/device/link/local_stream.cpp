@@ -59,7 +59,8 @@ class LocalStream final : public Stream {
     const int number = file.get();
     std::memcpy(CMSG_DATA(rights), &number, sizeof number);
     if (sendmsg(fd(), &message.header, MSG_NOSIGNAL) < 0) error_ = errno;
-    require(!is_descriptor_shortage(error_), error_, "cannot pass shared memory to the peer");
+    // Descriptors on their way count against the same limit as open ones.
+    require(error_ != ETOOMANYREFS, EMFILE, "cannot pass shared memory to the peer");
   }
 
   Transfer read(Pieces into, Memory memory) override {

@@ -4,7 +4,8 @@
 //
 // A link is a reliable byte stream. The end that dials opens with kConnect or kHello, which carry
 // the version; an end that does not know it answers kReject and closes. A change that a released
-// device would misread takes a new version. A frame that is malformed or out of turn closes the link.
+// device would misread takes a new version. A frame that is malformed or out of turn closes the
+// link.
 //
 //   by the manager       kConnect ->   <- kAccept or kReject   kReady ->   <- kReady
 //   and to end that      <- kDisconnect ->

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/eventfd.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -10,7 +9,6 @@
 #include <set>
 #include <utility>
 
-#include "base/concat.hpp"
 #include "device/os/refusal.hpp"
 
 namespace verbena::device {
@@ -206,19 +204,6 @@ void DescriptorReservation::reset() {
 
 int reserve_shortage() {
   return with_descriptors([](DescriptorTable& table) { return table.refill(); });
-}
-
-// The last is for descriptors on their way to another process, which count against the same limit.
-bool is_descriptor_shortage(int error) {
-  return error == EMFILE || error == ENFILE || error == ETOOMANYREFS;
-}
-
-std::string describe_descriptor_limit(int error) {
-  if (error == ENFILE) return "the system has reached its limit of open files; raise fs.file-max";
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  return concat("this process has reached its limit of ", limit.rlim_cur,
-                " descriptors (RLIMIT_NOFILE); raise it with ulimit -n");
 }
 
 }  // namespace verbena::device

@@ -5,10 +5,10 @@
 // Links are made long after the calls that could report a shortage. So those calls make a
 // reservation, and the reserve holds that many descriptors open, to close one when it is needed.
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <string>
 
 #include "device/os/fork.hpp"
 
@@ -66,8 +66,6 @@ class DescriptorReservation {
 // that came from the reserve without a reservation must be closed.
 int reserve_shortage();
 
-bool is_descriptor_shortage(int error);
-// Names the limit behind such an error, with its value and the remedy.
-std::string describe_descriptor_limit(int error);
+inline bool is_descriptor_shortage(int error) { return error == EMFILE || error == ENFILE; }
 
 }  // namespace verbena::device

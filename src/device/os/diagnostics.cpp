@@ -6,6 +6,7 @@
 #include <cstring>
 #include <tuple>
 
+#include "base/system_error.hpp"
 #include "device/os/descriptors.hpp"
 #include "device/os/settings.hpp"
 
@@ -27,7 +28,7 @@ bool is_checking() {
 
 std::string describe(const Refusal& refusal) {
   if (!is_descriptor_shortage(refusal.error)) return refusal.reason;
-  return concat(refusal.reason, ": ", describe_descriptor_limit(refusal.error));
+  return concat(refusal.reason, ": ", error_text(refusal.error));
 }
 
 void explain_refusal(const char* call, const Refusal& refusal) noexcept try {

@@ -12,6 +12,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/system_error.hpp"
 #include "device/os/refusal.hpp"
 
 namespace verbena::device {
@@ -87,7 +88,9 @@ std::size_t sealed_file_size(int fd) {
 
 SharedMapping::SharedMapping(int fd, std::size_t size, int protection) {
   void* data = mmap(nullptr, size, protection, MAP_SHARED, fd, 0);
-  if (data == MAP_FAILED) refuse(errno, "cannot map shared memory");
+  if (const int error = errno; data == MAP_FAILED) {
+    refuse(error, "cannot map shared memory: " + error_text(error));
+  }
   madvise(data, size, MADV_DONTFORK);
   data_ = data;
   size_ = size;

@@ -20,7 +20,10 @@ bool is_answer(wire::Kind kind) {
 class ConnectedTransport final : public Transport {
  public:
   explicit ConnectedTransport(QueuePair& owner)
-      : owner_(owner), responder_(owner), requester_(owner, responder_), relay_(owner, responder_) {}
+      : owner_(owner),
+        responder_(owner),
+        requester_(owner, responder_),
+        relay_(owner, responder_) {}
 
   void advance() override { requester_.advance(); }
   void on_timer() override { requester_.on_timer(); }

@@ -121,6 +121,8 @@ wire::Gid gid_at(std::uint32_t index) {
       settings::address().value_or(SocketAddress::loopback(index == 0 ? AF_INET6 : AF_INET)));
 }
 
-std::uint8_t gid_index_for(const SocketAddress& address) { return unmapped(address).family() == AF_INET; }
+std::uint8_t gid_index_for(const SocketAddress& address) {
+  return unmapped(address).family() == AF_INET;
+}
 
 }  // namespace verbena::device

@@ -2,6 +2,7 @@
 
 #include "device/verbs/requester.hpp"
 
+#include "base/system_error.hpp"
 #include "device/verbs/direct_batch.hpp"
 
 namespace verbena::device {
@@ -115,8 +116,8 @@ bool Requester::dial() {
       set_channel(Channel::start(owner_, Directory::dial_number(owner_.hello_to(peer)), peer));
     }
   } catch (const Refusal& refusal) {
-    if (is_descriptor_shortage(refusal.error)) {
-      on_no_descriptor(refusal);
+    if (is_shortage(refusal.error)) {
+      on_shortage(refusal);
       return false;
     }
     owner_.blame(refusal.reason, ": ", error_name(refusal.error));
@@ -132,9 +133,9 @@ bool Requester::dial() {
   return true;
 }
 
-// Other links that are being set up may hold the reserve for a moment. If it lasts, the program has
-// taken the reserved place or lowered its limit, and the peer is not to blame.
-void Requester::on_no_descriptor(const Refusal& refusal) {
+// Other links that are being set up may hold the reserve for a moment. A shortage that lasts is
+// this end's failure, and the peer is not to blame.
+void Requester::on_shortage(const Refusal& refusal) {
   const auto now = Clock::now();
   if (!short_since_) short_since_ = now;
   if (now - *short_since_ < kLongestShortage) return retry_after(kShortageRetry);

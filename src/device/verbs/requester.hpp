@@ -54,7 +54,7 @@ class Requester {
   Step step();
   Step carry_out_locally(const SendRequest& request);
   bool dial();
-  void on_no_descriptor(const Refusal& refusal);
+  void on_shortage(const Refusal& refusal);
   Step copy_directly();
   Step transmit(const SendRequest& request);
   void send_references(wire::Request header, const SendRequest& request);
@@ -78,7 +78,7 @@ class Requester {
   std::shared_ptr<Channel> channel_;
   bool may_dial_ = true;  // Not after the connection manager's link has ended.
   DescriptorReservation outgoing_link_;
-  std::optional<Clock::time_point> short_since_;  // While dialling finds no descriptor.
+  std::optional<Clock::time_point> short_since_;  // While dialling meets a shortage.
 
   std::uint32_t next_ = 0;                     // The first request that is not wholly sent.
   std::uint32_t begun_ = 0;                    // The first that was never begun.

@@ -378,8 +378,7 @@ void Responder::refuse_request(Objection objection, const std::string& cause) {
   is_failing_ = is_failing_ || is_fatal(objection);
   // The cause has addresses in it, which only our own user gets unasked.
   const bool tells = !cause.empty() && (channel_->link->is_local() || is_checking());
-  answers_.add(
-      Answers::Refused{{objection, rnr_timer()}, tells ? cause : ""});
+  answers_.add(Answers::Refused{{objection, rnr_timer()}, tells ? cause : ""});
 }
 
 void Responder::drop_unreliable() {

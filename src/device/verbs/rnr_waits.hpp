@@ -20,7 +20,7 @@ class RnrWaits {
   static void report_at_exit();
 
  private:
-  std::string queue_pair_;       // Empty while there is nothing to report.
+  std::string queue_pair_;         // Empty while there is nothing to report.
   Clock::duration latest_cost_{};  // Of the request that waits, or waited last.
 };
 

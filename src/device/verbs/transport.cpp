@@ -1,5 +1,6 @@
 #include "device/verbs/transport.hpp"
 
+#include "base/system_error.hpp"
 #include "device/verbs/queue_pair.hpp"
 
 namespace verbena::device {
@@ -15,8 +16,7 @@ constexpr std::uint64_t kLongestSilentCopy = 16 << 20;
 bool has_descriptor_for(const QueuePair& owner, std::uint32_t peer) {
   const int error = reserve_shortage();
   if (error != 0) {
-    explain(owner.name(), " refuses a link from queue pair ", Hex{peer}, ": ",
-            describe_descriptor_limit(error));
+    explain(owner.name(), " refuses a link from queue pair ", Hex{peer}, ": ", error_text(error));
   }
   return error == 0;
 }
