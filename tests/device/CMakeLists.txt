@@ -18,12 +18,14 @@ verbena_test(conformance.local COMMAND ${on_device})
 verbena_test(conformance.rings COMMAND ${on_device} ENVIRONMENT VERBENA_DIRECT_COPY=off)
 verbena_test(conformance.tcp COMMAND ${on_device} ENVIRONMENT VERBENA_LINK=tcp)
 
-verbena_test_program(fault_tests SOURCES check_test.cpp faults_test.cpp fault_spec_test.cpp
-  USES verbena_device verbena_fault_spec)
+verbena_test_program(fault_tests
+  SOURCES check_test.cpp descriptors_test.cpp faults_test.cpp fault_spec_test.cpp
+  USES verbena_base verbena_device verbena_fault_spec)
 verbena_test(device.faults COMMAND fault_tests)
 verbena_test(device.faults_tcp COMMAND fault_tests ENVIRONMENT VERBENA_LINK=tcp)
 
-verbena_test_program(bad_peer_tests SOURCES bad_peer_test.cpp other_user_test.cpp
+verbena_test_program(bad_peer_tests
+  SOURCES bad_peer_test.cpp other_user_test.cpp stopped_writer_test.cpp
   USES verbena_base verbena_device)
 verbena_test(device.bad_peers COMMAND bad_peer_tests)
 verbena_python_test(device.library test_library.py)

@@ -1,9 +1,12 @@
 // Peers that speak the links' framing badly.
 
+#include <sys/syscall.h>
+
 #include <rapidcheck.h>
 
 #include "device/ids.hpp"
 #include "device/link/wire.hpp"
+#include "device/memory/grant.hpp"
 #include "device/own_process.hpp"
 #include "device/raw_local.hpp"
 
@@ -153,19 +156,47 @@ TEST(BadPeer, AnswersThatWereNotAskedForFailTheRequest) {
   }));
 }
 
-TEST(BadPeer, ThatWasOfferedNoDirectCopyCannotHoldUpDeregistration) {
+// What a local peer is allowed to do by itself, if it makes its direct WRITEs with this system
+// call.
+std::uint32_t rights_of_direct_peer(std::uint32_t system_call) {
+  const Node node;
+  connect(node.qp.get(), {77, node.card().gid});
+  const SharedFile<LinkMemory> memory;
+  const SharedFile<verbena::device::SharedGrantTable> keys;
+  const std::uint64_t identity = 0x1000 + system_call;
+  auto& [own_end, devices_end] = memory->area.ends;
+  keys->owner = own_end.identity = identity;
+  own_end.identity_address = reinterpret_cast<std::uintptr_t>(&identity);
+  own_end.key_file = keys.fd();
+  own_end.direct_writes = 1;  // This claim must hold nothing up.
+  memory->area.writes[0].system_call = system_call;
+
+  const std::pair frame(
+      wire::Header::of(wire::Kind::kHello, sizeof(wire::Hello)),
+      wire::Hello{.target = node.qp->qp_num, .source = 77, .queue_pair_type = IBV_QPT_RC});
+  std::ranges::copy(wire::bytes_of(frame), memory->rings[0].begin());
+  own_end.written = sizeof frame;
+  const verbena::UniqueFd socket =
+      local_socket(static_cast<std::uint16_t>(node.qp->qp_num >> 8), ::connect);
+  offer_memory(socket.get(), memory);
+  for (const auto end = Clock::now() + kDeadline; devices_end.written == 0;) {
+    must(Clock::now() > end, "waiting for the device's welcome");
+  }
+  std::ignore = Buffer(node.domain.get(), 4096);
+  return devices_end.exposure & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
+}
+
+TEST(BadPeer, WhoseWritesCannotBeCancelledIsAllowedNone) {
+  char byte = 0;
+  const iovec same{&byte, 1};
+  if (process_vm_readv(getpid(), &same, 1, &same, 1, 0) != 1) {
+    GTEST_SKIP() << "the kernel forbids process_vm_readv";
+  }
+  EXPECT_EQ(rights_of_direct_peer(SYS_process_vm_writev),
+            IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
+  EXPECT_EQ(rights_of_direct_peer(0), IBV_ACCESS_REMOTE_READ);
   in_own_process({{"VERBENA_DIRECT_COPY", "off"}}, [] {
-    const Channel events;
-    const Id listener = events.listen();
-    const SharedFile<LinkMemory> memory;
-    memory->area.ends[0].direct_writes = 1;
-    const verbena::UniqueFd socket = local_socket(port_of(listener), ::connect);
-    offer_memory(socket.get(), memory);
-    for (const auto end = Clock::now() + kDeadline; memory->area.ends[0].reader_sleeps == 0;) {
-      must(Clock::now() > end, "waiting for the device to take the memory");
-    }
-    std::ignore = Buffer(listener->pd, 4096);
-    EXPECT_FALSE(is_readable(socket.get(), 0ms)) << "it waited until the link was dropped";
+    EXPECT_EQ(rights_of_direct_peer(SYS_process_vm_writev) & IBV_ACCESS_REMOTE_WRITE, 0);
   });
 }
 

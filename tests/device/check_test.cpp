@@ -134,6 +134,30 @@ TEST(Check, ExplainsRefusedCallsAndFailedConnections) {
   EXPECT_EQ(std::ranges::count(said, '\n'), 6) << said;
 }
 
+TEST(Check, CountsRnrWaitsAtAnAdaptersPrice) {
+  for (const bool destroys : {true, false}) {
+    const std::string said =
+        in_own_process({{"VERBENA_CHECK", "1"}, {"VERBENA_FAULTS", "rnr,every=2"}}, [destroys] {
+          const Connection connection;
+          for (int i = 0; i < 6; ++i)
+            must(!carries_a_message(connection.client, connection.server));
+          if (!destroys) std::exit(0);
+        });
+    EXPECT_THAT(said, HasSubstr("each RNR wait takes at least 655.36 ms"));
+    EXPECT_THAT(said, HasSubstr("had 3 RNR waits, which on an adapter would take 1966.08 ms"));
+  }
+}
+
+TEST(Check, SeesADatagramDroppedForItsLength) {
+  EXPECT_THAT(checked([] {
+                const Datagrams pair;
+                pair.b.expect(0, 48);
+                must(pair.a.run(pair.datagram(11)) + pair.a.run(pair.datagram(8)));
+                must(pair.b.received().status);
+              }),
+              HasSubstr("a message of 51 bytes overruns the receive of 48 by 3"));
+}
+
 TEST(Check, SeesABufferChangeUnderItsSend) {
   EXPECT_THAT(
       checked([] {

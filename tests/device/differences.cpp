@@ -18,7 +18,8 @@ struct Difference {
 constexpr std::array kDifferences = std::to_array<Difference>({
     // It lacks the feature.
     {"Xrc.*", "it has no XRC"},
-    {"Regions.CanBeRegisteredAgain", "it has no re-registration"},
+    {"Regions.CanBeRegisteredAgain*", "it has no re-registration"},
+    {"CompletionQueues.Stamp*", "it has no time stamps"},
     {"Regions.OnDemand*", "it has no on-demand paging"},
     {"RemoteAccess.FailureStops*:CompletionQueues.Overrun*:SharedQueues.KeepTheir*",
      "it raises no QP_ACCESS_ERR, QP_FATAL or QP_LAST_WQE_REACHED"},
@@ -31,6 +32,9 @@ constexpr std::array kDifferences = std::to_array<Difference>({
     {"Atomics.MustBeAligned", "its library refuses the post instead"},
     {"LocalAccess.IsChecked*:Receive.TooShort*:Receive.WithABadKey*",
      "it gives LOC_QP_OP_ERR and REM_OP_ERR where a more exact status is due"},
+    {"Receive.ThatARefused*",
+     "it gives the receive a requester's status, and acknowledges a SEND that invalidates nothing"},
+    {"Datagrams.TooLong*", "it fails the receive with LOC_QP_OP_ERR"},
     {"Unreliable.*", "it takes a READ on UC, and fails the queue pair"},
     {"Datagrams.BeyondTheMtu*", "it drops the datagram and reports success"},
     {"Windows.OfTypeOne*", "it lets a WRITE run past the window's end"},

@@ -112,6 +112,37 @@ TEST(LocalAccess, ReadingNeedsLocalWrite) {
   EXPECT_EQ(pair.a.run(read), IBV_WC_LOC_PROT_ERR);
 }
 
+TEST(LocalAccess, OfAFetchIsCheckedOnlyWhenTheAnswerComes) {
+  for (const auto opcode : {IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD}) {
+    for (const bool is_remote_key_bad : {false, true}) {
+      const Pair pair;
+      Request fetch = pair.request(opcode, 8);
+      fetch.compare_or_add = 1;
+      fetch.parts[0].lkey ^= 0x100;
+      if (is_remote_key_bad) fetch.key ^= 0x100;
+      EXPECT_EQ(pair.a.run(fetch), is_remote_key_bad ? IBV_WC_REM_ACCESS_ERR : IBV_WC_LOC_PROT_ERR);
+      std::ignore =
+          state_of(pair.b.qp.get());  // Shows ThreadSanitizer that the atomic came before.
+      EXPECT_EQ(pair.b.buffer.is_untouched(), opcode == IBV_WR_RDMA_READ || is_remote_key_bad);
+    }
+  }
+}
+
+TEST(Receive, ThatARefusedRequestUsesUpCarriesTheError) {
+  for (const auto opcode : {IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND_WITH_INV}) {
+    const Pair pair;
+    pair.b.expect(0, 8, 1);
+    pair.b.expect(0, 8, 2);
+    Request request = pair.request(opcode, 8);
+    request.immediate = request.key ^= 0x100;
+    EXPECT_EQ(pair.a.run(request), IBV_WC_REM_ACCESS_ERR);
+    const ibv_wc used = pair.b.received();
+    EXPECT_EQ(used.wr_id, 1);
+    EXPECT_EQ(used.status, IBV_WC_LOC_ACCESS_ERR);
+    EXPECT_EQ(pair.b.received().status, IBV_WC_WR_FLUSH_ERR);
+  }
+}
+
 TEST(Receive, TooShortFailsBothEnds) {
   for (const std::size_t size : kShortAndLong) {
     const Pair pair;

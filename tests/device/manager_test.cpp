@@ -77,6 +77,20 @@ TEST(Manager, ConnectsOverIpv6AndFromIpv4ToAWildcard) {
   }
 }
 
+TEST(Manager, ConnectsOverIpv6ToAMappedIpv4Address) {
+  for (const char* listening_ip : {"::", "127.0.0.1"}) {
+    const Channel server_events;
+    const Channel client_events;
+    const Id listener = server_events.listen(RDMA_PS_TCP, Address(0, listening_ip));
+    const Id client = client_events.resolve(Address(port_of(listener), "::ffff:127.0.0.1"));
+    add_queue_pair(client);
+    must(rdma_connect(client.get(), nullptr));
+    const Id server = accept_next(server_events);
+    client_events.expect(RDMA_CM_EVENT_ESTABLISHED);
+    EXPECT_TRUE(carries_a_message(client, server));
+  }
+}
+
 TEST(Manager, RefusesCallsOutOfTurnOrTooLarge) {
   const Channel events;
   const Id fresh = events.make_id();
@@ -165,6 +179,39 @@ TEST(Manager, DisconnectsBothEndsAndFlushes) {
   connection.client_events.expect(RDMA_CM_EVENT_DISCONNECTED);
   connection.client_events.expect(RDMA_CM_EVENT_TIMEWAIT_EXIT);
   connection.server_events.expect(RDMA_CM_EVENT_TIMEWAIT_EXIT);
+}
+
+TEST(Manager, DisconnectsAfterTheCompletionsOfWhatWasSent) {
+  const Connection connection;
+  for (int i = 0; i < 4; ++i) must(post_receive(connection.server->qp, {}));
+  for (int i = 0; i < 3; ++i) must(post(connection.client->qp, {}));
+  for (int i = 0; i < 3; ++i) must(next_completion(connection.client->send_cq).status);
+  must(rdma_disconnect(connection.client.get()));
+  connection.server_events.expect(RDMA_CM_EVENT_DISCONNECTED);
+  std::array<ibv_wc, 4> arrived{};
+  EXPECT_EQ(ibv_poll_cq(connection.server->recv_cq, 4, arrived.data()), 3);
+  must(rdma_disconnect(connection.server.get()));
+  EXPECT_EQ(next_completion(connection.server->recv_cq).status, IBV_WC_WR_FLUSH_ERR);
+}
+
+TEST(Manager, SetsTheLongestRnrTimerAndGivesUpNoSooner) {
+  const Channel server_events;
+  const Channel client_events;
+  const Id listener = server_events.listen();
+  const Id client = start_connecting(client_events, port_of(listener));
+  const Id server = own_id(server_events.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id);
+  add_queue_pair(server);
+  rdma_conn_param terms{.rnr_retry_count = 1};
+  must(rdma_accept(server.get(), &terms));
+  client_events.expect(RDMA_CM_EVENT_ESTABLISHED);
+  ibv_qp_attr attributes{};
+  ibv_qp_init_attr setup{};
+  must(ibv_query_qp(server->qp, &attributes, IBV_QP_MIN_RNR_TIMER, &setup));
+  EXPECT_EQ(attributes.min_rnr_timer, 0);
+  const auto start = Clock::now();
+  must(post(client->qp, {}));
+  EXPECT_EQ(next_completion(client->send_cq).status, IBV_WC_RNR_RETRY_EXC_ERR);
+  EXPECT_GE(Clock::now() - start, 650ms);
 }
 
 TEST(Manager, DestroyingAnIdDisconnectsItsPeer) {

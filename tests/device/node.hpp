@@ -299,7 +299,7 @@ struct Pair {
 };
 
 struct Datagrams : Pair {
-  Datagrams() : Pair({.type = IBV_QPT_UD}) {}
+  explicit Datagrams(const Shape& shape = {.type = IBV_QPT_UD}) : Pair(shape) {}
 
   [[nodiscard]] std::shared_ptr<ibv_ah> handle_for(const ibv_gid& gid) const {
     ibv_ah_attr path = path_to(gid);

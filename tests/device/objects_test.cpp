@@ -162,6 +162,18 @@ TEST(Regions, CanBeRegisteredAgain) {
   EXPECT_EQ(pair.a.run(request), IBV_WC_REM_ACCESS_ERR);
 }
 
+TEST(Regions, CanBeRegisteredAgainOnlyWithSoundInputAndRights) {
+  const Node node;
+  const auto change = [&node](int what, void* address, std::size_t length, int rights) {
+    return ibv_rereg_mr(node.buffer.region.get(), what, nullptr, address, length, rights);
+  };
+  EXPECT_EQ(change(IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, 0, 0), IBV_REREG_MR_ERR_INPUT);
+  EXPECT_EQ(change(IBV_REREG_MR_CHANGE_ACCESS, nullptr, 0, IBV_ACCESS_REMOTE_WRITE),
+            IBV_REREG_MR_ERR_CMD);
+  EXPECT_EQ(change(IBV_REREG_MR_CHANGE_TRANSLATION, reinterpret_cast<void*>(4096), 8, 0),
+            IBV_REREG_MR_ERR_CMD);
+}
+
 TEST(Regions, OnDemandFollowTheMapping) {
   const Pair pair;
   const Buffer paged(pair.b.domain.get(), 64 << 10, kAllRights | IBV_ACCESS_ON_DEMAND);

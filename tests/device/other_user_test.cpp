@@ -115,6 +115,36 @@ TEST_F(OtherUser, IsOfferedNoMemoryWhenWeConnectToIt) {
   EXPECT_TRUE(stranger.succeeds());
 }
 
+TEST_F(OtherUser, IsStillReachedByThoseWhoKnewItsListenerAsTheirOwn) {
+  Child server([](const Line& line) {
+    const Channel events;
+    const Id listener = events.listen();
+    const Node node;
+    must(!become(kOwner), "changing user");
+    line.say(port_of(listener));
+    const Id id = accept_next(events);
+    meet(node, line);
+    line.hear();
+    std::ignore = state_of(node.qp.get());  // Shows ThreadSanitizer that the write came before.
+    EXPECT_TRUE(node.buffer.holds(pattern(node.buffer.size)));
+  });
+  const auto port = server.hear<std::uint16_t>();
+  EXPECT_FALSE(is_given_memory(kStranger, port));
+  const Channel events;
+  const Id id = start_connecting(events, port);
+  events.expect(RDMA_CM_EVENT_ESTABLISHED);
+
+  const Node node;
+  const Card peer = meet(node, server);
+  node.buffer.fill(pattern(node.buffer.size));
+  EXPECT_EQ(
+      node.run(
+          {IBV_WR_RDMA_WRITE, {node.buffer.part(0, node.buffer.size)}, peer.address, peer.key}),
+      IBV_WC_SUCCESS);
+  server.say(true);
+  EXPECT_TRUE(server.succeeds());
+}
+
 // The middle one of three pages is granted. The other keys cover all three.
 struct Grants {
   std::uint16_t port;

@@ -120,6 +120,34 @@ TEST(CompletionQueues, ExtendedAreReadThroughACursor) {
   ibv_end_poll(queue);
 }
 
+TEST(CompletionQueues, StampEachCompletionOnceWithTheWallClock) {
+  const auto wall_clock = []() -> std::uint64_t {
+    return std::chrono::system_clock::now().time_since_epoch() / 1ns;
+  };
+  Node a;
+  const Node b;
+  ibv_cq_init_attr_ex wish{.cqe = 64, .wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK};
+  ibv_cq_ex* queue = ibv_create_cq_ex(a.context.get(), &wish);
+  a.qp.reset();
+  a.sends = own(ibv_cq_ex_to_cq(queue), ibv_destroy_cq);
+  a.qp = a.make_queue_pair();
+  connect(a.qp.get(), b.card());
+  connect(b.qp.get(), a.card());
+  std::uint64_t last = wall_clock();
+  for (int i = 0; i < 50; ++i) must(post(a.qp.get(), {IBV_WR_RDMA_WRITE}));
+  for (int i = 0; i < 50; ++i) {
+    ibv_poll_cq_attr plain{};
+    for (const auto end = Clock::now() + kDeadline; ibv_start_poll(queue, &plain) != 0;) {
+      ASSERT_LT(Clock::now(), end);
+    }
+    const std::uint64_t stamp = ibv_wc_read_completion_wallclock_ns(queue);
+    EXPECT_EQ(ibv_wc_read_completion_wallclock_ns(queue), stamp);
+    ibv_end_poll(queue);
+    EXPECT_GE(stamp, std::exchange(last, stamp));
+  }
+  EXPECT_LE(last, wall_clock());
+}
+
 TEST(SharedQueues, FeedSeveralQueuePairsAndWarnAtTheirLimit) {
   const Pair pair({.has_shared_queue = true});
   const Node third;
@@ -187,9 +215,23 @@ TEST(Datagrams, BeyondTheMtuStopOnlyTheSendQueue) {
   EXPECT_EQ(pair.a.run(pair.datagram(4097)), IBV_WC_LOC_LEN_ERR);
   EXPECT_EQ(state_of(pair.a.qp.get()), IBV_QPS_SQE);
   must(move_to(pair.a.qp.get(), IBV_QPS_RTS));
-  pair.b.expect(0, 47);
+  pair.b.expect(0, 48);
   must(pair.a.run(pair.datagram(8)));
-  EXPECT_EQ(pair.b.received().status, IBV_WC_LOC_LEN_ERR);
+  EXPECT_EQ(pair.b.received().status, IBV_WC_SUCCESS);
+}
+
+TEST(Datagrams, TooLongForTheReceiveLeaveItPosted) {
+  for (const bool is_shared : {false, true}) {
+    const Datagrams pair({.type = IBV_QPT_UD, .has_shared_queue = is_shared});
+    pair.b.expect(0, 48, 1);
+    pair.b.expect(0, 100, 2);
+    must(pair.a.run(pair.datagram(9)));
+    must(pair.a.run(pair.datagram(8)));
+    const ibv_wc received = pair.b.received();
+    EXPECT_EQ(received.status, IBV_WC_SUCCESS);
+    EXPECT_EQ(received.wr_id, 1);
+    EXPECT_EQ(received.byte_len, 48);
+  }
 }
 
 TEST(Datagrams, ReachAGroupsMembersUntilTheyLeave) {
