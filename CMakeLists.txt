@@ -24,6 +24,7 @@ find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
 find_package(tl-expected REQUIRED)
+find_library(VERBENA_XXHASH xxhash REQUIRED)
 # Headers only: the RDMA libraries are opened at run time.
 find_path(VERBENA_RDMA_HEADERS rdma/rdma_cma.h REQUIRED)
 

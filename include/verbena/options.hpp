@@ -60,10 +60,15 @@ struct Options {
 };
 
 struct SendOptions : Options {
-  // The workload is paused once what remains can be moved within this time.
+  // The workload is paused once what remains can be moved within this time. Where round trips, the
+  // scan and verification alone take longer, it is paused when rounds stop gaining, and the log
+  // says so.
   std::chrono::microseconds max_downtime = std::chrono::milliseconds(30);
   // In bytes a second; zero is no limit. Pages that a fault waits for in postcopy are exempt.
   std::uint64_t max_bandwidth = 0;
+  // Compares the paused memory with a checksum of each page as it was sent, and sends again what
+  // differs. This finds writes that no tracker sees, but the pause grows by a read of all the data.
+  bool verify = false;
 };
 
 }  // namespace verbena

@@ -16,7 +16,8 @@ enum class Status {
   kCancelled,  // As kFailed.
   kInDoubt,    // The source is paused with its memory whole; the destination may be running.
   // In postcopy, at the destination: the workload runs here, but some pages never came. They stay
-  // missing, and a thread that touches one waits for ever.
+  // missing, and a thread that touches one waits for ever. Or, as the error then says, the workload
+  // itself has left some with the wrong bytes.
   kIncomplete,
 };
 
@@ -40,6 +41,12 @@ struct PageCounts {
   std::uint64_t zero = 0;       // Named in a message; their bytes did not travel.
   std::uint64_t requested = 0;  // Of those two, the ones fetched out of turn for a fault.
   std::uint64_t missing = 0;    // With Status::kIncomplete.
+};
+
+// The pages that were compared in the pause with their checksums as they were sent.
+struct Verification {
+  std::uint64_t compared = 0;
+  std::uint64_t mismatched = 0;  // Of those, the ones that had changed unseen and were sent again.
 };
 
 // Everything that the verbs calls of both ends carried.
@@ -123,6 +130,7 @@ struct Report {
   ByteCounts bytes;
   Faults faults;
   std::uint32_t reconnections = 0;
+  Verification verification;  // At the source only.
 };
 
 }  // namespace verbena

@@ -32,7 +32,7 @@ struct SourceRegion {
 // How the engine learns which pages the running workload has written.
 //
 // Write protection sees only CPU writes through the region's own mapping. Writes by another
-// process or mapping, by pwrite or by DMA need `Source::collect_dirty`.
+// process or mapping, or by pwrite, need `Source::collect_dirty` or `SendOptions::verify`.
 enum class Tracking {
   kAuto,          // The first of the three below that this kernel and this Source allow.
   kAsynchronous,  // userfaultfd write protection, read with PAGEMAP_SCAN.
@@ -66,6 +66,11 @@ struct Source {
   // Without privilege, synchronous protection makes a system call that writes into a region, such
   // as read(), fail with EFAULT. Set this if the workload makes no such call.
   bool writes_only_in_user_mode = false;
+  // Write protection misses what direct I/O, io_uring's registered buffers and devices write
+  // through pinned pages. So where the process shows signs of those, the pages at risk are verified
+  // as with `SendOptions::verify`. Set this to keep the pause short instead, if `collect_dirty`
+  // reports every such write to the regions, or there are none.
+  bool reports_pinned_writes = false;
 };
 
 // Moves the workload to the receiver at `address`: "rdma:HOST:PORT", "HOST:PORT" or

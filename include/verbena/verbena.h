@@ -17,7 +17,7 @@
 #include <stdint.h>
 
 /* Rises whenever a function or a field is added. */
-#define VERBENA_API_LEVEL 1
+#define VERBENA_API_LEVEL 2
 
 #ifdef __cplusplus
 extern "C" {
@@ -107,6 +107,9 @@ typedef struct verbena_report {
   uint64_t missing_pages;
   uint64_t payload_bytes;
   uint64_t control_bytes;
+  /* From level 2. At the source: the pages that were verified, and those that were sent again. */
+  uint64_t compared_pages;
+  uint64_t mismatched_pages;
 } verbena_report;
 
 typedef struct verbena_options {
@@ -133,6 +136,10 @@ typedef struct verbena_options {
    * another time-out, "" for the same, or NULL to give up. It may always run on a thread of the
    * engine's. */
   const char* (*on_outage)(void* user, const char* cause, uint64_t missing_pages);
+
+  /* From level 2, for the source. If not zero, the paused memory is compared with a checksum of
+   * each page as it was sent, and what differs is sent again. */
+  uint64_t verify;
 } verbena_options;
 
 typedef struct verbena_region {
@@ -163,6 +170,10 @@ typedef struct verbena_source {
   void (*throttle)(void* user, double share);
   /* Sets a bit in the cleared bitmap for each page written since the last call, as KVM does. */
   const char* (*collect_dirty)(void* user, size_t region, uint64_t* bitmap, size_t words);
+
+  /* From level 2. If not zero, `collect_dirty` reports all that direct I/O, io_uring and devices
+   * write to the regions, so the engine need not verify the pages at risk in the pause. */
+  uint64_t reports_pinned_writes;
 } verbena_source;
 
 typedef struct verbena_destination {

@@ -18,7 +18,7 @@ auto guarded(const Step& step) -> decltype(step()) {
   try {
     return step();
   } catch (const std::bad_alloc&) {
-    return fail(ErrorCode::kSystem, "out of memory: " + error_text(ENOMEM));
+    return fail(ErrorCode::kSystem, error_text(ENOMEM));
   } catch (const ThreadError& error) {
     return fail(ErrorCode::kSystem, error.what());
   } catch (const std::system_error& error) {

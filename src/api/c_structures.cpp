@@ -166,13 +166,15 @@ Result<SendOptions> options_from(const verbena_options* given) {
   set(options.timeout, wish.timeout_ms);
   set(options.max_downtime, wish.max_downtime_us);
   options.max_bandwidth = wish.max_bandwidth;
+  options.verify = wish.verify != 0;
   add_hooks(options, wish);
   return options;
 }
 
 Result<Source> source_from(const verbena_source* given) {
   const verbena_source wish = VERBENA_TRY(read(given, "verbena_source"));
-  Source source{.writes_only_in_user_mode = wish.writes_only_in_user_mode};
+  Source source{.writes_only_in_user_mode = wish.writes_only_in_user_mode,
+                .reports_pinned_writes = wish.reports_pinned_writes != 0};
   source.tracking = VERBENA_TRY(choice(wish.tracking, Tracking::kNone, "tracking"));
   // The caller's elements may be of another size than ours.
   for (const verbena_region* next = wish.regions; source.regions.size() < wish.region_count;) {
@@ -224,7 +226,9 @@ verbena_report view_of(const Report& report) {
           .requested_pages = report.pages.requested,
           .missing_pages = report.pages.missing,
           .payload_bytes = report.bytes.payload,
-          .control_bytes = report.bytes.control};
+          .control_bytes = report.bytes.control,
+          .compared_pages = report.verification.compared,
+          .mismatched_pages = report.verification.mismatched};
 }
 
 }  // namespace verbena::c

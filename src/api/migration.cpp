@@ -7,7 +7,7 @@
 #include "account/guarded.hpp"
 #include "api/courier.hpp"
 #include "api/listener.hpp"
-#include "base/signals.hpp"
+#include "base/thread.hpp"
 #include "base/try.hpp"
 
 namespace verbena {
@@ -40,8 +40,7 @@ class Migration::Work {
   }
 
   void start(std::function<Report()> migrate) {
-    const SignalsBlocked blocked;  // They are meant to interrupt the application's loop.
-    thread_ = std::jthread([this, migrate = std::move(migrate)] {
+    thread_ = start_thread("verbena-engine", [this, migrate = std::move(migrate)] {
       report_ = migrate();
       courier_.close();
     });

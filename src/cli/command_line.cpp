@@ -143,6 +143,8 @@ void add_sending_options(CLI::App& app, MigrationSettings& settings) {
             "Pause once the rest can move in this time (30ms)");
   add_value(app, "--max-bandwidth", settings.options.max_bandwidth, parse_rate, "RATE",
             "Bytes a second, or bits as in 10Gbit; faults are exempt (no limit)");
+  app.add_flag("--verify", settings.options.verify,
+               "In the pause, compare all with what was sent, and send again what differs");
   add_migration_options(app, settings);
 }
 

@@ -112,6 +112,9 @@ std::string json_text(const Outcome& outcome) {
         {"total", report.bytes.total()},
         {"resent", report.bytes.resent}}},
       {"reconnections", report.reconnections},
+      {"verification",
+       {{"compared", report.verification.compared},
+        {"mismatched", report.verification.mismatched}}},
   };
   // QEMU keeps the times of its guest's faults to itself.
   if (report.mode == Mode::kPostcopy && report.protocol == Protocol::kVerbena) {

@@ -63,6 +63,10 @@ void summarize(const Report& report) {
                               duration_text(report.total - report.phases.postcopy),
                               report.pages.requested));
   }
+  if (report.verification.compared != 0) {
+    console::note(fmt::format("  checked {} pages in the pause; {} had changed and were sent again",
+                              report.verification.compared, report.verification.mismatched));
+  }
   if (report.reconnections != 0) {
     console::note(fmt::format("  breaks  {}, with {} in flight", report.reconnections,
                               size_text(report.bytes.resent)));

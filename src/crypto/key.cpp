@@ -84,8 +84,9 @@ Result<Key> Key::load(const std::string& path) {
     size += std::max<ssize_t>(got, 0);
   }
   if (got < 0) {
-    const std::string cause = error_text();
-    return fail(ErrorCode::kInvalidArgument, "cannot read the key file " + path + ": " + cause);
+    const int error = errno;
+    return fail(is_shortage(error) ? ErrorCode::kSystem : ErrorCode::kInvalidArgument,
+                "cannot read the key file " + path + ": " + error_text(error));
   }
   Result<Key> key = parse({text.data(), size});
   if (!key) key.error().message.insert(0, path + " is ");

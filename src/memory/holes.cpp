@@ -73,7 +73,7 @@ void HoleFinder::by_page_tables(const Region& region, ByteRange within, const Vi
     // After a failure, the rest counts as data.
     std::ignore = tables_->classify(host_pages_around(region, within),
                                     [&](std::span<std::byte> pages, PageTables::State state) {
-                                      if (state != PageTables::State::kAbsent) return;
+                                      if (!PageTables::is_hole(state)) return;
                                       const ByteRange hole = part_within(region, pages, within);
                                       visit({next, hole.offset - next});
                                       next = hole.end();

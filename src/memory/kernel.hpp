@@ -4,8 +4,16 @@
 // our own, so that they do not collide with newer headers.
 
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 
 #include <cstdint>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23  // Linux 5.14.
+#endif
+#ifndef MADV_DONTNEED_LOCKED
+#define MADV_DONTNEED_LOCKED 24  // Linux 5.18.
+#endif
 
 namespace verbena::memory::kernel {
 
@@ -30,6 +38,7 @@ constexpr unsigned long kMove = _IOWR(0xAA, 5, MoveRequest);
 
 // Bits of an entry in /proc/self/pagemap.
 constexpr std::uint64_t kEntryProtected = 1ULL << 57;
+constexpr std::uint64_t kEntryGuard = 1ULL << 58;  // Linux 6.15.
 constexpr std::uint64_t kEntrySwapped = 1ULL << 62;
 constexpr std::uint64_t kEntryPresent = 1ULL << 63;
 
@@ -62,5 +71,7 @@ constexpr std::uint64_t kScanRequireAsynchronous = 1 << 1;
 constexpr std::uint64_t kPageWritten = 1 << 1;
 constexpr std::uint64_t kPagePresent = 1 << 3;
 constexpr std::uint64_t kPageSwapped = 1 << 4;
+constexpr std::uint64_t kPageZero = 1 << 5;
+constexpr std::uint64_t kPageGuard = 1 << 8;  // Linux 6.15.
 
 }  // namespace verbena::memory::kernel

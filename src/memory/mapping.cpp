@@ -7,21 +7,22 @@
 #include <algorithm>
 #include <cinttypes>
 #include <cstdio>
-#include <fstream>
 #include <set>
+#include <sstream>
 #include <string>
 
-#include "base/unique_fd.hpp"
+#include "base/try.hpp"
 #include "memory/pages.hpp"
+#include "memory/proc.hpp"
 
 namespace verbena::memory {
 namespace {
 
 using DeviceNumber = std::pair<unsigned, unsigned>;
 
-std::set<DeviceNumber> tmpfs_devices() {
+Result<std::set<DeviceNumber>> tmpfs_devices() {
   std::set<DeviceNumber> devices;
-  std::ifstream mounts("/proc/self/mountinfo");
+  std::istringstream mounts(VERBENA_TRY(read_proc("/proc/self/mountinfo")));
   for (std::string line; std::getline(mounts, line);) {
     DeviceNumber device;
     if (line.find(" - tmpfs ") != std::string::npos &&
@@ -31,6 +32,9 @@ std::set<DeviceNumber> tmpfs_devices() {
   }
   // Anonymous shared memory and memfds live on a mount of the kernel's that is not listed.
   const UniqueFd sample(memfd_create("verbena", MFD_CLOEXEC));
+  if (!sample && is_shortage(errno)) {
+    return fail(ErrorCode::kSystem, "cannot create a memfd: " + error_text());
+  }
   struct stat status{};
   if (sample && fstat(sample.get(), &status) == 0) {
     devices.emplace(major(status.st_dev), minor(status.st_dev));
@@ -38,14 +42,33 @@ std::set<DeviceNumber> tmpfs_devices() {
   return devices;
 }
 
+// A line of smaps.
+void take_detail(const std::string& line, Mapping& mapping) {
+  if (std::size_t kib = 0; std::sscanf(line.c_str(), "KernelPageSize: %zu", &kib) == 1) {
+    mapping.granule = kib << 10;
+  } else if (line.starts_with("THPeligible:") && line.ends_with('1')) {
+    mapping.huge_pages = HugePageUse::kWanted;
+  } else if (line.starts_with("VmFlags:") && line.find(" nh") != std::string::npos) {
+    mapping.huge_pages = HugePageUse::kRefused;
+  }
+}
+
 }  // namespace
 
-AddressSpace::AddressSpace() { read("/proc/self/maps"); }
+Result<AddressSpace> AddressSpace::read() {
+  AddressSpace space;
+  VERBENA_TRY(space.parse("/proc/self/maps"));
+  return space;
+}
 
-void AddressSpace::read(const char* file) {
-  const std::set<DeviceNumber> tmpfs = tmpfs_devices();
+Result<> AddressSpace::read_details() {
+  return std::exchange(has_details_, true) ? Result<>() : parse("/proc/self/smaps");
+}
+
+Result<> AddressSpace::parse(const char* file) {
+  const std::set<DeviceNumber> tmpfs = VERBENA_TRY(tmpfs_devices());
   areas_.clear();
-  std::ifstream lines(file);
+  std::istringstream lines(VERBENA_TRY(read_proc(file)));
   for (std::string line; std::getline(lines, line);) {
     Area area{.mapping = {.granule = page_size()}};
     char rights[5] = {};
@@ -63,11 +86,11 @@ void AddressSpace::read(const char* file) {
         area.mapping.backing = Backing::kPrivateHuge;
       }
       areas_.push_back(area);
-    } else if (std::size_t kib = 0;
-               !areas_.empty() && std::sscanf(line.c_str(), "KernelPageSize: %zu", &kib) == 1) {
-      areas_.back().mapping.granule = kib << 10;
+    } else if (!areas_.empty()) {
+      take_detail(line, areas_.back().mapping);
     }
   }
+  return {};
 }
 
 Result<Mapping> AddressSpace::describe(std::span<const std::byte> memory) {
@@ -82,16 +105,16 @@ Result<Mapping> AddressSpace::describe(std::span<const std::byte> memory) {
     }
     if (area->mapping.backing != whole.backing) whole.backing = Backing::kOther;
     whole.granule = std::max(whole.granule, area->mapping.granule);
+    whole.huge_pages = std::max(whole.huge_pages, area->mapping.huge_pages);
     whole.readable &= area->mapping.readable;
     whole.writable &= area->mapping.writable;
   }
-  // Only smaps has page sizes. It walks every page table, so it is read only if they may differ.
-  if (knows_page_sizes_ || whole.backing == Backing::kAnonymous ||
+  // Only these two are sure to have pages of the usual size.
+  if (has_details_ || whole.backing == Backing::kAnonymous ||
       whole.backing == Backing::kSharedMemory) {
     return whole;
   }
-  knows_page_sizes_ = true;
-  read("/proc/self/smaps");
+  VERBENA_TRY(read_details());
   return describe(memory);
 }
 

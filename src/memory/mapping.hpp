@@ -18,17 +18,23 @@ enum class Backing {
   kOther,         // A file mapped privately, or a mixture.
 };
 
+// Whether transparent huge pages are used, by the application's advice or the system's default.
+enum class HugePageUse { kNotAsked, kWanted, kRefused };
+
 struct Mapping {
   Backing backing = Backing::kOther;
   std::size_t granule = 0;  // The largest page size in it, which is the unit of protection.
   bool readable = true;
   bool writable = true;
+  HugePageUse huge_pages = HugePageUse::kNotAsked;  // Only after `read_details`.
 };
 
 // This process's mappings, as they were when it was made. Without /proc all memory is kOther.
 class AddressSpace {
  public:
-  AddressSpace();
+  static Result<AddressSpace> read();
+  // Adds what only smaps has. That walks every page table, so it is read only when needed.
+  Result<> read_details();
 
   // Fails if some of `memory` is not mapped.
   [[nodiscard]] Result<Mapping> describe(std::span<const std::byte> memory);
@@ -39,10 +45,11 @@ class AddressSpace {
     std::uintptr_t end = 0;
     Mapping mapping;
   };
-  void read(const char* file);
+  AddressSpace() = default;
+  Result<> parse(const char* file);
 
   std::vector<Area> areas_;  // In order of address.
-  bool knows_page_sizes_ = false;
+  bool has_details_ = false;
 };
 
 }  // namespace verbena::memory

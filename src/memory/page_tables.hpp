@@ -19,20 +19,25 @@ class PageTables {
   };
   // Every state but the usual one, which is mapped and write-protected.
   enum class State {
-    kAbsent,    // No entry at all.
+    kAbsent,    // No entry at all, or a guard.
+    kZeroPage,  // The kernel's shared page of zeros, which reading a hole maps. Only from kScan.
     kWritable,  // Mapped or in swap, and not protected.
     kUnmapped,  // Protected, but in swap or with no page.
   };
+  // In anonymous memory.
+  static bool is_hole(State state) { return state == State::kAbsent || state == State::kZeroPage; }
 
   static Result<PageTables> open(Method method);
   [[nodiscard]] bool can_scan() const { return can_scan_; }
 
-  // Visits, in order, the stretches that are in one of the three states.
+  // Visits, in order, the stretches that are in one of those states.
   Result<> classify(std::span<std::byte> pages,
                     const std::function<void(std::span<std::byte>, State)>& visit) const;
   // Protects what is kWritable, and visits it. Needs `can_scan` and asynchronous protection.
   Result<> protect_writable(std::span<std::byte> pages,
                             const std::function<void(std::span<std::byte>)>& visit) const;
+  // Whether MADV_GUARD_INSTALL has made it a guard. Kernels say so from Linux 6.15.
+  [[nodiscard]] bool is_guard(const std::byte* page) const;
 
  private:
   PageTables() = default;
@@ -43,6 +48,7 @@ class PageTables {
 
   UniqueFd pagemap_;
   bool can_scan_ = false;
+  std::uint64_t guard_category_ = 0;  // If the scan knows it.
 };
 
 }  // namespace verbena::memory

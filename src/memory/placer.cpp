@@ -1,6 +1,8 @@
 #include "memory/placer.hpp"
 
 #include <linux/userfaultfd.h>
+#include <poll.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,6 +11,7 @@
 
 #include "base/system_error.hpp"
 #include "base/try.hpp"
+#include "memory/zero.hpp"
 
 namespace verbena::memory {
 namespace {
@@ -19,6 +22,8 @@ constexpr std::uint64_t kLongestCopyAmidFaults = 16 << 10;
 constexpr std::chrono::milliseconds kFaultsLinger(5);
 // The kernel would have each of these put together in the engine's own memory first.
 constexpr std::size_t kLargestGranule = 32 << 20;
+constexpr std::size_t kEventsAtOnce = 32;
+constexpr int kTriesToWatch = 8;
 
 Result<> check_mapping(const Region& region) {
   const auto unsupported = [&](const char* what) {
@@ -38,14 +43,34 @@ Result<> check_mapping(const Region& region) {
   return {};
 }
 
-Result<Userfault> watch_regions(std::span<const Region> regions) {
+Result<Userfault> open_userfault() {
   Result<Userfault> userfault = Userfault::open(UFFD_FEATURE_EVENT_REMOVE);
-  if (!userfault) userfault.error().message += "; allow it in the seccomp profile";
-  for (const Region& region : regions) {
-    if (!userfault || region.grid.size == 0) continue;
-    VERBENA_TRY(region.named(userfault->watch(region.memory, UFFDIO_REGISTER_MODE_MISSING)));
+  if (!userfault && userfault.error().code == ErrorCode::kUnsupported) {
+    userfault.error().message += "; allow it in the seccomp profile";
   }
   return userfault;
+}
+
+Result<> watch_regions(const Userfault& userfault, std::span<const Region> regions) {
+  for (const Region& region : regions) {
+    if (region.grid.size == 0) continue;
+    VERBENA_TRY(region.named(userfault.watch(region.memory, UFFDIO_REGISTER_MODE_MISSING)));
+  }
+  return {};
+}
+
+void unwatch_regions(const Userfault& userfault, std::span<const Region> regions) {
+  for (const Region& region : regions) {
+    if (region.grid.size != 0) userfault.unwatch(region.memory);
+  }
+}
+
+// Returns how many it has read.
+Result<std::size_t> read_messages(int fd, std::span<uffd_msg> messages) {
+  const ssize_t size = read(fd, messages.data(), messages.size_bytes());
+  if (size >= 0) return size / sizeof(uffd_msg);
+  if (errno == EAGAIN) return 0;
+  return fail(ErrorCode::kSystem, "cannot read page faults: " + error_text());
 }
 
 }  // namespace
@@ -54,34 +79,88 @@ Result<> Placer::check(std::span<const Region> regions, bool is_user_mode_enough
   for (const Region& region : regions) {
     if (region.grid.size != 0) VERBENA_TRY(check_mapping(region));
   }
-  const Userfault trial = VERBENA_TRY(watch_regions(regions));
-  for (const Region& region : regions) trial.unwatch(region.memory);
+  const Userfault trial = VERBENA_TRY(open_userfault());
+  const Result<> watched = watch_regions(trial, regions);
+  unwatch_regions(trial, regions);
+  VERBENA_TRY(watched);
   if (trial.sees_kernel_faults() || is_user_mode_enough) return {};
   return fail(ErrorCode::kUnsupported,
               "without privilege, a system call that touches a missing page would fail; grant "
               "access to /dev/userfaultfd, or set Destination::touches_only_in_user_mode");
 }
 
-Result<std::unique_ptr<Placer>> Placer::watch(std::span<const Region> regions,
-                                              std::vector<PageSet> settled) {
-  std::vector<Area> areas;
-  areas.reserve(regions.size());
-  for (const Region& region : regions) {
-    areas.push_back({reinterpret_cast<std::uintptr_t>(region.memory.data()),
-                     region.grid.all().count, region.granule_pages(),
-                     region.mapping.backing == Backing::kAnonymous});
+Result<std::unique_ptr<Placer>> Placer::create(std::span<const Region> regions) {
+  auto placer = std::make_unique<Placer>(VERBENA_TRY(open_userfault()), regions);
+  if (!placer->tables_ && placer->tables_.error().code == ErrorCode::kSystem) {
+    return tl::unexpected(placer->tables_.error());
   }
-  return std::make_unique<Placer>(VERBENA_TRY(watch_regions(regions)), std::move(areas),
-                                  std::move(settled));
+  placer->spare_.reset(eventfd(0, EFD_CLOEXEC));
+  if (!placer->spare_) return fail(ErrorCode::kSystem, "cannot create an eventfd: " + error_text());
+  return placer;
 }
 
-Placer::Placer(Userfault userfault, std::vector<Area> areas, std::vector<PageSet> settled)
-    : userfault_(std::move(userfault)), areas_(std::move(areas)), settled_(std::move(settled)) {
-  for (std::uint32_t index = 0; index < areas_.size(); ++index) {
-    if (areas_[index].pages != 0) by_address_.push_back(index);
-    missing_ += areas_[index].pages - settled_[index].count();
+Placer::Placer(Userfault userfault, std::span<const Region> regions)
+    : userfault_(std::move(userfault)), regions_(regions) {
+  for (const Region& region : regions) {
+    if (region.grid.size != 0) by_address_.push_back(static_cast<std::uint32_t>(areas_.size()));
+    const Backing backing = region.mapping.backing;
+    const Area& area = areas_.emplace_back(
+        Area{reinterpret_cast<std::uintptr_t>(region.memory.data()), region.grid.all().count,
+             region.granule_pages(), backing == Backing::kAnonymous,
+             backing == Backing::kSharedMemory || backing == Backing::kSharedFile});
+    has_shared_ |= area.is_shared;
+    settled_.emplace_back(area.pages);
+    missing_ += area.pages;
   }
   std::ranges::sort(by_address_, {}, [this](std::uint32_t index) { return areas_[index].address; });
+}
+
+Result<> Placer::watch(std::vector<PageSet> settled) {
+  const std::scoped_lock exclusive(order_);
+  if (is_released_) return {};
+  {
+    const std::scoped_lock lock(mutex_);
+    settled_ = std::move(settled);
+    missing_ = 0;
+    for (const std::uint32_t index : by_address_) {
+      missing_ += areas_[index].pages - settled_[index].count();
+    }
+  }
+  last_fault_ = std::chrono::steady_clock::now();
+  for (int tries = 0; tries < kTriesToWatch; ++tries) {
+    VERBENA_TRY(watch_regions(userfault_, regions_));
+    if (!VERBENA_TRY(drop_strays())) return {};
+  }
+  return fail(ErrorCode::kInvalidArgument,
+              "a thread keeps touching the regions before their state is loaded, which in "
+              "postcopy creates pages of zeros; leave them alone until then");
+}
+
+// A touch between the drop and the watch, as by a profiler's handler, has put zeros in the place of
+// a missing page. True if there were any; the regions are then not watched.
+Result<bool> Placer::drop_strays() {
+  if (!tables_ || !tables_->can_scan())
+    return false;  // It would take too long; see `note_existing`.
+  std::vector<Spot> strays;
+  for (const std::uint32_t index : by_address_) {
+    const Region& region = regions_[index];
+    const std::scoped_lock lock(mutex_);
+    const PageSet& settled = settled_[index];
+    PageRun hull = settled.first_gap(region.grid.all());
+    if (hull.empty()) continue;
+    settled.for_each_gap(PageRun::between(hull.end(), areas_[index].pages),
+                         [&](PageRun gap) { hull = PageRun::between(hull.first, gap.end()); });
+    VERBENA_TRY(tables_->classify(region.bytes_of(hull), [&](auto bytes, PageTables::State state) {
+      if (state == PageTables::State::kAbsent) return;
+      const PageRun present{(bytes.data() - region.memory.data()) / page_size(),
+                            bytes.size() / page_size()};
+      settled.for_each_gap(present, [&](PageRun gap) { strays.push_back({index, gap}); });
+    }));
+  }
+  if (strays.empty()) return false;
+  unwatch_regions(userfault_, regions_);
+  for (const Spot& spot : strays) VERBENA_TRY(regions_[spot.area].drop(spot.pages));
+  return true;
 }
 
 Placer::~Placer() {
@@ -94,9 +173,9 @@ Placer::~Placer() {
 
 // Closing the descriptor would not do: a forked child may hold a copy.
 void Placer::release() {
-  for (const std::uint32_t index : by_address_) {
-    userfault_.unwatch(addresses_of({index, {0, areas_[index].pages}}));
-  }
+  const std::scoped_lock exclusive(order_);
+  is_released_ = true;
+  unwatch_regions(userfault_, regions_);
 }
 
 std::span<std::byte> Placer::addresses_of(const Spot& spot) const {
@@ -106,25 +185,51 @@ std::span<std::byte> Placer::addresses_of(const Spot& spot) const {
 
 Result<> Placer::read_events() {
   std::vector<Spot> absent;
-  VERBENA_TRY(read_events(absent));
-  for (const Spot& spot : absent) VERBENA_TRY(fill_with_zeros(spot));
-  return {};
+  Result<> outcome = has_shared_ ? read_events_with_advice(absent) : read_events(absent);
+  for (const Spot& spot : absent) {
+    const Result<> filled = fill_with_zeros(spot);
+    if (outcome) outcome = filled;
+  }
+  return outcome;
 }
 
 Result<> Placer::read_events(std::vector<Spot>& absent) {
-  std::array<uffd_msg, 32> events;
+  std::array<uffd_msg, kEventsAtOnce> events;
   const std::scoped_lock exclusive(order_);
-  // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): the descriptor never blocks.
-  const ssize_t size = read(fd(), events.data(), sizeof events);
-  if (size < 0 && errno != EAGAIN) {
-    return fail(ErrorCode::kSystem, "cannot read page faults: " + error_text());
-  }
-  for (const uffd_msg& event : std::span(events).first(size < 0 ? 0 : size / sizeof(uffd_msg))) {
+  for (const uffd_msg& event : std::span(events).first(VERBENA_TRY(read_messages(fd(), events)))) {
     if (event.event == UFFD_EVENT_PAGEFAULT) note_fault(event.arg.pagefault.address, absent);
-    if (event.event == UFFD_EVENT_REMOVE)
-      note_discard(event.arg.remove.start, event.arg.remove.end);
+    if (event.event == UFFD_EVENT_REMOVE) {
+      note_discard(event.arg.remove.start, event.arg.remove.end, true);
+    }
   }
   return {};
+}
+
+// Reading a discard lets its caller go, so its advice must be found first. The kernel hands out
+// faults before discards, and the oldest discard first. So the message that is read here is one
+// that was waiting before the search began.
+Result<> Placer::read_events_with_advice(std::vector<Spot>& absent) {
+  const std::scoped_lock exclusive(order_);
+  pollfd waiting{.fd = fd(), .events = POLLIN};
+  for (std::size_t count = 0; count < kEventsAtOnce && poll(&waiting, 1, 0) == 1; ++count) {
+    MadviseCalls calls;
+    if (userfault_.is_discard_pending()) calls = VERBENA_TRY(find_madvise_calls());
+    uffd_msg event{};
+    if (VERBENA_TRY(read_messages(fd(), {&event, 1})) == 0) break;
+    if (event.event == UFFD_EVENT_PAGEFAULT) note_fault(event.arg.pagefault.address, absent);
+    if (event.event != UFFD_EVENT_REMOVE) continue;
+    const std::uintptr_t start = event.arg.remove.start;
+    const std::uintptr_t end = event.arg.remove.end;
+    note_discard(start, end, calls.removes(start, end));
+  }
+  return {};
+}
+
+Result<MadviseCalls> Placer::find_madvise_calls() {
+  spare_.reset();
+  Result<MadviseCalls> calls = MadviseCalls::find();
+  spare_.reset(eventfd(0, EFD_CLOEXEC));
+  return calls;
 }
 
 void Placer::note_fault(std::uintptr_t address, std::vector<Spot>& absent) {
@@ -143,7 +248,7 @@ void Placer::note_fault(std::uintptr_t address, std::vector<Spot>& absent) {
   }
 }
 
-void Placer::note_discard(std::uintptr_t start, std::uintptr_t end) {
+void Placer::note_discard(std::uintptr_t start, std::uintptr_t end, std::optional<bool> removes) {
   for (const std::uint32_t index : by_address_) {
     const Area& area = areas_[index];
     if (end <= area.address) break;
@@ -153,6 +258,17 @@ void Placer::note_discard(std::uintptr_t start, std::uintptr_t end) {
         index, PageRun::between(first * area.granule, (end - area.address) / unit * area.granule)
                    .within({0, area.pages})};
     if (spot.pages.empty()) continue;
+    if (area.is_shared && !removes) {
+      // The data is kept, since that can be undone.
+      const std::scoped_lock lock(mutex_);
+      settled_[index].for_each_gap(spot.pages, [this](PageRun gap) {
+        damage_ = {damage_.pages + gap.count,
+                   "were discarded before they arrived, and /proc/self/task did not show whether "
+                   "by MADV_REMOVE, so they have their old bytes; call madvise directly, in a "
+                   "process that is dumpable"};
+      });
+    }
+    if (area.is_shared && removes != true) continue;
     settle(spot);
     userfault_.wake(addresses_of(spot));
   }
@@ -162,14 +278,12 @@ void Placer::note_discard(std::uintptr_t start, std::uintptr_t end) {
 Result<> Placer::fill_with_zeros(const Spot& spot) {
   const std::span<std::byte> target = addresses_of(spot);
   std::vector<std::byte> zeros(spot.pages.count > 1 ? target.size() : 0);
+  const std::shared_lock shared(order_);
   const int error =
       (zeros.empty() ? userfault_.zero(target) : userfault_.copy(target, zeros)).error;
-  if (error == EEXIST || error == EAGAIN) {
-    userfault_.wake(target);
-  } else if (error != 0) {
-    return fail(ErrorCode::kSystem, "cannot give the workload a page: " + error_text(error));
-  }
-  return {};
+  if (error != 0) userfault_.wake(target);
+  if (error == 0 || error == EEXIST || error == EAGAIN) return {};
+  return fail(ErrorCode::kSystem, "cannot give the workload a page: " + error_text(error));
 }
 
 Result<> Placer::place(const Spot& spot, std::span<std::byte> bytes, Handing handing) {
@@ -204,10 +318,13 @@ Result<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Ha
         bytes.subspan((run.first - spot.pages.first) * page_size(), target.size());
     const Userfault::Filled filled =
         moves ? userfault_.move(target, source) : userfault_.copy(target, source);
-    // What exists was placed by another thread, which has not said so yet.
-    run.count = filled.error == EEXIST ? area.granule : filled.bytes / page_size();
+    run.count = filled.bytes / page_size();
     if (!run.empty()) settle({spot.area, run});
     shared.unlock();
+    if (filled.error == EEXIST && run.empty()) {
+      run.count = area.granule;
+      note_existing({spot.area, run}, source.first(run.count * page_size()));
+    }
 
     rest = PageRun::between(run.end(), rest.end());
     if (filled.error == EAGAIN && filled.bytes == 0) {  // A discard waits to be heard of.
@@ -224,6 +341,22 @@ Result<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Ha
     }
   }
   return {};
+}
+
+// Usually another thread has just placed it, and the lock waits for that thread to say so. If not,
+// it came into being without a fault that we saw.
+void Placer::note_existing(const Spot& spot, std::span<const std::byte> bytes) {
+  const std::scoped_lock exclusive(order_);
+  if (first_missing(spot).empty()) return;
+  const bool is_guard = tables_ && tables_->is_guard(addresses_of(spot).data());
+  if (!is_zero(bytes) && !(is_guard && areas_[spot.area].takes_moves)) {
+    const std::scoped_lock lock(mutex_);
+    damage_ = {damage_.pages + spot.pages.count,
+               "were touched before they arrived, through another mapping or before the state was "
+               "loaded, and were created as zeros; touch them only through the region"};
+  }
+  settle(spot);
+  userfault_.wake(addresses_of(spot));
 }
 
 // Empty `bytes` are zeros.
@@ -255,6 +388,7 @@ Result<> Placer::place_zeros(const Spot& spot) {
   }
   if (first == end) return {};
   const Spot whole{spot.area, PageRun::between(first, end)};
+  const std::shared_lock shared(order_);
   settle(whole);
   userfault_.wake(addresses_of(whole));
   return {};
@@ -304,6 +438,11 @@ PageRun Placer::first_missing(const Spot& within) const {
 std::uint64_t Placer::missing_pages() const {
   const std::scoped_lock lock(mutex_);
   return missing_;
+}
+
+Placer::Damage Placer::damage() const {
+  const std::scoped_lock lock(mutex_);
+  return damage_;
 }
 
 Faults Placer::faults() const {

@@ -7,10 +7,13 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "memory/fault_times.hpp"
+#include "memory/madvise_calls.hpp"
+#include "memory/page_tables.hpp"
 #include "memory/region.hpp"
 #include "memory/urgent_lock.hpp"
 #include "memory/userfault.hpp"
@@ -20,7 +23,7 @@ namespace verbena::memory {
 // Puts pages into memory that a workload is already using. A thread that touches a missing page
 // waits until it has been placed. Any thread may call.
 //
-// A page is settled once it has been placed, found to be zeros, or discarded by the workload.
+// A page is settled once it has been placed, found to be zeros, or emptied by the workload.
 // Nothing is ever placed over a settled page, and if it is absent it reads as zeros.
 class Placer {
  public:
@@ -29,6 +32,7 @@ class Placer {
     std::uint64_t pages = 0;
     std::uint64_t granule = 1;  // The pages that the kernel places as one.
     bool takes_moves = false;   // Private anonymous memory.
+    bool is_shared = false;
   };
   struct Spot {
     std::uint32_t area = 0;
@@ -40,12 +44,13 @@ class Placer {
 
   // Why these regions' pages could not be placed, if so. Changes nothing.
   static Result<> check(std::span<const Region> regions, bool is_user_mode_enough);
-  // From now on the pages outside `settled` are missing. They must have been dropped.
-  static Result<std::unique_ptr<Placer>> watch(std::span<const Region> regions,
-                                               std::vector<PageSet> settled);
-  // The userfaultfd watches the areas for missing pages, and reports discards.
-  Placer(Userfault userfault, std::vector<Area> areas, std::vector<PageSet> settled);
+  // It watches nothing yet. The regions outlive it.
+  static Result<std::unique_ptr<Placer>> create(std::span<const Region> regions);
+  Placer(Userfault userfault, std::span<const Region> regions);
   ~Placer();
+
+  // From now on the pages outside `settled` are missing. They must have been dropped.
+  Result<> watch(std::vector<PageSet> settled);
 
   // Readable when `read_events` has something to do.
   [[nodiscard]] int fd() const { return userfault_.fd(); }
@@ -61,6 +66,12 @@ class Placer {
   [[nodiscard]] PageRun first_missing(const Spot& within) const;
   [[nodiscard]] std::uint64_t missing_pages() const;
   [[nodiscard]] Faults faults() const;
+  // The pages that may hold the wrong bytes through what the workload did, and what that was.
+  struct Damage {
+    std::uint64_t pages = 0;
+    const char* cause = "";
+  };
+  [[nodiscard]] Damage damage() const;
 
   // Both leave settled pages alone.
   Result<> place(const Spot& spot, std::span<std::byte> bytes, Handing handing = Handing::kCopy);
@@ -83,9 +94,14 @@ class Placer {
   };
 
   [[nodiscard]] std::span<std::byte> addresses_of(const Spot& spot) const;
+  Result<bool> drop_strays();
   Result<> read_events(std::vector<Spot>& absent);
+  Result<> read_events_with_advice(std::vector<Spot>& absent);
+  Result<MadviseCalls> find_madvise_calls();
   void note_fault(std::uintptr_t address, std::vector<Spot>& absent);
-  void note_discard(std::uintptr_t start, std::uintptr_t end);
+  // `removes` says whether shared memory loses its data.
+  void note_discard(std::uintptr_t start, std::uintptr_t end, std::optional<bool> removes);
+  void note_existing(const Spot& spot, std::span<const std::byte> bytes);
   Result<> fill_with_zeros(const Spot& spot);
   Result<> place_granules(const Spot& spot, std::span<std::byte> bytes, Handing handing);
   Result<> assemble(const Spot& spot, std::span<const std::byte> bytes);
@@ -93,15 +109,21 @@ class Placer {
   void settle(const Spot& spot);
 
   Userfault userfault_;
-  const std::vector<Area> areas_;
+  const std::span<const Region> regions_;
+  const Result<PageTables> tables_ = PageTables::open(PageTables::Method::kScan);
+  // These three never change.
+  std::vector<Area> areas_;
   std::vector<std::uint32_t> by_address_;
+  bool has_shared_ = false;
   std::atomic<bool> can_move_ = true;
-  std::atomic<std::chrono::steady_clock::time_point> last_fault_{std::chrono::steady_clock::now()};
+  std::atomic<std::chrono::steady_clock::time_point> last_fault_{};
   bool is_abandoned_ = false;
 
   // A discard goes ahead as soon as its event is read. So events are read under this lock, and it
-  // is shared from seeing that a page is missing until it has been placed.
+  // is shared from seeing that a page is missing until it has been placed, and to wake threads.
   UrgentLock order_;
+  bool is_released_ = false;  // This and the next are guarded by its exclusive side.
+  UniqueFd spare_;            // Closed to read /proc, in case the workload has taken all others.
 
   mutable std::mutex mutex_;  // Guards the rest, and comes last.
   std::vector<PageSet> settled_;
@@ -109,6 +131,7 @@ class Placer {
   std::vector<Waiting> waiting_;
   std::map<std::pair<std::uint32_t, std::uint64_t>, Partial> partials_;
   FaultTimes times_;
+  Damage damage_;
   std::function<void()> listener_;
 };
 

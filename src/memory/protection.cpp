@@ -5,9 +5,9 @@
 #include <sys/eventfd.h>
 
 #include <array>
-#include <csignal>
+#include <chrono>
 
-#include "base/system_error.hpp"
+#include "base/thread.hpp"
 #include "base/try.hpp"
 
 namespace verbena::memory {
@@ -16,8 +16,6 @@ namespace {
 using std::chrono::steady_clock;
 using State = PageTables::State;
 
-// The kernel announces a discard before it does it, and never says when it is done.
-constexpr std::chrono::milliseconds kDiscardTime(250);
 constexpr std::chrono::seconds kLongestRetry(10);
 
 std::uintptr_t address_of(const std::byte* byte) { return reinterpret_cast<std::uintptr_t>(byte); }
@@ -57,7 +55,7 @@ Result<std::unique_ptr<Protection>> Protection::create(Kind kind, std::span<cons
     if (!is_asynchronous)
       std::ignore = protection->userfault_.unprotect(region.bytes_of(covered(region)));
   }
-  if (!is_asynchronous || needs_events) VERBENA_TRY(protection->start_thread());
+  if (!is_asynchronous || needs_events) VERBENA_TRY(protection->start_serving());
   return protection;
 }
 
@@ -124,28 +122,21 @@ Result<> Protection::protect(std::span<std::byte> pages) const {
 }
 
 std::vector<std::span<std::byte>> Protection::take_discards() {
-  const steady_clock::time_point settled = steady_clock::now() - kDiscardTime;
-  std::vector<std::span<std::byte>> pages;
+  if (!thread_.joinable()) return {};
+  // A handler that wrote to a region now would wait for the thread, and the thread for the lock.
+  const SignalsBlocked blocked;
   const std::scoped_lock lock(mutex_);
-  pages.reserve(discards_.size());
-  for (const Discard& discard : discards_) pages.push_back(discard.pages);
-  std::erase_if(discards_, [&](const Discard& discard) { return discard.announced < settled; });
-  return pages;
+  return std::exchange(discards_, {});
 }
 
-Result<> Protection::start_thread() {
+Result<> Protection::start_serving() {
   stop_.reset(eventfd(0, EFD_CLOEXEC));
   if (!stop_) return fail(ErrorCode::kSystem, "cannot create an eventfd: " + error_text());
-  thread_ = std::thread([this] { serve(); });
+  thread_ = start_thread("verbena-protect", [this] { serve(); });
   return {};
 }
 
 void Protection::serve() {
-  // A handler that wrote to a region on this thread would wait for itself.
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-
   std::array<pollfd, 2> watched{
       {{.fd = userfault_.fd(), .events = POLLIN}, {.fd = stop_.get(), .events = POLLIN}}};
   std::array<uffd_msg, 32> messages{};
@@ -159,9 +150,8 @@ void Protection::serve() {
       if (message.event == UFFD_EVENT_PAGEFAULT) {
         lift(message.arg.pagefault.address);
       } else if (message.event == UFFD_EVENT_REMOVE) {
-        discards_.push_back({{reinterpret_cast<std::byte*>(message.arg.remove.start),
-                              reinterpret_cast<std::byte*>(message.arg.remove.end)},
-                             steady_clock::now()});
+        discards_.emplace_back(reinterpret_cast<std::byte*>(message.arg.remove.start),
+                               reinterpret_cast<std::byte*>(message.arg.remove.end));
       }
     }
   }

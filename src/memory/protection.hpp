@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -37,18 +36,13 @@ class Protection {
   // Visits the covered pages of `within` that are not both mapped and protected, some perhaps
   // twice. With `rearm` it protects them, except for holes in anonymous memory.
   Result<> scan(const Region& region, PageRun within, Rearm rearm, const Visit& visit) const;
-  // What madvise has discarded since the last call, or may still be discarding. Only anonymous
-  // memory shows that in its page tables.
+  // What madvise has announced since the last call. The kernel does that before it discards, and
+  // never says when it is done. Only anonymous memory shows a discard in its page tables.
   std::vector<std::span<std::byte>> take_discards();
 
  private:
-  struct Discard {
-    std::span<std::byte> pages;
-    std::chrono::steady_clock::time_point announced;
-  };
-
   Result<> protect(std::span<std::byte> pages) const;
-  Result<> start_thread();
+  Result<> start_serving();
   void serve();
   void lift(std::uintptr_t address) const;
 
@@ -58,9 +52,9 @@ class Protection {
   std::vector<const Region*> watched_;  // Fixed before the thread starts.
 
   std::mutex mutex_;
-  std::vector<Discard> discards_;  // Guarded by `mutex_`.
+  std::vector<std::span<std::byte>> discards_;  // Guarded by `mutex_`.
   UniqueFd stop_;
-  std::thread thread_;  // Reads the userfaultfd, if it has anything to say.
+  std::jthread thread_;  // Reads the userfaultfd, if it has anything to say.
 };
 
 }  // namespace verbena::memory

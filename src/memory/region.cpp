@@ -10,12 +10,6 @@
 
 namespace verbena::memory {
 
-Result<> Region::read(std::uint64_t offset, std::span<std::byte> bytes) const {
-  if (is_file()) return named(file::read(file, offset, bytes));
-  std::memcpy(bytes.data(), &memory[offset], bytes.size());
-  return {};
-}
-
 Result<> Region::write(std::uint64_t offset, std::span<const std::byte> bytes) const {
   if (is_file()) return named(file::write(file, offset, bytes));
   std::memcpy(&memory[offset], bytes.data(), bytes.size());
@@ -49,14 +43,6 @@ Result<> Region::drop(PageRun pages) const {
   if (madvise(bytes.data(), bytes.size(), is_private ? MADV_DONTNEED : MADV_REMOVE) == 0) return {};
   return fail(ErrorCode::kUnsupported,
               label + " cannot be emptied (" + error_text() + "); do not lock it in memory");
-}
-
-void Region::prefer_huge_pages(bool is_preferred) const {
-  // A small region has no use for one, but could be covered by a neighbour's.
-  if (is_preferred && memory.size() < kHugePage) return;
-  const std::size_t page = page_size();
-  const auto whole = memory.subspan(-reinterpret_cast<std::uintptr_t>(memory.data()) % page);
-  madvise(whole.data(), whole.size() / page * page, is_preferred ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
 }  // namespace verbena::memory

@@ -29,16 +29,13 @@ struct Region {
     return memory.subspan(bytes.offset, bytes.size);
   }
 
-  // Copy out of it and into it, whichever kind it is.
-  [[nodiscard]] Result<> read(std::uint64_t offset, std::span<std::byte> bytes) const;
+  // For the destination, whichever kind it is. The source uses a SafeReader.
   [[nodiscard]] Result<> write(std::uint64_t offset, std::span<const std::byte> bytes) const;
   [[nodiscard]] Result<> clear(PageRun pages) const;
   // Fails unless it is memory that starts and ends at the boundaries of its pages.
   [[nodiscard]] Result<> check_whole_pages() const;
   // For such memory: gives the pages back to the kernel, so that they are missing.
   [[nodiscard]] Result<> drop(PageRun pages) const;
-  // Whether the kernel should use transparent huge pages for it. It may decline.
-  void prefer_huge_pages(bool is_preferred) const;
 
   // Puts the label before a message.
   template <class T>

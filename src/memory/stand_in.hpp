@@ -1,10 +1,7 @@
 #pragma once
 
-#include <poll.h>
-#include <pthread.h>
-#include <sys/eventfd.h>
-
-#include <array>
+#include <memory>
+#include <mutex>
 #include <thread>
 
 #include "base/unique_fd.hpp"
@@ -13,23 +10,23 @@
 namespace verbena::memory {
 
 // A thread that reads a placer's events while no page can be fetched. Without one, a discard or a
-// touch of a zero page would wait too, and the wait for a missing page would go untimed.
+// touch of a zero page would wait too, and the wait for a missing page would go untimed. It starts
+// idle, so that it can be had before the commit.
 class StandIn {
  public:
-  // If it fails, the events wait for their next reader.
-  explicit StandIn(Placer& placer)
-      : thread_([&placer](const std::stop_token& stop) {
-          pthread_setname_np(pthread_self(), "verbena-standin");
-          const UniqueFd stopped(eventfd(0, EFD_CLOEXEC));
-          const std::stop_callback wake(stop, [&] { eventfd_write(stopped.get(), 1); });
-          std::array watched{pollfd{.fd = placer.fd(), .events = POLLIN},
-                             pollfd{.fd = stopped.get(), .events = POLLIN}};
-          while (stopped && !stop.stop_requested() && placer.read_events()) {
-            poll(watched.data(), watched.size(), -1);
-          }
-        }) {}
+  static Result<std::unique_ptr<StandIn>> create(Placer& placer);
+  StandIn(Placer& placer, UniqueFd change);
+
+  // After false, it reads no further event.
+  void set_active(bool is_active);
 
  private:
+  void serve(const std::stop_token& stop);
+
+  Placer& placer_;
+  const UniqueFd change_;  // An eventfd.
+  std::mutex mutex_;       // Guards the next, and is held while events are read.
+  bool is_active_ = false;
   std::jthread thread_;
 };
 

@@ -22,20 +22,32 @@ void join(std::vector<PageRun>& spans, PageRun run) {
   }
 }
 
+// The pages of the region that `memory` touches.
+PageRun pages_under(const Region& region, std::span<const std::byte> memory) {
+  const std::byte* base = region.memory.data();
+  const std::byte* start = std::max(memory.data(), base);
+  const std::byte* end = std::min(memory.data() + memory.size(), base + region.memory.size());
+  if (start >= end) return {};
+  return region.grid.pages_touching(
+      {static_cast<std::uint64_t>(start - base), static_cast<std::uint64_t>(end - start)});
+}
+
 }  // namespace
 
-Tracker::Tracker(const Source& source, std::span<const Region> regions)
-    : source_(source), regions_(regions) {
+Tracker::Tracker(const Source& source, std::span<const Region> regions,
+                 std::unique_ptr<SafeReader> reader)
+    : source_(source), regions_(regions), reader_(std::move(reader)) {
   for (const Region& region : regions) {
     const PageRun all = region.grid.all();
-    pages_.push_back({PageSet(all.count), PageSet(all.count)});
+    const PageSet none(all.count);
+    pages_.push_back({none, none, none, none});
     pages_.back().dirty.add(all);
   }
 }
 
 Result<Tracker> Tracker::create(const Source& source, std::span<const Region> regions,
                                 Tracking wanted) {
-  Tracker tracker(source, regions);
+  Tracker tracker(source, regions, VERBENA_TRY(SafeReader::create()));
   VERBENA_TRY(tracker.choose_tracking(wanted));
   return tracker;
 }
@@ -56,6 +68,8 @@ Result<> Tracker::choose_tracking(Tracking wanted) {
       tracking_ = way;
       return {};
     }
+    // A bitmap that only adds to write protection must not take its place for a passing shortage.
+    if (protection.error().code == ErrorCode::kSystem) return tl::unexpected(protection.error());
     obstacle = protection.error().message;
   }
   if (!allows(Tracking::kBitmap) || !source_.collect_dirty) {
@@ -85,15 +99,46 @@ std::uint64_t Tracker::dirty_pages() const {
   return count;
 }
 
+bool Tracker::distrust(std::optional<std::span<const std::byte>> memory) {
+  bool has_added = false;
+  for (std::size_t index = 0; index < regions_.size(); ++index) {
+    Pages& pages = pages_[index];
+    const PageRun wanted =
+        memory ? pages_under(regions_[index], *memory) : regions_[index].grid.all();
+    pages.at_risk.for_each_gap(wanted, [&](PageRun gap) {
+      has_added = true;
+      pages.at_risk.add(gap);
+      // Nobody looked for pins before the copies of a pause, which was meant to be the last.
+      if (has_paused_) pages.dirty.add(gap);
+      // A hole may have been pinned and still hold zeros, and then did not count as written.
+      pages.data.for_each_gap(gap, [&](PageRun hole) { pages.dirty.add(hole); });
+    });
+  }
+  return has_added;
+}
+
 Result<> Tracker::collect() {
   VERBENA_TRY(take_reports());
   for (std::size_t index = 0; index < regions_.size(); ++index) {
     VERBENA_TRY(examine(index, regions_[index].grid.all(), Protection::Rearm::kYes));
   }
+  has_collected_ = true;
   return {};
 }
 
+Result<> Tracker::collect_last(std::size_t region, PageRun part) {
+  if (expects_writes()) VERBENA_TRY(examine(region, part, Protection::Rearm::kNo));
+  recheck_discards(region, part);
+  return verify(region, part);
+}
+
+bool Tracker::needs_last_scan() const {
+  return expects_writes() ||
+         std::ranges::any_of(pages_, [](const Pages& pages) { return pages.at_risk.count() != 0; });
+}
+
 Result<> Tracker::begin_last() {
+  has_paused_ = true;
   // What cannot be protected may have changed. Sending it in every round would gain nothing.
   for (std::size_t index = 0; protection_ && index < regions_.size(); ++index) {
     if (regions_[index].is_file()) continue;
@@ -138,15 +183,14 @@ Result<> Tracker::take_bitmap(std::size_t index) {
 }
 
 void Tracker::take_discards() {
-  for (const std::span<std::byte> pages : protection_->take_discards()) {
+  for (const std::span<std::byte> memory : protection_->take_discards()) {
     for (std::size_t index = 0; index < regions_.size(); ++index) {
-      const std::span<std::byte> memory = regions_[index].memory;
-      const std::byte* start = std::max(pages.data(), memory.data());
-      const std::byte* end = std::min(pages.data() + pages.size(), memory.data() + memory.size());
-      if (start >= end || regions_[index].mapping.backing == Backing::kAnonymous) continue;
-      pages_[index].dirty.add(
-          regions_[index].grid.pages_touching({static_cast<std::uint64_t>(start - memory.data()),
-                                               static_cast<std::uint64_t>(end - start)}));
+      const Backing backing = regions_[index].mapping.backing;
+      const PageRun run = pages_under(regions_[index], memory);
+      if (backing == Backing::kAnonymous) continue;
+      pages_[index].dirty.add(run);
+      // A private mapping of a file goes back to the file's bytes, not to zeros.
+      (backing == Backing::kOther ? pages_[index].at_risk : pages_[index].discarded).add(run);
     }
   }
 }
@@ -156,12 +200,7 @@ Result<> Tracker::examine(std::size_t index, PageRun part, Protection::Rearm rea
   Pages& pages = pages_[index];
 
   if (protection_ && region.mapping.backing == Backing::kAnonymous) {
-    return region.named(protection_->scan(region, part, rearm, [&](PageRun run, State state) {
-      if (state == State::kAbsent) pages.mark_empty(run);
-      if (state != State::kWritable) return;
-      pages.dirty.add(run);
-      pages.data.add(run);
-    }));
+    return examine_anonymous(index, part, rearm);
   }
 
   // Elsewhere a page can be unmapped and yet hold data, or be punched out and stay protected.
@@ -175,6 +214,87 @@ Result<> Tracker::examine(std::size_t index, PageRun part, Protection::Rearm rea
   }
   pages.dirty.for_each_run(part, doubt);
   for (const PageRun span : doubtful) look_for_holes(index, span);
+  return {};
+}
+
+Result<> Tracker::examine_anonymous(std::size_t index, PageRun part, Protection::Rearm rearm) {
+  const Region& region = regions_[index];
+  Pages& pages = pages_[index];
+  const auto mark_written = [&](PageRun run) {
+    pages.dirty.add(run);
+    pages.data.add(run);
+  };
+  // Without PAGEMAP_SCAN, a hole that was only read looks like one that was written to.
+  const bool must_read_holes = tracking_ == Tracking::kSynchronous && has_collected_;
+  std::vector<PageRun> were_holes;
+  VERBENA_TRY(region.named(protection_->scan(region, part, rearm, [&](PageRun run, State state) {
+    if (PageTables::is_hole(state)) pages.mark_empty(run);
+    if (state != State::kWritable) return;
+    if (!must_read_holes) return mark_written(run);
+    pages.data.for_each_gap(run, [&](PageRun gap) { were_holes.push_back(gap); });
+    pages.data.for_each_run(run, mark_written);
+  })));
+  // They are protected by now, so a write after this look is seen at the next.
+  const auto note_zeros = [&](PageRun zeros) {
+    pages.at_risk.for_each_run(zeros, [&](PageRun run) { pages.dirty.add(run); });
+  };
+  for (const PageRun run : were_holes) for_each_zero_run(index, run, note_zeros, mark_written);
+  return {};
+}
+
+// A page that cannot be read so goes to both.
+void Tracker::for_each_zero_run(std::size_t index, PageRun pages,
+                                const std::function<void(PageRun)>& zero,
+                                const std::function<void(PageRun)>& other) {
+  while (!pages.empty()) {
+    const std::span<const ZeroScanner::Run> runs = zeros_.scan(regions_[index], pages, SIZE_MAX);
+    for (const ZeroScanner::Run& run : runs) (run.is_zero ? zero : other)(run.pages);
+    const PageRun unknown = pages.within({pages.first, runs.empty() ? kNearbyPages : 0});
+    if (!unknown.empty()) zero(unknown), other(unknown);
+    pages = PageRun::between(runs.empty() ? unknown.end() : runs.back().pages.end(), pages.end());
+  }
+}
+
+// A discard that came after the page was sent leaves a hole, which `examine` has found. But if the
+// page has been read since, it is there again, still protected, and only its zeros give it away.
+void Tracker::recheck_discards(std::size_t index, PageRun part) {
+  Pages& pages = pages_[index];
+  std::vector<PageRun> suspects;
+  pages.discarded.for_each_run(part, [&](PageRun discarded) {
+    pages.dirty.for_each_gap(discarded, [&](PageRun clean) {
+      pages.data.for_each_run(clean, [&](PageRun run) { suspects.push_back(run); });
+    });
+  });
+  for (const PageRun run : suspects) {
+    for_each_zero_run(index, run, [&](PageRun zeros) { pages.dirty.add(zeros); }, [](PageRun) {});
+  }
+}
+
+Result<> Tracker::verify(std::size_t index, PageRun part) {
+  Pages& pages = pages_[index];
+  std::vector<PageRun> clean;
+  checksums_.known(index).for_each_run(part, [&](PageRun known) {
+    pages.dirty.for_each_gap(known, [&](PageRun run) { clean.push_back(run); });
+  });
+  if (clean.empty()) return {};
+
+  // Holes are looked for anew, since they may have come or gone unseen too. None is read.
+  for (const PageRun run : clean) {
+    pages.data.remove(run);
+    holes_.find_data(regions_[index], run, [&](PageRun data) { pages.data.add(data); });
+  }
+  const auto mismatch = [&](PageRun run) {
+    pages.dirty.add(run);
+    verified_.mismatched += run.count;
+  };
+  std::vector<PageRun> to_read;
+  for (const PageRun run : clean) {
+    verified_.compared += run.count;
+    pages.data.for_each_run(run, [&](PageRun data) { to_read.push_back(data); });
+    pages.data.for_each_gap(
+        run, [&](PageRun hole) { checksums_.filled(index).for_each_run(hole, mismatch); });
+  }
+  for (const PageRun run : VERBENA_TRY(checksums_.compare(index, to_read))) mismatch(run);
   return {};
 }
 

@@ -47,7 +47,10 @@ Result<Userfault> Userfault::open(std::uint64_t features) {
     // Only a lack of privilege is made up for; a policy that forbids the call is respected.
     UniqueFd granted = result.fd_ ? by_device_file() : UniqueFd();
     result.sees_kernel_faults_ = static_cast<bool>(granted);
-    if (granted) result.fd_ = std::move(granted);
+    if (granted || is_shortage(errno)) result.fd_ = std::move(granted);
+  }
+  if (!result.fd_ && is_shortage(errno)) {
+    return fail(ErrorCode::kSystem, "cannot create a userfaultfd: " + error_text());
   }
   if (!result.fd_) {
     return fail(ErrorCode::kUnsupported, "userfaultfd is not available (" + error_text() + ")");
@@ -63,6 +66,7 @@ Result<Userfault> Userfault::open(std::uint64_t features) {
 Result<> Userfault::watch(std::span<std::byte> pages, std::uint64_t modes) const {
   uffdio_register request{.range = range_of(pages), .mode = modes};
   if (ioctl(fd(), UFFDIO_REGISTER, &request) == 0) return {};
+  if (is_shortage(errno)) return fail(ErrorCode::kSystem, "cannot be watched: " + error_text());
   return fail(ErrorCode::kUnsupported,
               errno == EBUSY ? "another userfaultfd watches the memory"
                              : "userfaultfd cannot watch this mapping (" + error_text() + ")");
@@ -99,6 +103,9 @@ Userfault::Filled Userfault::move(std::span<std::byte> pages, std::span<std::byt
 Userfault::Filled Userfault::zero(std::span<std::byte> pages) const {
   return fill(fd(), UFFDIO_ZEROPAGE, uffdio_zeropage{range_of(pages)}, &uffdio_zeropage::zeropage);
 }
+
+// The kernel looks for that before it looks at the arguments.
+bool Userfault::is_discard_pending() const { return zero({}).error == EAGAIN; }
 
 int Userfault::set_protection(std::span<std::byte> pages, std::uint64_t mode) const {
   uffdio_writeprotect request{.range = range_of(pages), .mode = mode};

@@ -40,6 +40,9 @@ class Userfault {
   [[nodiscard]] Filled move(std::span<std::byte> pages, std::span<std::byte> from) const;
   [[nodiscard]] Filled zero(std::span<std::byte> pages) const;
 
+  // Whether a thread is announcing a discard, or has yet to wake from having done so.
+  [[nodiscard]] bool is_discard_pending() const;
+
   // Leaves the descriptor open for as long as the process lives.
   void keep_open() { std::ignore = fd_.release(); }
 

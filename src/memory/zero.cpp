@@ -9,8 +9,7 @@
 #include <cstdint>
 #include <vector>
 
-// These functions race with the workload by design: a page that changes under them is reported
-// dirty and looked at again. They also cross the workload's own poisoned bytes.
+// A device may be writing to the memory, and the application may have poisoned some of its bytes.
 #define VERBENA_READS_LIVE_MEMORY __attribute__((no_sanitize("thread", "address")))
 
 namespace verbena::memory {
@@ -18,7 +17,6 @@ namespace {
 
 using Bytes = std::span<const std::byte>;
 constexpr std::size_t kLine = 64;
-constexpr std::size_t kPrefetchPages = 16;
 
 VERBENA_READS_LIVE_MEMORY bool tail_is_zero(Bytes bytes) {
   for (const std::byte byte : bytes.last(bytes.size() % kLine)) {
@@ -94,18 +92,6 @@ std::span<const ZeroDetector> zero_detectors() {
 bool is_zero(Bytes bytes) {
   static const auto best = zero_detectors().front().is_zero;
   return best(bytes);
-}
-
-// The loop is tight so that its cache misses overlap.
-std::size_t count_plainly_filled(Bytes pages, std::size_t page_size) {
-  std::size_t at = 0;
-  for (; at + page_size <= pages.size(); at += page_size) {
-    if (const std::size_t ahead = at + kPrefetchPages * page_size; ahead < pages.size()) {
-      __builtin_prefetch(&pages[ahead]);
-    }
-    if (is_zero_portable(pages.subspan(at, kLine))) break;
-  }
-  return at / page_size;
 }
 
 }  // namespace verbena::memory

@@ -10,9 +10,6 @@ namespace verbena::memory {
 // The memory may be changing; the answer then holds for no single moment.
 bool is_zero(std::span<const std::byte> bytes);
 
-// How many whole pages in a row are not zero in their first 64 bytes.
-std::size_t count_plainly_filled(std::span<const std::byte> pages, std::size_t page_size);
-
 struct ZeroDetector {
   std::string_view name;
   bool (*is_zero)(std::span<const std::byte>);

@@ -24,7 +24,7 @@ tl::unexpected<Error> invalid(std::string message) {
   return fail(ErrorCode::kInvalidArgument, std::move(message));
 }
 
-// Fills in the mapping, and makes sure that the engine's own accesses cannot fault.
+// Fills in the mapping, and refuses memory that the engine may not access.
 Result<> inspect(Region& region, memory::AddressSpace& space, bool will_write) {
   if (region.grid.size == 0) return {};
   if (region.file.offset > std::numeric_limits<std::int64_t>::max() - region.grid.size) {
@@ -64,7 +64,7 @@ Result<std::vector<Region>> source_regions(std::span<const SourceRegion> given) 
     return invalid(
         fmt::format("{} regions are more than the {} allowed", given.size(), kMaxRegions));
   }
-  memory::AddressSpace space;
+  auto space = VERBENA_TRY(memory::AddressSpace::read());
   std::set<std::string_view> names;
   std::vector<Region> regions;
   std::uint64_t room = kMaxTotalSize;
@@ -100,7 +100,11 @@ Result<std::vector<Region>> destination_regions(std::span<const DestinationRegio
                 fmt::format("the regions do not match: the sender has {}, and the receiver {}",
                             wanted.size(), given.size()));
   }
-  memory::AddressSpace space;
+  auto space = VERBENA_TRY(memory::AddressSpace::read());
+  const auto has_room_for_huge_page = [](const DestinationRegion& region) {
+    return region.memory.size() >= memory::kHugePage;
+  };
+  if (std::ranges::any_of(given, has_room_for_huge_page)) VERBENA_TRY(space.read_details());
   std::vector<Region> regions;
   for (std::size_t i = 0; i < given.size(); ++i) {
     Region region{.label = label_for(wanted[i].name),

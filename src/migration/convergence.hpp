@@ -10,6 +10,9 @@ namespace verbena::migration {
 using Seconds = std::chrono::duration<double>;
 
 // Decides, after each round, whether to pause the workload. It does no I/O and reads no clock.
+//
+// A pause has a transfer, which rounds can shorten, and fixed costs, which they cannot: the round
+// trips, the scan for dirty pages, and verification.
 class Convergence {
  public:
   using Time = std::chrono::steady_clock::time_point;
@@ -24,12 +27,24 @@ class Convergence {
     std::uint64_t remaining = 0;  // Bytes dirtied meanwhile.
     Seconds moving{};
     Seconds scanning{};
+    Seconds verifying{};  // As expected in the pause.
+  };
+  struct Pause {
+    Seconds round_trips{};
+    Seconds scanning{};
+    Seconds verifying{};
+    Seconds transfer{};
+    [[nodiscard]] Seconds fixed() const { return round_trips + scanning + verifying; }
+    [[nodiscard]] Seconds total() const { return fixed() + transfer; }
   };
 
   explicit Convergence(const SendOptions& options);
 
   // Before the first round on each link.
   void start(Remedies remedies);
+  // Whether the next round should send one page alone, and how long that took to be acknowledged.
+  [[nodiscard]] bool wants_latency() const;
+  void handle_latency(Seconds latency);
   [[nodiscard]] Verdict handle_round(const Measures& round, Time now);
   // When to give up in the middle of the next round. Never, while rounds are gaining.
   [[nodiscard]] Time deadline() const { return deadline_; }
@@ -39,22 +54,28 @@ class Convergence {
   // Both in bytes a second, over the last round.
   [[nodiscard]] double bandwidth() const { return bandwidth_; }
   [[nodiscard]] double dirty_rate() const { return dirty_rate_; }
-  [[nodiscard]] Seconds expected_pause() const { return expected_pause_; }
+  [[nodiscard]] const Pause& expected_pause() const { return pause_; }
 
  private:
+  void estimate(const Measures& round);
+  [[nodiscard]] bool is_at_floor(double remaining) const;
+
   Seconds max_downtime_;
   std::chrono::milliseconds timeout_;
   double max_bandwidth_;
 
   Remedies remedies_;
   double share_ = 1;
-  bool is_first_round_ = true;
+  int rounds_ = 0;  // On this link.
+  double first_moved_ = 0;
+  int latency_samples_ = 0;
+  Seconds latency_{};  // The least that was seen.
   double least_remaining_ = 0;
   Time last_gain_;
   Time deadline_ = Time::max();
   double bandwidth_ = 0;
   double dirty_rate_ = 0;
-  Seconds expected_pause_{};
+  Pause pause_;
 };
 
 }  // namespace verbena::migration

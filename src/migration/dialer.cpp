@@ -154,30 +154,33 @@ Result<> Dialer::connect(Connection& connection, Purpose purpose, const Connecti
               fmt::format("cannot migrate to {}: {}", peer_.text(), reason));
 }
 
-std::optional<Answer> Dialer::ask(std::uint32_t attempt, const rdma::Waiter& waiter,
-                                  Time deadline) {
-  const auto connection = Connection::towards(*manager_, peer_, waiter, deadline);
-  if (!connection || !(*connection)->create_queues(nullptr, 1, 1)) return std::nullopt;
-  const Greeting greeting = greet(Purpose::kQuestion, attempt);
-  // The answer comes as a rejection.
-  std::ignore = (*connection)->connect(encode(greeting), waiter, deadline);
-  return proven_answer(**connection, greeting);
+Result<Answer> Dialer::outcome_of(const Result<>& connected, const Connection& connection,
+                                  const Greeting& greeting) const {
+  const std::optional<Answer> answer = proven_answer(connection, greeting);
+  if (answer && connected.has_value() == (answer == Answer::kAccepted)) return *answer;
+  VERBENA_TRY(connected);
+  return fail(ErrorCode::kRefused, "the receiver's answer is not proven");
 }
 
-std::optional<Answer> Dialer::reopen(std::unique_ptr<Session>& session, const rdma::Waiter& waiter,
-                                     Time deadline) {
-  auto control = Connection::towards(*manager_, peer_, waiter, deadline).and_then([](auto made) {
-    return rdma::MessageChannel::create(std::move(made), nullptr);
-  });
-  if (!control) return std::nullopt;
-  Connection& connection = (*control)->connection();
+Result<Answer> Dialer::ask(std::uint32_t attempt, const rdma::Waiter& waiter, Time deadline) {
+  const auto connection = VERBENA_TRY(Connection::towards(*manager_, peer_, waiter, deadline));
+  VERBENA_TRY(connection->create_queues(nullptr, 1, 1));
+  const Greeting greeting = greet(Purpose::kQuestion, attempt);
+  // The answer comes as a rejection.
+  return outcome_of(connection->connect(encode(greeting), waiter, deadline), *connection, greeting);
+}
+
+Result<Answer> Dialer::reopen(std::unique_ptr<Session>& session, const rdma::Waiter& waiter,
+                              Time deadline) {
+  auto made = VERBENA_TRY(Connection::towards(*manager_, peer_, waiter, deadline));
+  auto control = VERBENA_TRY(rdma::MessageChannel::create(std::move(made), nullptr));
+  Connection& connection = control->connection();
   const Greeting greeting = greet(Purpose::kResume, ++link_number_);
   const Result<> connected = connection.connect(encode(greeting), waiter, deadline);
-  const std::optional<Answer> answer = proven_answer(connection, greeting);
-  if (!answer || connected.has_value() != (answer == Answer::kAccepted)) return std::nullopt;
+  const Answer answer = VERBENA_TRY(outcome_of(connected, connection, greeting));
   if (connected) {
-    credentials_.protect(**control, Channel::kControl, link_number_);
-    session = session_on(std::move(*control));
+    credentials_.protect(*control, Channel::kControl, link_number_);
+    session = session_on(std::move(control));
   }
   return answer;
 }

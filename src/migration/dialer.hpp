@@ -23,11 +23,11 @@ class Dialer {
   [[nodiscard]] Security security() const { return shared_.security(); }
   // Adds the return path and the lanes.
   Result<> widen(Session& session, std::size_t lanes);
-  // Asks, on a new connection, whether an attempt was committed. Nothing, if no answer came.
-  std::optional<Answer> ask(std::uint32_t attempt, const rdma::Waiter& waiter, Time deadline);
+  // Asks, on a new connection, whether an attempt was committed. It fails if no answer came.
+  Result<Answer> ask(std::uint32_t attempt, const rdma::Waiter& waiter, Time deadline);
   // Tries to go on over a new link. With Answer::kAccepted, `session` is that link.
-  std::optional<Answer> reopen(std::unique_ptr<Session>& session, const rdma::Waiter& waiter,
-                               Time deadline);
+  Result<Answer> reopen(std::unique_ptr<Session>& session, const rdma::Waiter& waiter,
+                        Time deadline);
   // While there is no session: later tries go to this address.
   Result<> turn_to(std::string_view address);
 
@@ -43,6 +43,9 @@ class Dialer {
   Greeting greet(Greeting::Purpose purpose, std::uint32_t number);
   [[nodiscard]] std::optional<Answer> proven_answer(const rdma::Connection& connection,
                                                     const Greeting& greeting) const;
+  [[nodiscard]] Result<Answer> outcome_of(const Result<>& connected,
+                                          const rdma::Connection& connection,
+                                          const Greeting& greeting) const;
   [[nodiscard]] std::unique_ptr<Session> session_on(
       std::unique_ptr<rdma::MessageChannel> control) const;
 

@@ -25,7 +25,7 @@ std::string_view complaint_for(Answer refusal) {
     case Answer::kHasNoKey:
       return "it has a key, and this end has none; give the same --key-file here";
     case Answer::kWrongKey:
-      return "it holds another key, or repeats what another has said";
+      return "it holds another key";
     case Answer::kOtherEncryption:
       return "only one end encrypts pages; give --no-encryption at both ends, or at neither";
     default:
@@ -194,6 +194,10 @@ std::optional<Door::Visitor> Door::next_visitor(const rdma::RequestFilter& is_el
     Visitor visitor{*greeting, std::move(*request)};
     if (const std::optional<Answer> objection = objection_to(*greeting)) {
       turn_away(std::move(visitor), *objection);
+    } else if (is_repeated(*greeting)) {
+      notice(visitor.request.peer,
+             "its request is a late or repeated one, and the sender has made a newer one since");
+      reject(std::move(visitor), Answer::kWrongKey);
     } else if (const std::optional<Answer> answer = answer_to(*greeting)) {
       reject(std::move(visitor), *answer);
     } else {
@@ -207,13 +211,19 @@ std::optional<Door::Visitor> Door::next_visitor(const rdma::RequestFilter& is_el
 std::optional<Answer> Door::objection_to(const Greeting& greeting) {
   if (const std::optional<Answer> mismatch = shared_.mismatch_with(greeting)) return mismatch;
   const bool is_first = greeting.purpose == Purpose::kControl;
-  Record* record = is_first ? nullptr : find_record(greeting.migration);
+  const Record* record = is_first ? nullptr : find_record(greeting.migration);
   if (!options_.key || (!is_first && record == nullptr)) return std::nullopt;
   if (!credentials_for(greeting).vouches_for(greeting)) return Answer::kWrongKey;
-  if (is_first) return std::nullopt;
-  if (greeting.serial <= record->last_serial) return Answer::kWrongKey;
-  record->last_serial = greeting.serial;
   return std::nullopt;
+}
+
+// For a greeting that is proven. After an outage, the sender's earlier tries may arrive late.
+bool Door::is_repeated(const Greeting& greeting) {
+  Record* record = find_record(greeting.migration);
+  if (!options_.key || greeting.purpose == Purpose::kControl || record == nullptr) return false;
+  if (greeting.serial <= record->last_serial) return true;
+  record->last_serial = greeting.serial;
+  return false;
 }
 
 const Credentials& Door::credentials_for(const Greeting& greeting) {

@@ -72,6 +72,7 @@ class Door {
 
   std::optional<Visitor> next_visitor(const rdma::RequestFilter& is_eligible = {});
   std::optional<Answer> objection_to(const Greeting& greeting);
+  bool is_repeated(const Greeting& greeting);
   std::optional<Answer> answer_to(const Greeting& greeting);
   Record* find_record(const MigrationId& migration);
   void admit(Visitor visitor, std::deque<Caller>& callers);

@@ -18,8 +18,6 @@ Holdings::Holdings(std::vector<memory::Region> regions, std::span<const Destinat
     if (!places[i].zeroed) {
       holes.find_data(regions_[i], all, [&](PageRun run) { pages.maybe_data.add(run); });
     }
-    // Filling fresh memory is several times as fast in them.
-    regions_[i].prefer_huge_pages(true);
   }
 }
 
@@ -45,10 +43,10 @@ Result<> Holdings::forget(const Stale& stale) {
 
 Result<> Holdings::drop_missing() {
   is_dropping_ = true;
+  // Until they are watched, the kernel might fill the gaps with zeros to make a huge page.
+  huge_pages_.forbid();
   Result<> outcome;
   for (std::size_t i = 0; i < regions_.size(); ++i) {
-    // Until they are watched, the kernel might fill the gaps with zeros to make a huge page.
-    regions_[i].prefer_huge_pages(false);
     pages_[i].offered.for_each_gap(regions_[i].grid.all(), [&](PageRun gap) {
       gap = gap.widened(regions_[i].granule_pages());
       pages_[i].offered.remove(gap);
@@ -58,13 +56,13 @@ Result<> Holdings::drop_missing() {
   return outcome;
 }
 
-Result<std::unique_ptr<memory::Placer>> Holdings::watch() {
+Result<> Holdings::watch(memory::Placer& placer) {
   is_dropping_ = false;
   std::vector<memory::PageSet> settled(pages_.size());
   std::ranges::transform(pages_, settled.begin(), &Pages::offered);
-  auto placer = VERBENA_TRY(memory::Placer::watch(regions_, std::move(settled)));
-  for (const memory::Region& region : regions_) region.prefer_huge_pages(true);
-  return placer;
+  VERBENA_TRY(placer.watch(std::move(settled)));
+  huge_pages_.finish();
+  return {};
 }
 
 }  // namespace verbena::migration

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <memory>
 #include <span>
 #include <vector>
 
+#include "memory/huge_pages.hpp"
 #include "memory/placer.hpp"
 #include "memory/region.hpp"
 #include "migration/messages.hpp"
@@ -25,15 +25,17 @@ class Holdings {
   [[nodiscard]] std::span<const memory::Region> regions() const { return regions_; }
   [[nodiscard]] Pages& pages(std::uint32_t region) { return pages_[region]; }
   [[nodiscard]] bool is_whole() const;
+  [[nodiscard]] memory::HugePages& huge_pages() { return huge_pages_; }
 
   // The way to postcopy, with nothing registered: `forget` what is stale, `drop_missing`, `forget`
   // what turns stale later, `watch`. After a failed attempt it can be gone again.
   Result<> forget(const Stale& stale);
   Result<> drop_missing();
-  Result<std::unique_ptr<memory::Placer>> watch();
+  Result<> watch(memory::Placer& placer);
 
  private:
   const std::vector<memory::Region> regions_;
+  memory::HugePages huge_pages_{regions_};
   std::vector<Pages> pages_;
   bool is_dropping_ = false;
 };

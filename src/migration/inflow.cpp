@@ -141,6 +141,7 @@ Result<> Inflow::start(bool pin_all, std::chrono::milliseconds timeout) {
   };
   VERBENA_TRY(lanes_.start(timeout, make_lane));
   if (!pin_all) return {};
+  if (domain.device().pins) holdings_.huge_pages().expect_everything();
   for (const memory::Region& region : regions) VERBENA_TRY(chunks.register_all(region.memory));
   return {};
 }
@@ -172,9 +173,24 @@ Result<> Inflow::take(const Offer& offer) {
           being_cleared.emplace_back(Extent{Extent::Kind::kZero, extent.region, stale}));
     });
   }
+  announce_data(offer);
   in_flight_[offer.number] = {tally_of(offer, holdings_.regions()), std::move(being_cleared)};
   lanes_.submit(std::move(work));
   return {};
+}
+
+void Inflow::announce_data(const Offer& offer) {
+  std::vector<memory::ByteRange> data;
+  std::uint64_t end = 0;
+  for (auto extent = offer.extents.begin(); extent != offer.extents.end();) {
+    const std::uint32_t region = extent->region;
+    const memory::ByteRange bytes = holdings_.regions()[region].grid.bytes_of(extent->pages);
+    if (extent->kind == Extent::Kind::kData) data.push_back(bytes);
+    end = std::max(end, bytes.end());
+    if (++extent != offer.extents.end() && extent->region == region) continue;
+    holdings_.huge_pages().expect(region, data, std::exchange(end, 0));
+    data.clear();
+  }
 }
 
 // Pages count as cleared only now, since the link may break before a lane gets to them.

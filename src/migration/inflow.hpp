@@ -33,6 +33,8 @@ class Inflow {
     std::vector<Extent> being_cleared;
   };
 
+  void announce_data(const Offer& offer);
+
   Session& session_;
   Meter& meter_;
   Holdings& holdings_;

@@ -1,11 +1,10 @@
 #include "migration/lanes.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
 
 #include "account/guarded.hpp"
 #include "base/cores.hpp"
+#include "base/thread.hpp"
 #include "base/try.hpp"
 
 namespace verbena::migration {
@@ -21,13 +20,15 @@ std::uint8_t Lanes::suitable_count(bool for_postcopy) {
 
 Result<> Lanes::start(std::chrono::milliseconds timeout,
                       const std::function<Result<std::unique_ptr<Lane>>()>& make_lane) {
+  landed_.reserve(kMaxOffersInFlight);  // So that a lane can always say that it has failed.
   for (const auto& connection : session_.lanes()) {
     auto waiter = VERBENA_TRY(rdma::Waiter::create(stop_.get_token()));
     const rdma::Reader reader(*connection, *waiter, timeout);
     auto lane = VERBENA_TRY(make_lane());
     Worker& worker = workers_.emplace_back(Worker{std::move(waiter), reader, std::move(lane)});
     const bool is_spare = workers_.size() >= std::max<std::size_t>(usable_cores(), 2);
-    threads_.emplace_back([this, &worker, is_spare] { work(worker, is_spare); });
+    threads_.push_back(
+        start_thread("verbena-lane", [this, &worker, is_spare] { work(worker, is_spare); }));
   }
   return {};
 }
@@ -43,14 +44,14 @@ void Lanes::submit(Offer offer) {
 Result<std::vector<std::uint64_t>> Lanes::acknowledge_landed() {
   std::unique_lock lock(mutex_);
   VERBENA_TRY(session_.blame_link(health_));
-  const Ack ack{std::exchange(landed_, {})};
+  const Ack ack{landed_};
+  landed_.clear();
   lock.unlock();
   if (!ack.offers.empty()) session_.send(ack);
   return ack.offers;
 }
 
 void Lanes::work(Worker& worker, bool is_spare) {
-  pthread_setname_np(pthread_self(), "verbena-lane");
   const std::stop_token stop = stop_.get_token();
   std::unique_lock lock(mutex_);
   while (has_work_.wait(lock, stop, [&] { return !waiting_.empty(); }) && health_ &&
@@ -65,12 +66,12 @@ void Lanes::work(Worker& worker, bool is_spare) {
     const Offer offer = std::move(waiting_.front());
     waiting_.pop_front();
     lock.unlock();
-    const Result<> outcome = guarded([&] { return worker.lane->land(offer, worker.reader); });
+    Result<> outcome = guarded([&] { return worker.lane->land(offer, worker.reader); });
     lock.lock();
-    if (health_) health_ = outcome;
+    if (health_) health_ = std::move(outcome);
     landed_.push_back(offer.number);
     // Waking costs the lanes a core for a moment, so with plenty to do they report in batches.
-    const bool is_due = !outcome || waiting_.size() < kMaxOffersInFlight / 2;
+    const bool is_due = !health_ || waiting_.size() < kMaxOffersInFlight / 2;
     lock.unlock();
     if (is_due) owner_.wake();
     lock.lock();

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/try.hpp"
-#include "memory/zero.hpp"
 #include "migration/tallies.hpp"
 
 namespace verbena::migration {
@@ -25,9 +24,10 @@ std::uint64_t largest_payload(std::uint64_t max_bandwidth) {
 
 }  // namespace
 
-OfferMaker::OfferMaker(Session& session, std::span<const memory::Region> regions,
-                       std::uint64_t max_bandwidth)
+OfferMaker::OfferMaker(Session& session, memory::Tracker& tracker,
+                       std::span<const memory::Region> regions, std::uint64_t max_bandwidth)
     : session_(session),
+      tracker_(tracker),
       pins_(session.domain()->device().pins),
       regions_(regions),
       largest_payload_(largest_payload(max_bandwidth)) {}
@@ -38,7 +38,7 @@ Result<> OfferMaker::prepare(bool pin_all) {
   // First, while the locked-memory limit has room. A whole huge page in one offer can stay huge.
   staging_ = VERBENA_TRY(Staging::create(domain, key ? memory::kHugePage : Staging::kSmallSlot));
   if (key) {
-    sealers_.emplace(*key, session_.waiter());
+    sealers_.emplace(*key, session_.waiter(), tracker_.reader(), regions_);
     return {};
   }
   chunks_.emplace(domain, rdma::Access::kRemoteRead);
@@ -57,43 +57,59 @@ bool OfferMaker::has_room() const {
 }
 
 bool OfferMaker::is_full() const {
-  return draft_.offer.extents.size() == kMaxExtents || payload_ >= largest_payload_ ||
-         examined_ >= kMostExamined ||
+  return extents_left() == 0 || payload_ >= largest_payload_ || examined_ >= kMostExamined ||
          (!draft_.slot.empty() && draft_.slot.size() - slot_used_ < memory::page_size());
 }
 
-Result<> OfferMaker::add(std::uint32_t region, PageRun& dirty, const memory::PageSet& data) {
+Result<> OfferMaker::add(std::uint32_t region, PageRun& dirty) {
+  const memory::PageSet& data = tracker_.data(region);
   while (!dirty.empty() && !is_full()) {
     const std::uint64_t room = (largest_payload_ - payload_ - 1) / memory::page_size() + 1;
     const PageRun filled = data.first_run(dirty.within({dirty.first, room}));
     std::uint64_t taken = 0;
     if (!filled.empty() && filled.first == dirty.first) {
-      taken = VERBENA_TRY(add_data(region, filled, data));
+      taken = VERBENA_TRY(add_data(region, filled));
     } else {
-      taken = data.first_gap(dirty).count;
-      append({.kind = Extent::Kind::kZero, .region = region, .pages = {dirty.first, taken}});
+      taken = add_holes(region, data.first_gap(dirty));
     }
     dirty = PageRun::between(dirty.first + taken, dirty.end());
   }
   return {};
 }
 
-Result<std::uint64_t> OfferMaker::add_data(std::uint32_t index, PageRun pages,
-                                           const memory::PageSet& data) {
+std::uint64_t OfferMaker::add_holes(std::uint32_t region, PageRun pages) {
+  tracker_.at_risk(region).for_each_run(
+      pages, [&](PageRun run) { tracker_.checksums().note_zeros(region, run); });
+  append({.kind = Extent::Kind::kZero, .region = region, .pages = pages});
+  return pages.count;
+}
+
+Result<std::uint64_t> OfferMaker::add_data(std::uint32_t region, PageRun pages) {
+  // Only of a copy can it be known what the destination has read.
+  if (const PageRun at_risk = is_trusting_ ? PageRun() : tracker_.at_risk(region).first_run(pages);
+      !at_risk.empty()) {
+    if (at_risk.first == pages.first) return add_staged(region, at_risk, true);
+    pages = PageRun::between(pages.first, at_risk.first);
+  }
+  if (const std::uint64_t taken = add_in_place(region, pages)) return taken;
+  return add_staged(region, pages, false);
+}
+
+std::uint64_t OfferMaker::add_in_place(std::uint32_t index, PageRun pages) {
   const memory::Region& region = regions_[index];
   // An adapter goes on reading the old page after a discard, and not every tracker sees discards.
-  if (!chunks_ || region.is_file() || (pins_ && round_ != 0)) return add_staged(index, pages);
+  if (!chunks_ || region.is_file() || (pins_ && round_ != 0)) return 0;
 
   const PageRun chunk = chunk_around(index, pages.first);
   pages = pages.within(chunk);
   const std::span<std::byte> bytes = region.bytes_of(pages);
-  const bool would_fill_holes = pins_ && !pin_all_ && !data.contains(chunk);
-  const rdma::Chunks::Lease lease =
-      would_fill_holes ? nullptr : chunks_->lease(region.bytes_of(chunk), bytes.size());
-  if (!lease) return add_staged(index, pages);
+  if (pins_ && !pin_all_ && !tracker_.data(index).contains(chunk))
+    return 0;  // It would fill holes.
+  const rdma::Chunks::Lease lease = chunks_->lease(region.bytes_of(chunk), bytes.size());
+  if (!lease) return 0;
   if (draft_.leases.empty() || draft_.leases.back() != lease) draft_.leases.push_back(lease);
-  return add_readable(index, pages, bytes,
-                      {reinterpret_cast<std::uintptr_t>(bytes.data()), lease->rkey});
+  return add_runs(index, zeros_.scan(region, pages, extents_left()),
+                  {reinterpret_cast<std::uintptr_t>(bytes.data()), lease->rkey});
 }
 
 PageRun OfferMaker::chunk_around(std::uint32_t index, std::uint64_t page) const {
@@ -112,69 +128,72 @@ std::optional<Extent> OfferMaker::key_for(std::uint32_t region, PageRun chunk) {
                 registration->rkey};
 }
 
-Result<std::uint64_t> OfferMaker::add_staged(std::uint32_t index, PageRun pages) {
+Result<std::uint64_t> OfferMaker::add_staged(std::uint32_t index, PageRun pages, bool is_at_risk) {
   if (draft_.slot.empty()) draft_.slot = staging_->take_slot();
   const memory::Region& region = regions_[index];
   pages = pages.within({pages.first, (draft_.slot.size() - slot_used_) / memory::page_size()});
   const memory::ByteRange range = region.grid.bytes_of(pages);
   const std::span<std::byte> space = draft_.slot.subspan(slot_used_, range.size);
-  slot_used_ += range.size;
   const rdma::RemoteAddress source{reinterpret_cast<std::uintptr_t>(space.data()),
                                    staging_->remote_key()};
-  if (sealers_ && !region.is_file()) {
-    return add_readable(index, pages, region.bytes_of(pages), source);
+  std::uint64_t taken = 0;
+  if (sealers_ && !region.is_file() && !is_at_risk) {  // They share the work of reading it.
+    taken = add_runs(index, zeros_.scan(region, pages, extents_left()), source);
   }
-  const std::span<std::byte> copy = sealers_ ? staging_->shadow_of(space) : space;
-  VERBENA_TRY(region.read(range.offset, copy));
-  return add_readable(index, pages, copy, source);
+  if (taken == 0) {
+    const std::span<std::byte> copy = sealers_ ? staging_->shadow_of(space) : space;
+    VERBENA_TRY(is_at_risk ? tracker_.checksums().read(index, pages, copy)
+                           : tracker_.reader().read(region, range.offset, copy));
+    taken =
+        add_runs(index, zeros_.scan_copy(region.grid, pages, copy, extents_left()), source, copy);
+  }
+  slot_used_ += region.grid.bytes_of({pages.first, taken}).size;
+  return taken;
 }
 
-std::uint64_t OfferMaker::add_readable(std::uint32_t index, PageRun pages,
-                                       std::span<const std::byte> bytes,
-                                       rdma::RemoteAddress source) {
+std::uint64_t OfferMaker::add_runs(std::uint32_t index,
+                                   std::span<const memory::ZeroScanner::Run> runs,
+                                   rdma::RemoteAddress source, std::span<const std::byte> copy) {
   const memory::PageGrid& grid = regions_[index].grid;
-  const std::size_t longest_run = sealers_ ? kMaxSealed : bytes.size();
-  std::uint64_t page = pages.first;
-  while (page < pages.end() && draft_.offer.extents.size() < kMaxExtents) {
-    const bool is_whole = grid.bytes_of({page, 1}).size == grid.page_size;
-    const auto ahead = bytes.first(is_whole ? std::min(bytes.size(), longest_run) : 0);
-    const std::size_t filled = memory::count_plainly_filled(ahead, grid.page_size);
-    const PageRun run{page, std::max<std::uint64_t>(filled, 1)};
-    const std::span<const std::byte> content = bytes.first(grid.bytes_of(run).size);
-    if (filled == 0 && memory::is_zero(content)) {
-      append({Extent::Kind::kZero, index, run});
-    } else {
-      append({Extent::Kind::kData, index, run, source.address, source.key}, content);
-      payload_ += content.size();
+  const std::uint64_t most_sealed = std::max<std::uint64_t>(kMaxSealed / grid.page_size, 1);
+  std::uint64_t taken = 0;
+  for (const auto& [pages, is_zero] : runs) {
+    for (PageRun rest = pages; !rest.empty();) {
+      if (extents_left() == 0) return taken;
+      const PageRun part = sealers_ && !is_zero ? rest.within({rest.first, most_sealed}) : rest;
+      const std::uint64_t size = grid.bytes_of(part).size;
+      if (is_zero) {
+        append({Extent::Kind::kZero, index, part});
+      } else {
+        append({Extent::Kind::kData, index, part, source.address, source.key},
+               copy.first(copy.empty() ? 0 : size));
+        payload_ += size;
+      }
+      taken += part.count;
+      examined_ += size;
+      source.address += size;
+      if (!copy.empty()) copy = copy.subspan(size);
+      rest = PageRun::between(part.end(), rest.end());
     }
-    page = run.end();
-    examined_ += content.size();
-    source.address += content.size();
-    bytes = bytes.subspan(content.size());
   }
-  return page - pages.first;
+  return taken;
 }
 
-void OfferMaker::append(Extent extent, std::span<const std::byte> bytes) {
-  const bool is_sealed = sealers_ && extent.kind == Extent::Kind::kData;
-  if (!is_empty()) {
+void OfferMaker::append(Extent extent, std::span<const std::byte> copy) {
+  if (sealers_ && extent.kind == Extent::Kind::kData) {
+    extent.seal = Seal{session_.take_nonce(), round_};
+    plain_.push_back(copy);
+  } else if (!is_empty()) {
     Extent& last = draft_.offer.extents.back();
-    bool joins = last.kind == extent.kind && last.region == extent.region &&
-                 last.key == extent.key && last.pages.end() == extent.pages.first;
-    if (joins && extent.kind == Extent::Kind::kData) {
-      const std::uint64_t size = regions_[last.region].grid.bytes_of(last.pages).size;
-      joins = last.address + size == extent.address &&
-              (!is_sealed || size + bytes.size() <= kMaxSealed);
-    }
-    if (joins) {
+    const bool follows_on =
+        last.kind == extent.kind && last.region == extent.region && last.key == extent.key &&
+        last.pages.end() == extent.pages.first &&
+        (extent.kind == Extent::Kind::kZero ||
+         last.address + regions_[last.region].grid.bytes_of(last.pages).size == extent.address);
+    if (follows_on) {
       last.pages.count += extent.pages.count;
-      if (is_sealed) plain_.back() = {plain_.back().data(), plain_.back().size() + bytes.size()};
       return;
     }
-  }
-  if (is_sealed) {
-    extent.seal = Seal{session_.take_nonce(), round_};
-    plain_.push_back(bytes);
   }
   draft_.offer.extents.push_back(extent);
 }
@@ -214,9 +233,9 @@ Result<Tally> OfferMaker::acknowledge(std::uint64_t number) {
   return tally_of(entry.mapped().offer, regions_);
 }
 
-std::uint64_t OfferMaker::take_back(memory::Tracker& tracker) const {
-  const auto make_dirty = [&tracker](const Offer& offer) {
-    for (const Extent& extent : offer.extents) tracker.dirty(extent.region).add(extent.pages);
+std::uint64_t OfferMaker::take_back() {
+  const auto make_dirty = [this](const Offer& offer) {
+    for (const Extent& extent : offer.extents) tracker_.dirty(extent.region).add(extent.pages);
   };
   make_dirty(draft_.offer);
   std::uint64_t payload = 0;

@@ -23,17 +23,19 @@ namespace verbena::migration {
 // otherwise copied or sealed into a small staging area. The migrating thread uses it.
 class OfferMaker {
  public:
-  OfferMaker(Session& session, std::span<const memory::Region> regions,
+  OfferMaker(Session& session, memory::Tracker& tracker, std::span<const memory::Region> regions,
              std::uint64_t max_bandwidth);
 
   // Call it once writes are watched: a page discarded before that would be pinned and stale.
   Result<> prepare(bool pin_all);
   void end_round() { ++round_; }
+  // For postcopy: the pages will not change again, so none needs a checksum.
+  void trust_all() { is_trusting_ = true; }
 
   // Whether a new offer may be begun.
   [[nodiscard]] bool has_room() const;
-  // Takes pages from the front of `dirty` until the offer is full. Those outside `data` are holes.
-  Result<> add(std::uint32_t region, memory::PageRun& dirty, const memory::PageSet& data);
+  // Takes pages from the front of `dirty` until the offer is full.
+  Result<> add(std::uint32_t region, memory::PageRun& dirty);
   [[nodiscard]] bool is_empty() const { return draft_.offer.extents.empty(); }
   [[nodiscard]] bool is_full() const;
   [[nodiscard]] std::uint64_t payload() const { return payload_; }
@@ -49,7 +51,7 @@ class OfferMaker {
   [[nodiscard]] bool is_idle() const { return in_flight_.empty(); }
   [[nodiscard]] std::size_t in_flight() const { return in_flight_.size(); }
   // The link has broken: makes dirty again what was not acknowledged, and returns its payload.
-  std::uint64_t take_back(memory::Tracker& tracker) const;
+  std::uint64_t take_back();
 
   // For memory that no longer changes, and travels plain: the pages that are registered along with
   // `page`, and where they can be read, if the device takes them.
@@ -64,19 +66,28 @@ class OfferMaker {
   };
 
   // These return how many pages they took.
-  Result<std::uint64_t> add_data(std::uint32_t region, memory::PageRun pages,
-                                 const memory::PageSet& data);
-  Result<std::uint64_t> add_staged(std::uint32_t region, memory::PageRun pages);
-  std::uint64_t add_readable(std::uint32_t region, memory::PageRun pages,
-                             std::span<const std::byte> bytes, rdma::RemoteAddress source);
-  void append(Extent extent, std::span<const std::byte> bytes = {});
+  std::uint64_t add_holes(std::uint32_t region, memory::PageRun pages);
+  Result<std::uint64_t> add_data(std::uint32_t region, memory::PageRun pages);
+  // None, if they cannot be read where they lie.
+  std::uint64_t add_in_place(std::uint32_t region, memory::PageRun pages);
+  Result<std::uint64_t> add_staged(std::uint32_t region, memory::PageRun pages, bool is_at_risk);
+  // `copy` has their bytes, unless they are to be read from the region.
+  std::uint64_t add_runs(std::uint32_t region, std::span<const memory::ZeroScanner::Run> runs,
+                         rdma::RemoteAddress source, std::span<const std::byte> copy = {});
+  [[nodiscard]] std::size_t extents_left() const {
+    return kMaxExtents - draft_.offer.extents.size();
+  }
+  void append(Extent extent, std::span<const std::byte> copy = {});
   Sealers::Job end_offer();
 
   Session& session_;
+  memory::Tracker& tracker_;
+  memory::ZeroScanner zeros_{tracker_.reader()};
   const bool pins_;
   const std::span<const memory::Region> regions_;
   const std::uint64_t largest_payload_;
   bool pin_all_ = false;
+  bool is_trusting_ = false;
   std::uint32_t round_ = 0;
 
   // `prepare` makes the staging area, and one of the other two: the second if pages are encrypted.

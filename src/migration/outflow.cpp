@@ -15,7 +15,7 @@ Outflow::Outflow(Session& session, const rdma::Waiter& waiter, Meter& meter,
       waiter_(waiter),
       meter_(meter),
       tracker_(tracker),
-      offers_(session, regions, max_bandwidth),
+      offers_(session, tracker, regions, max_bandwidth),
       pacer_(max_bandwidth) {}
 
 void Outflow::begin_round(const Round& round) {
@@ -30,7 +30,7 @@ Result<> Outflow::offer(std::uint32_t region, PageRun part) {
     while (!run.empty()) {
       if (offers_.is_empty()) VERBENA_TRY(wait_for([&] { return offers_.has_room(); }));
       const std::uint64_t first = run.first;
-      VERBENA_TRY(offers_.add(region, run, tracker_.data(region)));
+      VERBENA_TRY(offers_.add(region, run));
       dirty.remove(PageRun::between(first, run.first));
       if (offers_.is_full()) VERBENA_TRY(flush());
     }
@@ -53,10 +53,15 @@ Result<> Outflow::send_ready() {
   return {};
 }
 
-Result<> Outflow::end_round() {
+Result<> Outflow::drain() {
   VERBENA_TRY(flush());
-  offers_.end_round();
   return wait_for([&] { return offers_.is_idle(); });
+}
+
+Result<> Outflow::end_round() {
+  VERBENA_TRY(drain());
+  offers_.end_round();
+  return {};
 }
 
 Result<> Outflow::send(const Message& message) {

@@ -29,7 +29,8 @@ class Outflow {
   Result<> offer(std::uint32_t region, memory::PageRun part);
   // Sends the offer that is being made, full or not.
   Result<> flush();
-  // Returns once every page that was offered has landed.
+  // Both return once every page that was offered has landed.
+  Result<> drain();
   Result<> end_round();
   // Waits while too many messages lack credit.
   Result<> send(const Message& message);
@@ -39,7 +40,7 @@ class Outflow {
   Result<std::optional<Message>> step(Time until);
   Result<> sleep_until(Time time);
   // The link has broken. Returns the payload that was in flight.
-  std::uint64_t take_back() { return offers_.take_back(tracker_); }
+  std::uint64_t take_back() { return offers_.take_back(); }
 
  private:
   Result<> send_ready();

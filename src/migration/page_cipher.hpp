@@ -15,7 +15,7 @@ class PageCipher {
  public:
   explicit PageCipher(const Key& key) : cipher_(key) {}
 
-  // Fills in the seal's tag. The workload may be writing to `plain`: the tag covers what was read.
+  // Fills in the seal's tag.
   Result<> seal(Extent& extent, std::span<const std::byte> plain, std::span<std::byte> sealed) {
     Seal& seal = extent.seal.value();
     const Binding binding = binding_of(extent);

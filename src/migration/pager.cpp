@@ -1,8 +1,7 @@
 #include "migration/pager.hpp"
 
-#include <pthread.h>
-
 #include "account/guarded.hpp"
+#include "base/thread.hpp"
 #include "migration/bounds.hpp"
 
 namespace verbena::migration {
@@ -36,12 +35,11 @@ Result<std::unique_ptr<Pager>> Pager::start(Session& session, const rdma::Waiter
   if (const std::optional<Key>& key = session.page_key()) pager->cipher_.emplace(*key);
   pager->waiter_ = VERBENA_TRY(rdma::Waiter::create(pager->stop_.get_token()));
   arrivals.placer().listen([&waiter = *pager->waiter_] { waiter.wake(); });
-  pager->thread_ = std::jthread([&self = *pager, &owner, timeout] {
-    pthread_setname_np(pthread_self(), "verbena-pager");
-    const Result<> outcome = guarded([&] { return self.serve(owner, timeout); });
+  pager->thread_ = start_thread("verbena-pager", [&self = *pager, &owner, timeout] {
+    Result<> outcome = guarded([&] { return self.serve(owner, timeout); });
     const std::scoped_lock lock(self.mutex_);
-    self.health_ = outcome;
-    if (!outcome && !self.is_committed_) self.arrivals_.placer().release();
+    self.health_ = std::move(outcome);
+    if (!self.health_ && !self.is_committed_) self.arrivals_.placer().release();
     owner.wake();
   });
   return pager;

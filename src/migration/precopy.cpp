@@ -5,6 +5,7 @@
 #include "account/guarded.hpp"
 #include "account/text.hpp"
 #include "base/try.hpp"
+#include "memory/pins.hpp"
 
 namespace verbena::migration {
 namespace {
@@ -25,7 +26,31 @@ Precopy::Precopy(memory::Tracker& tracker, std::span<const memory::Region> regio
       meter_(meter),
       source_(source),
       options_(options),
-      convergence_(options) {}
+      convergence_(options) {
+  if (options.verify && options.mode != Mode::kPostcopy) tracker.distrust(std::nullopt);
+}
+
+// A pin does harm only if it was there when its page was protected, and still is when the page has
+// been copied. So one look between each scan and the copies that follow finds every such pin.
+Result<> Precopy::look_for_pins() {
+  if (!tracker_.uses_protection() || source_.reports_pinned_writes || options_.verify) return {};
+  std::vector<memory::PinSign> signs = VERBENA_TRY(memory::find_pin_signs(rdma::OwnPins::total));
+  if (rdma::is_soft_device_preloaded()) {
+    signs.push_back({"the program may have registered memory with Verbena's device"});
+  }
+  std::string logged;
+  for (const memory::PinSign& sign : signs) {
+    if (!tracker_.distrust(sign.memory) || std::exchange(logged, sign.cause) == sign.cause)
+      continue;
+    meter_.notice(fmt::format(
+        "{}, and write protection does not see writes through pinned pages; so {} will be "
+        "verified in the pause, which takes longer; to avoid that, report such writes through "
+        "collect_dirty and set reports_pinned_writes",
+        sign.cause, sign.memory ? "those buffers" : "all memory"));
+    if (!sign.memory) break;
+  }
+  return {};
+}
 
 Result<bool> Precopy::converge(Outflow& outflow, bool may_switch) {
   convergence_.start({.throttle = source_.throttle != nullptr, .postcopy = may_switch});
@@ -37,6 +62,7 @@ Result<bool> Precopy::converge(Outflow& outflow, bool may_switch) {
     verdict = run_round(outflow);
   }
   outflow.set_deadline(Time::max());
+  if (verdict == Verdict::kPause) warn_of_long_pause();
   if (verdict == Verdict::kPause || verdict == Verdict::kSwitch) return verdict == Verdict::kPause;
   if (!verdict && verdict.error().code != ErrorCode::kNotConverging) {
     return tl::unexpected(verdict.error());
@@ -49,12 +75,24 @@ void Precopy::lift_throttle() {
 }
 
 Result<Verdict> Precopy::run_round(Outflow& outflow) {
+  VERBENA_TRY(look_for_pins());
   const Time start = Clock::now();
   const std::uint64_t payload_before = meter_.report().bytes.payload;
   outflow.begin_round(next_round(false));
+  // It goes last, when all that is slow only at first has happened.
+  const std::optional<Place> probe =
+      tracker_.expects_writes() && convergence_.wants_latency() ? last_dirty_page() : std::nullopt;
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
-    VERBENA_TRY(outflow.offer(region, regions_[region].grid.all()));
+    PageRun rest = regions_[region].grid.all();
+    if (probe && probe->region == region) {
+      VERBENA_TRY(outflow.offer(region, {0, probe->pages.first}));
+      rest = PageRun::between(probe->pages.end(), rest.end());
+    }
+    VERBENA_TRY(outflow.offer(region, rest));
   }
+  VERBENA_TRY(outflow.drain());
+  const Seconds moving = Clock::now() - start;
+  if (probe) VERBENA_TRY(time_one_page(outflow, *probe));
   VERBENA_TRY(outflow.end_round());
   if (!tracker_.expects_writes()) return Verdict::kPause;
 
@@ -65,13 +103,53 @@ Result<Verdict> Precopy::run_round(Outflow& outflow) {
       std::max(meter_.report().bytes.payload - payload_before, left_by_last_round_);
   left_by_last_round_ = dirty_data_bytes();
   const Time now = Clock::now();
-  return convergence_.handle_round({moved, left_by_last_round_, landed - start, now - landed}, now);
+  const bool was_probe_alone = probe && moved <= memory::page_size();
+  return convergence_.handle_round({.moved = moved,
+                                    .remaining = left_by_last_round_,
+                                    .moving = was_probe_alone ? landed - start : moving,
+                                    .scanning = now - landed,
+                                    .verifying = tracker_.checksums().time_to_compare()},
+                                   now);
+}
+
+std::optional<Place> Precopy::last_dirty_page() const {
+  for (auto region = static_cast<std::uint32_t>(regions_.size()); region-- > 0;) {
+    PageRun last;
+    tracker_.dirty(region).for_each_run(regions_[region].grid.all(), [&](PageRun dirty) {
+      tracker_.data(region).for_each_run(dirty, [&](PageRun run) { last = run; });
+    });
+    if (!last.empty()) return Place{region, {last.end() - 1, 1}};
+  }
+  return std::nullopt;
+}
+
+Result<> Precopy::time_one_page(Outflow& outflow, const Place& page) {
+  const std::uint64_t payload_before = meter_.report().bytes.payload;
+  VERBENA_TRY(outflow.offer(page.region, page.pages));
+  VERBENA_TRY(outflow.flush());  // It may wait for the bandwidth limit.
+  const Time sent = Clock::now();
+  VERBENA_TRY(outflow.drain());
+  // A page of zeros is acknowledged without a READ, and so in half the time.
+  const bool was_read = meter_.report().bytes.payload != payload_before;
+  convergence_.handle_latency((Clock::now() - sent) * (was_read ? 1 : 2));
+  return {};
+}
+
+void Precopy::warn_of_long_pause() const {
+  const Convergence::Pause& pause = convergence_.expected_pause();
+  if (pause.total() <= options_.max_downtime) return;
+  meter_.notice(fmt::format(
+      "the pause will take about {}, not {}, and further rounds cannot shorten it: {} go to round "
+      "trips, {} to the scan for dirty pages, and {} to verification",
+      duration_text(pause.total()), duration_text(options_.max_downtime),
+      duration_text(pause.round_trips), duration_text(pause.scanning),
+      duration_text(pause.verifying)));
 }
 
 Result<> Precopy::offer_rest(Outflow& outflow) {
   outflow.begin_round(next_round(true));
   VERBENA_TRY(tracker_.begin_last());
-  if (!tracker_.expects_writes()) return {};
+  if (!tracker_.needs_last_scan()) return {};
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
     const memory::PageGrid& grid = regions_[region].grid;
     for (PageRun part; part.end() < grid.all().end();) {
@@ -103,13 +181,13 @@ Result<Error> Precopy::explain_divergence(Outflow& outflow) {
       static_cast<double>(dirty_data_bytes()) / Seconds(Clock::now() - start).count();
   return Error{
       ErrorCode::kNotConverging,
-      fmt::format("not converging after {}: the dirty rate is at least {}/s and the bandwidth "
-                  "{}/s, so the pause would take {}, not {}; slow the workload, or allow more "
-                  "downtime, more bandwidth or postcopy",
-                  duration_text(options_.timeout),
-                  size_text(std::max(sampled, convergence_.dirty_rate())),
-                  size_text(convergence_.bandwidth()), duration_text(convergence_.expected_pause()),
-                  duration_text(options_.max_downtime))};
+      fmt::format(
+          "not converging after {}: the dirty rate is at least {}/s and the bandwidth "
+          "{}/s, so the pause would take {}, not {}; slow the workload, or allow more "
+          "downtime, more bandwidth or postcopy",
+          duration_text(options_.timeout), size_text(std::max(sampled, convergence_.dirty_rate())),
+          size_text(convergence_.bandwidth()), duration_text(convergence_.expected_pause().total()),
+          duration_text(options_.max_downtime))};
 }
 
 std::uint64_t Precopy::dirty_bytes() const {

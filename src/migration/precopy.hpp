@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "migration/convergence.hpp"
@@ -14,6 +15,8 @@ class Precopy {
   Precopy(memory::Tracker& tracker, std::span<const memory::Region> regions, Meter& meter,
           const Source& source, const SendOptions& options);
 
+  // Has the tracker verify the pages that may be written through a pin, and logs why.
+  Result<> look_for_pins();
   // Runs rounds beside the workload. True when it is time to pause it, and false when it is time
   // for postcopy.
   Result<bool> converge(Outflow& outflow, bool may_switch);
@@ -23,6 +26,9 @@ class Precopy {
 
  private:
   Result<Convergence::Verdict> run_round(Outflow& outflow);
+  [[nodiscard]] std::optional<Place> last_dirty_page() const;
+  Result<> time_one_page(Outflow& outflow, const Place& page);
+  void warn_of_long_pause() const;
   Result<Error> explain_divergence(Outflow& outflow);
   [[nodiscard]] std::uint64_t dirty_bytes() const;
   [[nodiscard]] std::uint64_t dirty_data_bytes() const;

@@ -1,7 +1,5 @@
 // The destination's side of a migration, from the sender's arrival to the outcome.
 
-#include <future>
-
 #include <fmt/format.h>
 
 #include "account/guarded.hpp"
@@ -9,11 +7,13 @@
 #include "memory/stand_in.hpp"
 #include "migration/arguments.hpp"
 #include "migration/backfill.hpp"
+#include "migration/deputy.hpp"
 #include "migration/inflow.hpp"
 #include "migration/pager.hpp"
 #include "migration/reception.hpp"
 #include "migration/refusal.hpp"
 #include "migration/roles.hpp"
+#include "migration/state_buffer.hpp"
 #include "migration/tallies.hpp"
 
 namespace verbena::migration {
@@ -37,11 +37,8 @@ class DestinationRole {
     Status status = handover.is_complete() ? Status::kCompleted : Status::kFailed;
     if (handover.is_committed() && !handover.is_complete()) {
       status = Status::kIncomplete;
-      arrivals_->placer().abandon();
-      outcome.error().message = fmt::format(
-          "the source is lost, with {} pages missing that only it has ({}); the workload cannot go "
-          "on here",
-          meter_.report().pages.missing, outcome.error().message);
+      outcome.error().message = explain_incomplete(outcome.error());
+      if (arrivals_->placer().missing_pages() != 0) arrivals_->placer().abandon();
     }
     link_->linger();
     return meter_.conclude(status, outcome);
@@ -52,9 +49,20 @@ class DestinationRole {
   struct Attempt {
     bool has_switched = false;
     bool is_paused = false;
-    std::vector<std::byte> state;
     std::optional<Finish> finish;
   };
+
+  std::string explain_incomplete(const Error& cause) {
+    std::uint64_t& missing = meter_.report().pages.missing;
+    if (missing == 0) {
+      missing = arrivals_->placer().damage().pages;
+      return cause.message;
+    }
+    const bool is_ours = cause.code == ErrorCode::kSystem || cause.code == ErrorCode::kApplication;
+    return fmt::format("{} {} pages missing that only {} has ({}); the workload cannot go on here",
+                       is_ours ? "this host has failed, with" : "the source is lost, with", missing,
+                       is_ours ? "the source" : "it", cause.message);
+  }
 
   Result<> migrate(Caller& sender) {
     VERBENA_TRY(meet(sender));
@@ -75,19 +83,18 @@ class DestinationRole {
     // hook may wait for pages, so another thread sees to them.
     link_->session().send(Confirm{attempt_.finish->attempt});
     meter_.begin_postcopy(arrivals_->placer().missing_pages() * memory::page_size());
-    auto rest = std::async(std::launch::async, [this] {
-      return guarded([&] { return across_breaks([this] { return fetch_rest(); }); });
-    });
+    signals_blocked_.reset();
+    deputy_->begin();
     std::string complaint;  // The meter and the other hooks are that thread's meanwhile.
     const auto downtime = resume({.on_log = [&](const std::string& text) { complaint = text; }});
-    Result<> outcome = rest.get();
+    Result<> outcome = deputy_->finish();
     meter_.report().downtime = downtime;
     if (!complaint.empty()) meter_.notice(complaint);
     return outcome;
   }
 
   Result<> across_breaks(const std::function<Result<>()>& work_on_link) {
-    for (Result<> outcome = work_on_link(); !outcome; outcome = work_on_link()) {
+    for (Result<> outcome = guarded(work_on_link); !outcome; outcome = guarded(work_on_link)) {
       VERBENA_TRY(link_->rejoin(outcome.error(), [this] { return leave_link(); }));
     }
     return {};
@@ -105,10 +112,13 @@ class DestinationRole {
       meter_.report().faults = arrivals_->placer().faults();
     }
     if (!link_->handover().is_committed()) {
+      deputy_.reset();
+      stand_in_.reset();
       arrivals_.reset();
+      signals_blocked_.reset();
       meter_.resumed();
     } else if (!link_->handover().is_complete()) {
-      stand_in_.emplace(arrivals_->placer());
+      stand_in_->set_active(true);
     }
     return in_flight;
   }
@@ -148,6 +158,7 @@ class DestinationRole {
 
   Result<> reach_commit() {
     attempt_ = {};
+    state_.emplace();
     VERBENA_TRY(link_->welcome(welcome_));
     if (hello_.postcopy != Hello::Postcopy::kAtOnce) {
       inflow_.emplace(link_->session(), waiter_, meter_, *holdings_);
@@ -158,7 +169,7 @@ class DestinationRole {
       if (message) VERBENA_TRY(take(*message));
       if (inflow_) VERBENA_TRY(inflow_->acknowledge_landed());
     }
-    if (attempt_.finish->state_size != attempt_.state.size() ||
+    if (attempt_.finish->state_size != state_->bytes().size() ||
         (!attempt_.has_switched && !holdings_->is_whole())) {
       return violation("only part of the workload");
     }
@@ -185,6 +196,7 @@ class DestinationRole {
     if (std::holds_alternative<Switch>(message) && may_switch && !attempt_.has_switched) {
       inflow_.reset();
       VERBENA_TRY(holdings_->drop_missing());
+      VERBENA_TRY(prepare_postcopy());
       attempt_.has_switched = true;
       link_->session().send(Switched{});
       return {};
@@ -200,35 +212,47 @@ class DestinationRole {
   }
 
   Result<> take_state(const StatePart& part) {
-    if (part.bytes.size() > destination_.max_state_size - attempt_.state.size()) {
+    if (part.bytes.size() > destination_.max_state_size - state_->bytes().size()) {
       abort_reason_ = Abort::Reason::kRefused;
       return fail(ErrorCode::kRefused,
                   fmt::format("the state is longer than the {} bytes that the receiver takes",
                               destination_.max_state_size));
     }
-    attempt_.state.insert(attempt_.state.end(), part.bytes.begin(), part.bytes.end());
-    return {};
+    return state_->append(part.bytes);
+  }
+
+  // Gets every thread, descriptor and buffer that postcopy needs, while the workload still runs at
+  // the source.
+  Result<> prepare_postcopy() {
+    arrivals_.emplace(VERBENA_TRY(memory::Placer::create(holdings_->regions())));
+    stand_in_ = VERBENA_TRY(memory::StandIn::create(arrivals_->placer()));
+    deputy_.emplace([this] { return across_breaks([this] { return fetch_rest(); }); });
+    return start_fetching();
+  }
+
+  Result<> start_fetching() {
+    stand_in_->set_active(false);
+    pager_ = VERBENA_TRY(Pager::start(link_->session(), waiter_, holdings_->regions(), *arrivals_,
+                                      options_.timeout, link_->handover().is_committed()));
+    backfill_.emplace(link_->session(), waiter_, holdings_->regions(), *arrivals_);
+    return backfill_->start(options_.timeout);
   }
 
   Result<> load() {
     if (attempt_.has_switched) {
-      arrivals_.emplace(VERBENA_TRY(holdings_->watch()));
-      VERBENA_TRY(start_pager());
+      const SignalsBlocked blocked;
+      VERBENA_TRY(holdings_->watch(arrivals_->placer()));
+    } else {
+      holdings_->huge_pages().finish();
     }
     const Result<> loaded = destination_.load_state
-                                ? guarded([&] { return destination_.load_state(attempt_.state); })
+                                ? guarded([&] { return destination_.load_state(state_->bytes()); })
                                 : Result<>();
+    if (attempt_.has_switched) signals_blocked_.emplace();
     // If the pager has failed, the hook may have met zeros, and its verdict is worth nothing.
     if (pager_) VERBENA_TRY(link_->session().blame_link(pager_->health()));
     VERBENA_TRY(loaded);
     return waiter_.check_cancelled();
-  }
-
-  Result<> start_pager() {
-    stand_in_.reset();
-    pager_ = VERBENA_TRY(Pager::start(link_->session(), waiter_, holdings_->regions(), *arrivals_,
-                                      options_.timeout, link_->handover().is_committed()));
-    return {};
   }
 
   Result<> await_commit(std::uint32_t attempt) {
@@ -269,11 +293,9 @@ class DestinationRole {
   Result<> fetch_rest() {
     if (!pager_) {
       VERBENA_TRY(link_->welcome(welcome_));
-      VERBENA_TRY(start_pager());
+      VERBENA_TRY(start_fetching());
     }
     Session& session = link_->session();
-    backfill_.emplace(session, waiter_, holdings_->regions(), *arrivals_);
-    VERBENA_TRY(backfill_->start(options_.timeout));
     for (Time deadline = Clock::now() + options_.timeout;
          arrivals_->placer().missing_pages() != 0;) {
       const std::optional<Message> message = VERBENA_TRY(link_->next_message(deadline));
@@ -287,9 +309,15 @@ class DestinationRole {
       if (count_arrivals() || message) deadline = Clock::now() + options_.timeout;
       if (Clock::now() >= deadline) return session.lost("no page came within the time-out");
     }
+    if (const memory::Placer::Damage damage = arrivals_->placer().damage(); damage.pages != 0) {
+      return fail(ErrorCode::kApplication,
+                  fmt::format("the workload cannot go on at the receiver: {} of its pages {}",
+                              damage.pages, damage.cause));
+    }
     meter_.stop();
     link_->handover().handle_complete();
     leave_link();
+    stand_in_.reset();
     arrivals_.reset();
     session.send_last(summary_of(meter_.report()));
     return {};
@@ -314,6 +342,10 @@ class DestinationRole {
   Hello hello_;
   Welcome welcome_;
   Attempt attempt_;
+  std::optional<StateBuffer> state_;
+  // While pages are missing and the caller's thread runs the protocol. A handler that touched one
+  // could otherwise wait for it while holding a lock that the pager needs.
+  std::optional<SignalsBlocked> signals_blocked_;
   Time committed_;
   std::optional<Error> refusal_;  // By the resume hook.
   std::chrono::microseconds paused_at_source_{};
@@ -322,7 +354,8 @@ class DestinationRole {
   std::optional<Reception> link_;
   std::optional<Holdings> holdings_;
   std::optional<Arrivals> arrivals_;
-  std::optional<memory::StandIn> stand_in_;  // Between one link's pager and the next.
+  std::unique_ptr<memory::StandIn> stand_in_;  // Active between one link's pager and the next.
+  std::optional<Deputy> deputy_;
   // These last as long as one link.
   std::optional<Inflow> inflow_;
   std::unique_ptr<Pager> pager_;

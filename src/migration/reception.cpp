@@ -1,5 +1,7 @@
 #include "migration/reception.hpp"
 
+#include <sys/eventfd.h>
+
 #include "account/guarded.hpp"
 #include "base/try.hpp"
 #include "rdma/reader.hpp"
@@ -8,6 +10,20 @@ namespace verbena::migration {
 
 using Channel = Credentials::Channel;
 using Purpose = Greeting::Purpose;
+
+namespace {
+
+// A device that has no descriptor for the sender's connection cannot tell us of it.
+Result<> check_descriptors() {
+  std::array<UniqueFd, 4> trial;
+  for (UniqueFd& descriptor : trial) {
+    descriptor.reset(eventfd(0, EFD_CLOEXEC));
+    if (!descriptor) return rdma::cannot("take the sender's connection");
+  }
+  return {};
+}
+
+}  // namespace
 
 Reception::Reception(Door& door, const rdma::Waiter& waiter, Meter& meter, Caller& sender)
     : door_(door),
@@ -96,36 +112,50 @@ void Reception::close_session() {
 
 Result<> Reception::rejoin(Error error, const std::function<std::uint64_t()>& leave) {
   const Error cause = returning_ ? std::move(error) : session_->cause_of(std::move(error));
-  const std::optional<Reconnection::Break> broken = session_->find_break(cause);
+  std::optional<Reconnection::Break> broken = session_->find_break(cause);
+  // Giving up now would lose the workload, so a shortage is waited out as a broken link is.
+  const bool is_short = handover_.is_committed() && cause.code == ErrorCode::kSystem;
+  if (is_short) broken = Reconnection::Break{Clock::now()};
   if (!broken) return tl::unexpected(cause);
   handover_.give_up();
   reconnection_.handle_break(*broken, meter_.take_advance(), Clock::now());
   meter_.report().bytes.resent += leave();
   close_session();
   meter_.link_broke(cause);
+  if (is_short) std::this_thread::sleep_for(Reconnection::kRestAfterShortage);
   VERBENA_TRY(await_return(cause));
   meter_.link_restored();
   return {};
 }
 
-Result<> Reception::await_return(const Error& cause) {
-  while (!session_) {
-    door_.manager().poll();
-    VERBENA_TRY(serve_door());
-    if (returning_) {  // It may have given this try up already.
-      auto control = rdma::MessageChannel::create(std::move(returning_->connection), nullptr);
-      const Greeting greeting = std::exchange(returning_, std::nullopt)->greeting;
-      if (!control || !accept((*control)->connection(), greeting)) continue;
-      credentials_.protect(**control, Channel::kControl, link_number_);
-      open_session(std::move(*control));
-      continue;
-    }
+Result<> Reception::await_return(Error cause) {
+  while (true) {
+    const Result<> tried = guarded([this] { return take_return(); });
+    if (session_) return {};
+    if (!tried && tried.error().code != ErrorCode::kSystem) return tried;
+    if (!tried) reconnection_.handle_doubt_of_death();
+    if (!tried && cause.code != ErrorCode::kSystem) meter_.link_broke(cause = tried.error());
     if (!waiter_.check_cancelled()) {
       return handover_.is_committed() ? tl::unexpected(cause) : waiter_.check_cancelled();
     }
     if (Clock::now() >= reconnection_.deadline() && !hold_on(cause)) return tl::unexpected(cause);
-    waiter_.wait(std::array{door_.manager().fd()}, reconnection_.deadline());
+    waiter_.wait(
+        std::array{door_.manager().fd()},
+        std::min(reconnection_.deadline(), Clock::now() + Reconnection::kRestAfterShortage));
   }
+}
+
+// Opens the session if the sender is back. Fails if a shortage here would keep it out.
+Result<> Reception::take_return() {
+  door_.manager().poll();
+  VERBENA_TRY(serve_door());
+  if (!returning_) return check_descriptors();
+  Door::Addition addition = *std::exchange(returning_, std::nullopt);
+  auto control = rdma::MessageChannel::create(std::move(addition.connection), nullptr);
+  // It may have given this try up already.
+  if (!control || !accept((*control)->connection(), addition.greeting)) return check_descriptors();
+  credentials_.protect(**control, Channel::kControl, link_number_);
+  open_session(std::move(*control));
   return {};
 }
 

@@ -24,9 +24,9 @@ class Reception {
   // As Session::receive. Before the commit, it also fails on a cancel.
   Result<std::optional<Message>> next_message(Time until = Time::max());
 
-  // If `error` is a broken link, calls `leave`, which lets go of the session and returns the
-  // payload that was in flight, and succeeds once the sender is back. Otherwise fails with the
-  // cause.
+  // If `error` is a broken link, or a shortage after the commit, calls `leave`, which lets go of
+  // the session and returns the payload that was in flight, and succeeds once the sender is back.
+  // Otherwise fails with the cause.
   Result<> rejoin(Error error, const std::function<std::uint64_t()>& leave);
   // Tells the sender why this end stops, if it can be told.
   [[nodiscard]] Error fail_with(Error error, Abort::Reason reason);
@@ -39,7 +39,8 @@ class Reception {
   Result<> add_connection(Door::Addition addition);
   Result<> accept(rdma::Connection& connection, const Greeting& greeting) const;
   void open_session(std::unique_ptr<rdma::MessageChannel> control);
-  Result<> await_return(const Error& cause);
+  Result<> await_return(Error cause);
+  Result<> take_return();
   bool hold_on(const Error& cause);
   void close_session();
 

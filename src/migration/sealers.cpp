@@ -1,32 +1,70 @@
 #include "migration/sealers.hpp"
 
-#include <pthread.h>
-
+#include "account/guarded.hpp"
 #include "base/cores.hpp"
+#include "base/thread.hpp"
 #include "migration/staging.hpp"
 
 namespace verbena::migration {
 namespace {
 
-Result<> seal_all(Sealers::Job& job, PageCipher& cipher) {
-  auto plain = job.plain.begin();
-  for (Extent& extent : job.offer.extents) {
-    if (!extent.seal) continue;
-    VERBENA_TRY(
-        cipher.seal(extent, *plain, {reinterpret_cast<std::byte*>(extent.address), plain->size()}));
-    ++plain;
+// Enough to make the system call cheap, and little enough to stay in the cache.
+constexpr std::size_t kPlainSize = 256 << 10;
+static_assert(kPlainSize >= std::max<std::size_t>(kMaxSealed, kMaxPageSize));
+
+// The pages of the first extent, and of those that follow on from it, as far as they fit.
+memory::PageRun pages_to_read(std::span<const Extent> extents) {
+  memory::PageRun pages = extents.front().pages;
+  for (const Extent& next : extents.subspan(1)) {
+    if (!next.seal || next.region != extents.front().region || next.pages.first != pages.end() ||
+        (pages.count + next.pages.count) * memory::page_size() > kPlainSize) {
+      break;
+    }
+    pages.count += next.pages.count;
   }
-  return {};
+  return pages;
 }
 
 }  // namespace
 
-Sealers::Sealers(const Key& key, const rdma::Waiter& owner) : owner_(owner), owners_cipher_(key) {
+Sealers::Sealers(const Key& key, const rdma::Waiter& owner, const memory::SafeReader& reader,
+                 std::span<const memory::Region> regions)
+    : owner_(owner),
+      reader_(reader),
+      regions_(regions),
+      owners_tools_{PageCipher(key), std::vector<std::byte>(kPlainSize)} {
   while (threads_.size() < std::min(usable_cores(), Staging::kSlots)) {
-    threads_.emplace_back([this, cipher = PageCipher(key)](const std::stop_token& stop) mutable {
-      work(stop, cipher);
-    });
+    Tools tools{PageCipher(key), std::vector<std::byte>(kPlainSize)};
+    threads_.push_back(start_thread(
+        "verbena-sealer",
+        [this, own = std::move(tools)](const std::stop_token& stop) mutable { work(stop, own); }));
   }
+}
+
+Result<> Sealers::seal_all(Job& job, Tools& tools) const {
+  auto copy = job.plain.begin();
+  std::span<std::byte> read_ahead;
+  for (std::span<Extent> rest = job.offer.extents; !rest.empty(); rest = rest.subspan(1)) {
+    Extent& extent = rest.front();
+    if (!extent.seal) continue;
+    const memory::Region& region = regions_[extent.region];
+    const std::size_t size = region.grid.bytes_of(extent.pages).size;
+    std::span<const std::byte> plain = *copy++;
+    if (!plain.empty()) {
+      read_ahead = {};
+    } else {
+      if (read_ahead.empty()) {
+        const memory::ByteRange bytes = region.grid.bytes_of(pages_to_read(rest));
+        read_ahead = std::span(tools.plain).first(bytes.size);
+        VERBENA_TRY(reader_.read(region, bytes.offset, read_ahead));
+      }
+      plain = read_ahead.first(size);
+      read_ahead = read_ahead.subspan(size);
+    }
+    VERBENA_TRY(
+        tools.cipher.seal(extent, plain, {reinterpret_cast<std::byte*>(extent.address), size}));
+  }
+  return {};
 }
 
 void Sealers::submit(Job job) {
@@ -48,18 +86,17 @@ Result<std::optional<Offer>> Sealers::take_sealed() {
 }
 
 Result<Offer> Sealers::seal_now(Job job) {
-  VERBENA_TRY(seal_all(job, owners_cipher_));
+  VERBENA_TRY(seal_all(job, owners_tools_));
   return std::move(job.offer);
 }
 
-void Sealers::work(const std::stop_token& stop, PageCipher& cipher) {
-  pthread_setname_np(pthread_self(), "verbena-sealer");
+void Sealers::work(const std::stop_token& stop, Tools& tools) {
   std::unique_lock lock(mutex_);
   while (has_work_.wait(lock, stop, [this] { return begun_ < entries_.size(); }) &&
          !stop.stop_requested()) {
     Entry& entry = entries_[begun_++];
     lock.unlock();
-    Result<> outcome = seal_all(entry.job, cipher);
+    Result<> outcome = guarded([&] { return seal_all(entry.job, tools); });
     lock.lock();
     entry.outcome = std::move(outcome);
     owner_.wake();

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "memory/safe_reader.hpp"
 #include "migration/page_cipher.hpp"
 #include "rdma/waiter.hpp"
 
@@ -19,11 +20,13 @@ class Sealers {
  public:
   struct Job {
     Offer offer;
-    // For each extent with a seal, in order: its bytes. They are sealed to the extent's address.
+    // For each extent with a seal, in order: a copy of its bytes, or nothing if they are to be read
+    // from the region. They are sealed to the extent's address.
     std::vector<std::span<const std::byte>> plain;
   };
 
-  Sealers(const Key& key, const rdma::Waiter& owner);
+  Sealers(const Key& key, const rdma::Waiter& owner, const memory::SafeReader& reader,
+          std::span<const memory::Region> regions);
 
   void submit(Job job);
   // Offers come out in the order in which they went in.
@@ -36,10 +39,18 @@ class Sealers {
     Job job;
     std::optional<Result<>> outcome;
   };
-  void work(const std::stop_token& stop, PageCipher& cipher);
+  // What one thread seals with.
+  struct Tools {
+    PageCipher cipher;
+    std::vector<std::byte> plain;  // No peer can read it, as it could staging.
+  };
+  Result<> seal_all(Job& job, Tools& tools) const;
+  void work(const std::stop_token& stop, Tools& tools);
 
   const rdma::Waiter& owner_;
-  PageCipher owners_cipher_;
+  const memory::SafeReader& reader_;
+  const std::span<const memory::Region> regions_;
+  Tools owners_tools_;
 
   std::mutex mutex_;  // Guards the next two; a job that has been begun is its thread's.
   std::deque<Entry> entries_;

@@ -56,7 +56,10 @@ class SourceRole {
         source_, regions_, is_switching_ ? Tracking::kNone : source_.tracking)));
     meter_.report().tracker = tracker_->name();
     precopy_.emplace(*tracker_, regions_, meter_, source_, options_);
+    // Now, while an adapter has pinned nothing for this migration that could hide a small pin.
+    VERBENA_TRY(precopy_->look_for_pins());
     waiter_ = VERBENA_TRY(rdma::Waiter::create(options_.cancel));
+    past_cancel_ = VERBENA_TRY(rdma::Waiter::create({}));
     VERBENA_TRY(waiter_->check_cancelled());
     dialer_.emplace(*waiter_, options_);
     session_ = VERBENA_TRY(dialer_->open(address));
@@ -122,7 +125,7 @@ class SourceRole {
       meter_.report().mode = Mode::kPostcopy;
       // A new one, so that a device that pins has its locked memory back.
       outflow_.emplace(*session_, *waiter_, meter_, *tracker_, regions_, options_.max_bandwidth);
-      supplier_.emplace(*session_, meter_, *tracker_, regions_, options_.max_bandwidth);
+      VERBENA_TRY(make_supplier());
       VERBENA_TRY(switchover.emplace(*session_, *outflow_, *tracker_, regions_).before_pause());
     }
 
@@ -213,10 +216,14 @@ class SourceRole {
     if (std::exchange(is_paused_, false)) meter_.report().downtime = meter_.time_paused();
   }
 
+  Result<> make_supplier() {
+    return supplier_.emplace(*session_, meter_, *tracker_, regions_, options_.max_bandwidth)
+        .prepare();
+  }
+
   Result<> supply(bool pin_all) {
-    if (!supplier_)
-      supplier_.emplace(*session_, meter_, *tracker_, regions_, options_.max_bandwidth);
-    VERBENA_TRY(supplier_->start_streaming(pin_all));
+    if (!supplier_) VERBENA_TRY(make_supplier());
+    VERBENA_TRY(supplier_->start_streaming(pin_all, meter_.report().reconnections != 0));
     std::optional<Message> message;
     while (!message) message = VERBENA_TRY(supplier_->serve(Time::max()));
     const auto* complete = std::get_if<Complete>(&*message);
@@ -227,12 +234,14 @@ class SourceRole {
   }
 
   // Fails unless the link is back, or the outcome is known without it. Once the workload is given
-  // up, this end's own failures are treated as a break too: only the receiver can settle it.
-  Result<> recover(const Error& cause) {
+  // up, this end's own failures are treated as a break too: only the receiver can settle it, and a
+  // shortage may pass.
+  Result<> recover(Error cause) {
     const std::optional<Reconnection::Break> broken = session_->find_break(cause);
     const bool must_ask = handover_.state() == State::kConfirming &&
                           !session_->has_peer_aborted() && cause.code != ErrorCode::kCancelled;
-    if (!broken && !must_ask) return tl::unexpected(cause);
+    const bool is_short = handover_.state() == State::kServing && cause.code == ErrorCode::kSystem;
+    if (!broken && !must_ask && !is_short) return tl::unexpected(cause);
     handover_.handle_break();
     if (handover_.state() == State::kOwner) resume();
     leave_link();
@@ -240,7 +249,7 @@ class SourceRole {
                                Clock::now());
     meter_.link_broke(cause);
 
-    const auto past_cancel = VERBENA_TRY(rdma::Waiter::create({}));
+    if (is_short) waiter_->wait({}, Clock::now() + Reconnection::kRestAfterShortage);
     while (!session_ && handover_.state() != State::kReleased) {
       const bool is_cancelled = !waiter_->check_cancelled();
       if (is_cancelled && !handover_.is_waiting()) return waiter_->check_cancelled();
@@ -248,7 +257,7 @@ class SourceRole {
       if (Clock::now() >= reconnection_.deadline() && (is_cancelled || !hold_on(cause))) {
         return tl::unexpected(cause);
       }
-      if (!try_link(is_cancelled ? *past_cancel : *waiter_)) return tl::unexpected(cause);
+      if (!try_link(is_cancelled ? *past_cancel_ : *waiter_, cause)) return tl::unexpected(cause);
     }
     if (session_) meter_.link_restored();
     link_began_ = Clock::now();
@@ -272,12 +281,19 @@ class SourceRole {
     session_.reset();
   }
 
-  // False if the receiver no longer knows the migration.
-  bool try_link(const rdma::Waiter& waiter) {
+  // False if the receiver no longer knows the migration. A shortage here becomes the `cause`.
+  bool try_link(const rdma::Waiter& waiter, Error& cause) {
     const Time end = reconnection_.end_of_try(Clock::now());
-    const std::optional<Answer> answer = handover_.state() == State::kAsking
-                                             ? dialer_->ask(handover_.attempt(), waiter, end)
-                                             : dialer_->reopen(session_, waiter, end);
+    const Result<Answer> answer = guarded([&] {
+      return handover_.state() == State::kAsking ? dialer_->ask(handover_.attempt(), waiter, end)
+                                                 : dialer_->reopen(session_, waiter, end);
+    });
+    if (!answer && answer.error().code != ErrorCode::kUnreachable) {
+      reconnection_.handle_doubt_of_death();
+    }
+    if (!answer && answer.error().code == ErrorCode::kSystem && cause.code != ErrorCode::kSystem) {
+      meter_.link_broke(cause = answer.error());
+    }
     if (!answer || answer == Answer::kBusy) {
       waiter.wait({}, reconnection_.handle_failed_try(Clock::now()));
       return true;
@@ -309,6 +325,7 @@ class SourceRole {
     if (precopy_) precopy_->lift_throttle();
     note_downtime();
     meter_.stop();
+    if (tracker_) meter_.report().verification = tracker_->verified();
 
     Status status = Status::kCompleted;
     if (handover_.state() == State::kReleased) {
@@ -351,6 +368,7 @@ class SourceRole {
   std::optional<memory::Tracker> tracker_;
   std::optional<Precopy> precopy_;
   std::unique_ptr<rdma::Waiter> waiter_;
+  std::unique_ptr<rdma::Waiter> past_cancel_;  // For asking after a cancel what the outcome was.
   std::optional<Dialer> dialer_;
   // These last as long as one link.
   std::unique_ptr<Session> session_;

@@ -4,7 +4,8 @@
 
 #include <fmt/format.h>
 
-#include "account/text.hpp"
+#include "account/guarded.hpp"
+#include "base/thread.hpp"
 #include "base/try.hpp"
 
 namespace verbena::migration {
@@ -35,7 +36,8 @@ Session::Session(rdma::Manager& manager, const rdma::Waiter& waiter,
       heartbeat_(std::min<Clock::duration>(kSlowestHeartbeat, Clock::duration(timeout) / 8)),
       page_key_(std::move(page_key)) {
   channels_.push_back(std::move(control));
-  keeper_ = std::jthread([this](const std::stop_token& stop) { keep_alive(stop); });
+  keeper_ =
+      start_thread("verbena-keeper", [this](const std::stop_token& stop) { keep_alive(stop); });
 }
 
 void Session::add_return_path(std::unique_ptr<rdma::MessageChannel> channel) {
@@ -186,7 +188,8 @@ void Session::keep_alive(const std::stop_token& stop) {
       !never_notified.wait_for(asleep, stop, heartbeat_, [&] { return stop.stop_requested(); })) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock || Clock::now() - last_exchange_ < heartbeat_ / 2) continue;
-    exchange();
+    // Without memory it misses a beat, and the migrating thread finds out why.
+    std::ignore = guarded([this] { return exchange(), Result<>(); });
     waiter_.wake();  // The migrating thread may be about to sleep on what it saw before this.
   }
 }

@@ -1,7 +1,6 @@
 #include "migration/supplier.hpp"
 
 #include "base/try.hpp"
-#include "memory/zero.hpp"
 #include "migration/bounds.hpp"
 
 namespace verbena::migration {
@@ -24,18 +23,20 @@ Supplier::Supplier(Session& session, Meter& meter, memory::Tracker& tracker,
       meter_(meter),
       tracker_(tracker),
       regions_(regions),
-      offers_(session, regions, max_bandwidth),
-      pacer_(max_bandwidth) {}
-
-// Left until it is needed, so that it does not lengthen the pause.
-Result<> Supplier::prepare() {
-  if (std::exchange(is_prepared_, true)) return {};
-  if (!tracker_.expects_writes()) VERBENA_TRY(tracker_.collect());  // To find the holes.
-  return offers_.prepare(false);
+      offers_(session, tracker, regions, max_bandwidth),
+      pacer_(max_bandwidth) {
+  offers_.trust_all();
 }
 
-Result<> Supplier::start_streaming(bool pin_all) {
-  VERBENA_TRY(prepare());
+// Left until it is needed, so that it does not lengthen the pause.
+Result<> Supplier::find_holes() {
+  if (std::exchange(has_found_holes_, true) || tracker_.expects_writes()) return {};
+  return tracker_.collect();
+}
+
+Result<> Supplier::start_streaming(bool pin_all, bool has_had_break) {
+  VERBENA_TRY(find_holes());
+  is_wary_ = has_had_break;
   is_streaming_ = true;
   // On a device that pins, a key costs locked memory, so a chunk gets one only after a request.
   const bool gives_keys = !session_.page_key() && (pin_all || !session_.domain()->device().pins);
@@ -85,10 +86,10 @@ Result<bool> Supplier::take(const Message& message) {
 // them.
 Result<> Supplier::answer_requests() {
   while (!requests_.empty()) {
-    VERBENA_TRY(prepare());
+    VERBENA_TRY(find_holes());
     if (!offers_.has_room()) break;
     Place& place = requests_.front();
-    VERBENA_TRY(offers_.add(place.region, place.pages, tracker_.data(place.region)));
+    VERBENA_TRY(offers_.add(place.region, place.pages));
     session_.send_on_return_path(VERBENA_TRY(offers_.take_now()));
     if (!place.pages.empty()) continue;
     if (is_streaming_ && !session_.page_key()) {
@@ -133,9 +134,21 @@ std::optional<Extent> Supplier::key_for(std::uint32_t index, PageRun chunk) {
   for (std::uint64_t sample = 0; sample < kSamples; ++sample) {
     // The odd offset keeps the samples from falling in step with a pattern.
     const PageRun page{chunk.first + (sample * chunk.count / kSamples + sample) % chunk.count, 1};
-    zeros += !data.contains(page) || memory::is_zero(region.bytes_of(page));
+    const auto runs = zeros_.scan(region, data.first_run(page), 1);
+    zeros += runs.empty() || runs.front().is_zero ? 1 : 0;
   }
-  return zeros < kSamples / 4 ? offers_.key_for(index, chunk) : std::nullopt;
+  // Reading a page that the workload had made unreadable may be what broke the last link.
+  if (zeros >= kSamples / 4 || (is_wary_ && !is_readable(index, chunk))) return std::nullopt;
+  return offers_.key_for(index, chunk);
+}
+
+bool Supplier::is_readable(std::uint32_t index, PageRun pages) {
+  while (!pages.empty()) {
+    const auto runs = zeros_.scan(regions_[index], pages, SIZE_MAX);
+    if (runs.empty()) return false;
+    pages = PageRun::between(runs.back().pages.end(), pages.end());
+  }
+  return true;
 }
 
 Result<> Supplier::send_ready() {
@@ -170,7 +183,7 @@ Result<> Supplier::fill_offer(Place place) {
   for (PageRun run = owed.first_run(place.pages); !run.empty() && !offers_.is_full();
        run = owed.first_run(PageRun::between(run.first, place.pages.end()))) {
     const std::uint64_t first = run.first;
-    VERBENA_TRY(offers_.add(place.region, run, data));
+    VERBENA_TRY(offers_.add(place.region, run));
     owed.remove(PageRun::between(first, run.first));
   }
   return {};

@@ -18,18 +18,22 @@ class Supplier {
   Supplier(Session& session, Meter& meter, memory::Tracker& tracker,
            std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
 
+  // Gets all that it will need. On the first link that is before the pause, so that a shortage
+  // cannot cost the workload.
+  Result<> prepare() { return offers_.prepare(false); }
   // Serves until another message comes, and returns that; or nothing, at `until` or a wake-up.
   Result<std::optional<Message>> serve(Time until);
-  Result<> start_streaming(bool pin_all);
+  Result<> start_streaming(bool pin_all, bool has_had_break);
   // The link has broken. Returns the payload that was in flight.
-  std::uint64_t take_back() { return offers_.take_back(tracker_); }
+  std::uint64_t take_back() { return offers_.take_back(); }
 
  private:
-  Result<> prepare();
+  Result<> find_holes();
   Result<bool> take(const Message& message);
   Result<> answer_requests();
   Result<> give_keys();
   std::optional<Extent> key_for(std::uint32_t index, memory::PageRun chunk);
+  bool is_readable(std::uint32_t index, memory::PageRun pages);
   Result<> send_ready();
   Result<bool> offer_next();
   Result<> fill_offer(Place place);
@@ -42,7 +46,9 @@ class Supplier {
   const std::span<const memory::Region> regions_;
   OfferMaker offers_;
   Pacer pacer_;
-  bool is_prepared_ = false;
+  memory::ZeroScanner zeros_{tracker_.reader()};
+  bool has_found_holes_ = false;
+  bool is_wary_ = false;
   bool is_streaming_ = false;
 
   std::deque<Place> requests_;

@@ -58,7 +58,7 @@ Result<> Switchover::before_pause() {
 
 Result<> Switchover::during_pause() {
   session_.send(Round{.is_paused = true});
-  if (!tracker_.expects_writes()) return {};
+  if (!tracker_.needs_last_scan()) return {};
   VERBENA_TRY(tracker_.begin_last());
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
     VERBENA_TRY(collect_last(region));

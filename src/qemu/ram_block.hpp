@@ -40,9 +40,9 @@ class RamBlock {
 
   const rdma::Domain* domain_;
   rdma::Pages memory_;
-  memory::PageSet used_;                                 // In chunks.
-  std::map<std::uint64_t, rdma::Owned<ibv_mr>> grants_;  // By their first chunk.
-  std::vector<memory::PageRun> unswept_;                 // Granted, and perhaps not yet written.
+  memory::PageSet used_;                                // In chunks.
+  std::map<std::uint64_t, rdma::Registration> grants_;  // By their first chunk.
+  std::vector<memory::PageRun> unswept_;                // Granted, and perhaps not yet written.
 };
 
 }  // namespace verbena::qemu

@@ -68,7 +68,13 @@ Result<std::vector<SocketAddress>> resolve(std::string_view text) {
   const HostAndPort name = VERBENA_TRY(parse_address(text));
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
+  errno = 0;
   const int error = getaddrinfo(name.host.c_str(), nullptr, &hints, &first);
+  if (error == EAI_MEMORY) errno = ENOMEM;
+  // Without a descriptor for its files, the resolver may say that it does not know the name.
+  if (const int cause = errno; error != 0 && is_shortage(cause)) {
+    return cannot("resolve " + name.host, cause);
+  }
   const Owned<addrinfo, void> list(first, {freeaddrinfo});
 
   std::vector<SocketAddress> addresses;

@@ -45,7 +45,9 @@ std::span<std::byte> Chunks::around(std::span<std::byte> memory, std::size_t off
 Chunks::Lease Chunks::lease(std::span<std::byte> chunk, std::size_t use) {
   const std::scoped_lock lock(mutex_);
   const Entry* entry = find(chunk);
-  if (entry == nullptr && (!domain_.device().pins || use >= chunk.size() / 16)) entry = add(chunk);
+  // Where pages land, pinning allocates the rest of the chunk too.
+  const std::size_t least_use = chunk.size() / (access_ == Access::kLocal ? 2 : 16);
+  if (entry == nullptr && (!domain_.device().pins || use >= least_use)) entry = add(chunk);
   return entry != nullptr ? entry->registration : nullptr;
 }
 
@@ -81,7 +83,7 @@ Chunks::Entry* Chunks::find(std::span<std::byte> chunk) {
 
 Chunks::Entry* Chunks::add(std::span<std::byte> chunk) {
   if (!make_room(chunk.size())) return nullptr;
-  Result<Owned<ibv_mr>> registration = domain_.register_memory(chunk, access_);
+  Result<Registration> registration = domain_.register_memory(chunk, access_);
   if (registration) return &insert(chunk, std::move(*registration));
   if (registration.error().code == ErrorCode::kUnsupported) return &insert(chunk, nullptr);
   // There is less room than the limit promised: others in this process pin memory too.

@@ -13,6 +13,8 @@ namespace {
 constexpr int kResolveMilliseconds = 5000;
 constexpr int kRejectedByListener = 28;  // InfiniBand's "consumer reject".
 constexpr std::uint8_t kMostRetries = 7;
+// An adapter keeps the queues in pinned memory, and does not say how much.
+constexpr std::uint64_t kMostPinnedByQueues = 256 << 10;
 
 }  // namespace
 
@@ -44,6 +46,7 @@ Result<std::unique_ptr<Connection>> Connection::towards(Manager& manager, const 
 
 Result<> Connection::connect(std::span<const std::byte> private_data, const Waiter& waiter,
                              Time deadline, const Connection* partner) {
+  request_.assign(private_data.begin(), private_data.end());
   rdma_conn_param wanted = parameters(private_data);
   if (library_.connect(id_.get(), &wanted) != 0) return tl::unexpected(unreachable(errno));
   return await(State::kEstablished, waiter, deadline, partner);
@@ -82,6 +85,7 @@ Result<> Connection::create_queues(std::shared_ptr<Domain> domain, std::uint32_t
     return fail(ErrorCode::kUnsupported, "the peer's connections use different RDMA devices");
   }
   domain_ = std::move(domain);
+  if (domain_->device().pins) pinned_queues_.emplace(kMostPinnedByQueues);
   send_depth_ = std::min(send_depth, domain_->device().max_queue_depth);
   receive_depth = std::min(receive_depth, domain_->device().max_queue_depth);
 
@@ -127,9 +131,7 @@ void Connection::handle_event(const rdma_cm_event& event) {
     case RDMA_CM_EVENT_ADDR_CHANGE:
       return;
     case RDMA_CM_EVENT_REJECTED:
-      // iWARP has one status for both cases, but private data only from a listener.
-      if (event.status == kRejectedByListener ||
-          (event.status < 0 && event.param.conn.private_data_len != 0)) {
+      if (is_from_listener(event)) {
         answer_ = private_data_of(event);
         why_closed_ = {ErrorCode::kRefused, peer_.text() + " refused the connection"};
       } else {
@@ -143,7 +145,17 @@ void Connection::handle_event(const rdma_cm_event& event) {
   state_ = State::kClosed;
 }
 
+// iWARP has one status for a refusal and for a failure, so only the private data can tell. After a
+// failure there is none, except that Intel's driver gives back that of the request.
+bool Connection::is_from_listener(const rdma_cm_event& rejection) const {
+  if (rejection.status >= 0) return rejection.status == kRejectedByListener;
+  const std::vector<std::byte> data = private_data_of(rejection);
+  const auto [in_data, in_request] = std::ranges::mismatch(data, request_);
+  return in_data != data.end() && (request_.empty() || in_request != request_.end());
+}
+
 Error Connection::unreachable(int error) const {
+  if (is_local_shortage(error)) return cannot("connect to " + peer_.text(), error).value();
   return {ErrorCode::kUnreachable,
           fmt::format("cannot reach {}: {}; check the address, and that a receiver listens there "
                       "on the same kind of device",

@@ -69,6 +69,7 @@ class Connection {
 
   Result<> await(State wanted, const Waiter& waiter, Time deadline,
                  const Connection* partner = nullptr);
+  [[nodiscard]] bool is_from_listener(const rdma_cm_event& rejection) const;
   [[nodiscard]] Error unreachable(int error) const;
   [[nodiscard]] rdma_conn_param parameters(std::span<const std::byte> private_data) const;
   [[nodiscard]] ibv_cq* completions(Queue queue) const;
@@ -79,11 +80,13 @@ class Connection {
   State state_ = State::kNew;
   bool was_joined_ = false;  // Accepted or established, so there is something to disconnect.
   Error why_closed_;
+  std::vector<std::byte> request_;  // The private data of each.
   std::vector<std::byte> answer_;
   std::uint8_t peer_reads_served_ = UINT8_MAX;
   std::uint32_t send_depth_ = 0;
 
   // Members die bottom-up, so each goes before what it uses.
+  std::optional<OwnPins> pinned_queues_;
   Owned<rdma_cm_id> id_;
   std::shared_ptr<Domain> domain_;
   Owned<ibv_comp_channel> notifications_;

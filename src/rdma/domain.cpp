@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <system_error>
 
 #include <fmt/format.h>
 
@@ -48,11 +49,10 @@ std::uint64_t locked_memory_limit() {
   return limit.rlim_cur;
 }
 
-std::string remedy_for_registering(int error) {
-  if (error != ENOMEM && error != EPERM) return "";
-  const std::uint64_t limit = locked_memory_limit();
-  return fmt::format("; raise the locked-memory limit (RLIMIT_MEMLOCK, ulimit -l){}",
-                     limit == RLIM_INFINITY ? "" : fmt::format(", which is {} KiB", limit >> 10));
+std::uint64_t size_of_pages_under(std::span<const std::byte> memory) {
+  const auto page = static_cast<std::uint64_t>(getpagesize());
+  return (reinterpret_cast<std::uintptr_t>(memory.data()) % page + memory.size() + page - 1) /
+         page * page;
 }
 
 }  // namespace
@@ -64,7 +64,7 @@ Result<std::shared_ptr<Domain>> Domain::open(const Library& library, const rdma_
   return std::make_shared<Domain>(library, std::move(domain), std::move(device));
 }
 
-Result<Owned<ibv_mr>> Domain::register_memory(std::span<std::byte> memory, Access access) const {
+Result<Registration> Domain::register_memory(std::span<std::byte> memory, Access access) const {
   int flags = IBV_ACCESS_REMOTE_READ;
   if (access == Access::kLocal) {
     // On iWARP the answer to a READ arrives as a remote write.
@@ -72,22 +72,37 @@ Result<Owned<ibv_mr>> Domain::register_memory(std::span<std::byte> memory, Acces
   } else if (access == Access::kRemoteWrite) {
     flags = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
   }
+  auto pins = device_.pins ? std::make_shared<OwnPins>(size_of_pages_under(memory)) : nullptr;
   if (ibv_mr* registration = (library_.reg_mr)(get(), memory.data(), memory.size(), flags)) {
-    return Owned<ibv_mr>(registration, {library_.dereg_mr});
+    return Registration(registration, {library_.dereg_mr, std::move(pins)});
   }
   const int error = errno;
   return fail(error == EFAULT ? ErrorCode::kUnsupported : ErrorCode::kSystem,
-              fmt::format("cannot register {} bytes with {}: {}{}", memory.size(), device_.name,
-                          error_text(error), remedy_for_registering(error)));
+              fmt::format("cannot register {} bytes with {}: {}", memory.size(), device_.name,
+                          registration_error_text(error)));
 }
 
-// Privilege lifts the limit, and some devices pin nothing. The trial only reads fresh pages, so it
-// allocates none.
+// ENOMEM stands for the locked-memory limit too.
+std::string Domain::registration_error_text(int error) const {
+  const std::uint64_t limit = locked_memory_limit();
+  const bool is_other_limit = has_memory_limit() && (!device_.pins || limit == RLIM_INFINITY);
+  if ((error != ENOMEM && error != EPERM) || is_other_limit) return error_text(error);
+  return fmt::format("{}; raise the locked-memory limit (RLIMIT_MEMLOCK, ulimit -l){}",
+                     std::generic_category().message(error),
+                     limit == RLIM_INFINITY ? "" : fmt::format(", which is {} KiB", limit >> 10));
+}
+
+// Privilege lifts the limit, and some devices pin nothing. One that pins would allocate the trial's
+// pages, so it is given inaccessible ones: Linux holds their number to the limit before it finds
+// out.
 std::optional<std::uint64_t> Domain::enforced_limit_below(std::uint64_t wanted) const {
   const std::uint64_t limit = locked_memory_limit();
   if (limit >= wanted) return std::nullopt;
   const Result<Pages> trial = Pages::create(limit + getpagesize());
-  if (!trial || register_memory(trial->bytes(), Access::kRemoteRead)) return std::nullopt;
+  if (!trial) return std::nullopt;
+  if (device_.pins) mprotect(trial->bytes().data(), trial->bytes().size(), PROT_NONE);
+  const Result<Registration> registered = register_memory(trial->bytes(), Access::kRemoteRead);
+  if (registered || registered.error().code == ErrorCode::kUnsupported) return std::nullopt;
   return limit;
 }
 

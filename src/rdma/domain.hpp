@@ -9,6 +9,7 @@
 
 #include "rdma/handle.hpp"
 #include "rdma/library.hpp"
+#include "rdma/own_pins.hpp"
 
 namespace verbena::rdma {
 
@@ -30,6 +31,13 @@ enum class Access {
   kRemoteWrite,  // The peer may write to it.
 };
 
+struct Deregister {
+  int (*deregister)(ibv_mr*) = nullptr;
+  std::shared_ptr<const OwnPins> pins;  // If the device pins.
+  void operator()(ibv_mr* registration) const noexcept { deregister(registration); }
+};
+using Registration = std::unique_ptr<ibv_mr, Deregister>;
+
 // A protection domain: its keys are good only on its own connections. It outlives them and its
 // registrations. Any thread may register.
 class Domain {
@@ -43,8 +51,8 @@ class Domain {
   [[nodiscard]] const DeviceInfo& device() const { return device_; }
 
   // ErrorCode::kUnsupported means that the device cannot take these pages as they are mapped.
-  [[nodiscard]] Result<Owned<ibv_mr>> register_memory(std::span<std::byte> memory,
-                                                      Access access) const;
+  [[nodiscard]] Result<Registration> register_memory(std::span<std::byte> memory,
+                                                     Access access) const;
   // The process's locked-memory limit, if it is below `wanted` bytes and a trial shows that the
   // device enforces it.
   [[nodiscard]] std::optional<std::uint64_t> enforced_limit_below(std::uint64_t wanted) const;
@@ -52,6 +60,8 @@ class Domain {
   [[nodiscard]] Result<> check_pin_all(std::uint64_t size) const;
 
  private:
+  [[nodiscard]] std::string registration_error_text(int error) const;
+
   const Library& library_;
   Owned<ibv_pd> domain_;
   DeviceInfo device_;
@@ -88,11 +98,11 @@ class Buffer {
   [[nodiscard]] std::uint32_t remote_key() const { return registration_->rkey; }
 
  private:
-  Buffer(Pages pages, Owned<ibv_mr> registration)
+  Buffer(Pages pages, Registration registration)
       : pages_(std::move(pages)), registration_(std::move(registration)) {}
 
   Pages pages_;
-  Owned<ibv_mr> registration_;
+  Registration registration_;
 };
 
 }  // namespace verbena::rdma

@@ -21,8 +21,13 @@ template <class T, class Returned = int>
 using Owned = std::unique_ptr<T, Release<T, Returned>>;
 
 inline tl::unexpected<Error> cannot(std::string_view action, int error = errno) {
-  return fail(ErrorCode::kSystem, "cannot " + std::string(action) + ": " + error_text(error));
+  // No call that comes here would block: the device could not start a thread.
+  const std::string cause = error == EAGAIN ? thread_error_text() : error_text(error);
+  return fail(ErrorCode::kSystem, "cannot " + std::string(action) + ": " + cause);
 }
+
+// Whether a call of the verbs or of the connection manager failed for lack of something here.
+inline bool is_local_shortage(int error) { return is_shortage(error) || error == EAGAIN; }
 
 // Takes what a call has just created, or reports the errno that it left.
 template <class T, class Returned>

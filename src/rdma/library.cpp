@@ -7,8 +7,14 @@
 #include <climits>
 #include <cstdlib>
 #include <filesystem>
+#include <functional>
+#include <mutex>
+#include <optional>
 
 #include <fmt/format.h>
+
+#include "base/system_error.hpp"
+#include "base/try.hpp"
 
 namespace verbena::rdma {
 namespace {
@@ -68,11 +74,24 @@ void bind_connection_manager(Binder& bind, Library& library) {
   bind(library.disconnect, "rdma_disconnect");
 }
 
+// The loader gives only text, which may be translated. Zero if it is no shortage.
+int shortage_behind(std::string_view cause) {
+  for (const int error : {EMFILE, ENFILE, ENOMEM}) {
+    if (cause.ends_with(std::generic_category().message(error))) return error;
+  }
+  // It gives no reason for a mapping that fails.
+  return has_memory_limit() && cause.find(" map ") != std::string_view::npos ? ENOMEM : 0;
+}
+
 // A look-up in librdmacm also searches libibverbs, on which it depends.
 Result<Library> open_library(const std::string& file, bool is_soft, std::string_view remedy) {
   Binder bind{dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)};
   if (bind.handle == nullptr) {
-    return fail(ErrorCode::kUnsupported, fmt::format("cannot load {}; {}", dlerror(), remedy));
+    const std::string cause = dlerror();
+    if (const int error = shortage_behind(cause)) {
+      return fail(ErrorCode::kSystem, fmt::format("cannot load {}: {}", file, error_text(error)));
+    }
+    return fail(ErrorCode::kUnsupported, fmt::format("cannot load {}; {}", cause, remedy));
   }
   Library library{.is_soft = is_soft};
   bind_verbs(bind, library);
@@ -84,8 +103,12 @@ Result<Library> open_library(const std::string& file, bool is_soft, std::string_
   return library;
 }
 
-Result<const Library*> pointer_to(const Result<Library>& library) {
-  if (!library) return tl::unexpected(library.error());
+// A failure is not kept, since a shortage may pass.
+Result<const Library*> open_once(std::optional<Library>& library,
+                                 const std::function<Result<Library>()>& open) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (!library) library = VERBENA_TRY(open());
   return &*library;
 }
 
@@ -128,15 +151,25 @@ Result<std::string> soft_library_path() {
 }
 
 Result<const Library*> system_library() {
-  static const Result<Library> library =
-      open_library("librdmacm.so.1", false, "install rdma-core, or use the soft device");
-  return pointer_to(library);
+  static std::optional<Library> library;
+  return open_once(library, [] {
+    return open_library("librdmacm.so.1", false, "install rdma-core, or use the soft device");
+  });
 }
 
 Result<const Library*> soft_library() {
-  static const Result<Library> library = soft_library_path().and_then(
-      [](const std::string& path) { return open_library(path, true, "reinstall Verbena"); });
-  return pointer_to(library);
+  static std::optional<Library> library;
+  return open_once(library, [] {
+    return soft_library_path().and_then(
+        [](const std::string& path) { return open_library(path, true, "reinstall Verbena"); });
+  });
+}
+
+bool is_soft_device_preloaded() {
+  Dl_info found{};
+  const void* function = dlsym(RTLD_DEFAULT, "ibv_reg_mr");
+  return function != nullptr && dladdr(function, &found) != 0 &&
+         fs::path(found.dli_fname).filename() == fs::path(kDeviceFile).filename();
 }
 
 std::vector<std::string> device_names(const Library& library) {

@@ -54,6 +54,9 @@ struct Library {
 Result<const Library*> system_library();
 Result<const Library*> soft_library();
 
+// Whether the program's own verbs calls go to Verbena's device, as under `verbena run`.
+bool is_soft_device_preloaded();
+
 // The absolute path of libverbena-device.so: $VERBENA_DEVICE_LIBRARY, or else lib/verbena/ in the
 // tree that holds the running program or library.
 Result<std::string> soft_library_path();

@@ -76,6 +76,7 @@ Result<SocketAddress> Manager::listen(const SocketAddress& address) {
   if (library_.bind_addr(id.get(), const_cast<sockaddr*>(address.get())) != 0 ||
       library_.listen(id.get(), kBacklog) != 0) {
     const int error = errno;
+    if (is_local_shortage(error)) return cannot("listen on " + address.text(), error);
     return fail(ErrorCode::kUnreachable,
                 fmt::format("cannot listen on {}: {}{}", address.text(), error_text(error),
                             remedy_for_listening(error)));

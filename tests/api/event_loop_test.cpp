@@ -98,7 +98,7 @@ TEST_F(EventLoop, ItOutlivesItsReceiver) {
 TEST(CppLayout, IsThatOfItsSymbolVersion) {
   EXPECT_EQ((std::array{sizeof(SendOptions), sizeof(Source), sizeof(Destination), sizeof(Report),
                         sizeof(Progress), sizeof(SourceRegion), sizeof(DestinationRegion)}),
-            (std::array<std::size_t, 7>{176, 200, 168, 352, 72, 72, 48}));
+            (std::array<std::size_t, 7>{184, 200, 168, 368, 72, 72, 48}));
 }
 
 TEST_F(EventLoop, DestroyingItResumesAPausedWorkload) {

@@ -95,15 +95,5 @@ TEST(ZeroDetectors, SeeOneSetBitAnywhereInsideAndNoneOutside) {
   }
 }
 
-TEST(ZeroDetectors, CountWholePagesUpToOneThatStartsWithZeros) {
-  constexpr std::size_t kPage = 4096;
-  std::vector<std::byte> bytes(40 * kPage);
-  for (std::size_t page = 0; page < 40; ++page) bytes[page * kPage + 63] = std::byte{1};
-  EXPECT_EQ(count_plainly_filled(bytes, kPage), 40);
-  EXPECT_EQ(count_plainly_filled(std::span(bytes).first(3 * kPage - 1), kPage), 2);
-  std::swap(bytes[25 * kPage + 63], bytes[25 * kPage + 64]);
-  EXPECT_EQ(count_plainly_filled(bytes, kPage), 25);
-}
-
 }  // namespace
 }  // namespace verbena::memory

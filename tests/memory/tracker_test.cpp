@@ -14,7 +14,7 @@ class Mirror {
     const std::span<std::byte> bytes = source.regions[0].memory;
     region_.memory = bytes;
     region_.grid = {kPage, reinterpret_cast<std::uintptr_t>(bytes.data()) % kPage, bytes.size()};
-    region_.mapping = memory::AddressSpace().describe(bytes).value();
+    region_.mapping = memory::AddressSpace::read().value().describe(bytes).value();
     tracker_.emplace(memory::Tracker::create(source, {&region_, 1}, source.tracking).value());
   }
 
@@ -96,7 +96,7 @@ TEST_P(Tracker, KnowsTheHoles) {
 
 TEST(SharedMemory, APunchedHoleAndAnUnmappedWriteAreBothSeen) {
   for (const Tracking tracking : {Tracking::kAuto, Tracking::kSynchronous}) {
-    if (!memory::probe_features().synchronous_protection) GTEST_SKIP() << "no write protection";
+    if (!kernel::has_write_protection()) GTEST_SKIP() << "no write protection";
     const Memory memory(kMiB, Kind::kMemfd);
     Workload workload(memory, 0, 0);
     const Source source = workload.as_source(tracking);

@@ -15,8 +15,8 @@
 
 #include <gtest/gtest.h>
 
+#include "base/kernel_features.hpp"
 #include "base/unique_fd.hpp"
-#include "memory/features.hpp"
 #include "memory/pages.hpp"
 #include "verbena/source.hpp"
 
@@ -182,11 +182,10 @@ class EveryTracker : public testing::TestWithParam<std::tuple<Tracking, Kind, bo
 
  protected:
   void SetUp() override {
-    const memory::Features features = memory::probe_features();
-    if (tracking == Tracking::kAsynchronous && !features.asynchronous_protection) {
+    if (tracking == Tracking::kAsynchronous && !kernel::has_asynchronous_protection()) {
       GTEST_SKIP() << "the kernel lacks asynchronous write protection";
     }
-    if (tracking == Tracking::kSynchronous && !features.synchronous_protection) {
+    if (tracking == Tracking::kSynchronous && !kernel::has_write_protection()) {
       GTEST_SKIP() << "the kernel lacks userfaultfd write protection";
     }
     if (memory.bytes().empty()) GTEST_SKIP() << "the kernel has no free hugetlb pages";

@@ -100,7 +100,7 @@ TEST(Rounds, TheCallersBitmapAddsWritesThatProtectionCannotSee) {
 }
 
 TEST(Rounds, ScatteredPagesAreSentOnceMoreAndNoOthers) {
-  if (!memory::probe_features().synchronous_protection) GTEST_SKIP() << "no write protection";
+  if (!kernel::has_write_protection()) GTEST_SKIP() << "no write protection";
   Trip trip;
   trip.source.tracking = Tracking::kAuto;
   trip.source.writes_only_in_user_mode = true;

@@ -164,8 +164,8 @@ std::uint64_t huge_kib_at(const void* address) {
 }
 
 TEST_F(Postcopy, TheStreamKeepsHugePages) {
-  if (!memory::probe_features().page_moves || kDevice == Device::kSystem ||
-      memory::probe_features().transparent_huge_pages == "never") {
+  if (!kernel::has_page_moves() || kDevice == Device::kSystem ||
+      !kernel::has_transparent_huge_pages()) {
     GTEST_SKIP() << "the kernel cannot move huge pages, or the device pins them";
   }
   const Memory from(32 * kMiB);

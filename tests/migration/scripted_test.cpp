@@ -46,7 +46,7 @@ class ScriptedSender : public Script {
     await<Ready>();
   }
 
-  std::optional<Answer> ask() { return dialer.ask(1, *waiter, Clock::now() + 10s); }
+  Answer ask() { return dialer.ask(1, *waiter, Clock::now() + 10s).value(); }
 };
 
 TEST(Strangers, NeitherEndNorBlockAWaitingReceiver) {
@@ -147,7 +147,7 @@ TEST(Question, AfterTheCommitTheAnswerIsYesAlsoInALaterWait) {
 
 // Sends by hand, since a session would return credits.
 TEST(Abort, NeverTakesThePlaceOfAConfirmationThatWaitsForCredit) {
-  if (!memory::probe_features().userfaultfd) GTEST_SKIP() << "the kernel forbids userfaultfd";
+  if (!kernel::has_userfaultfd()) GTEST_SKIP() << "the kernel forbids userfaultfd";
   using enum Greeting::Purpose;
   Trip trip(Mode::kPostcopy);
   const SocketAddress peer = rdma::resolve(trip.start_receiving()).value().front();

@@ -114,7 +114,7 @@ template <class Base>
 class WithPostcopy : public Base {
  protected:
   void SetUp() override {
-    if (!memory::probe_features().userfaultfd) GTEST_SKIP() << "the kernel forbids userfaultfd";
+    if (!kernel::has_userfaultfd()) GTEST_SKIP() << "the kernel forbids userfaultfd";
   }
 };
 

@@ -49,7 +49,7 @@ def c_functions(prefix):
 def test_the_library_exports_the_two_apis_and_nothing_else(prefix):
     library = prefix / "lib" / "libverbena.so"
     exports = exports_of(library)
-    in_cpp = {name for name in exports if name.endswith("@@VERBENA_CXX_1")}
+    in_cpp = {name for name in exports if name.endswith("@@VERBENA_CXX_2")}
     assert exports - in_cpp == {f"{name}@@VERBENA_1" for name in c_functions(prefix)}
     readable = output_of("c++filt", *(name.partition("@")[0] for name in in_cpp)).splitlines()
     function_or_method = re.compile(r"verbena::(\w+)(::[^:(]+(\[abi:cxx11\])?)?\(")

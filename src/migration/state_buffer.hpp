@@ -1,0 +1,48 @@
+#pragma once
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+
+#include "rdma/handle.hpp"
+
+namespace verbena::migration {
+
+// Gathers the workload's state, whose size is not told in advance. It grows by moving its pages,
+// where a vector would hold the bytes twice while it copies them.
+class StateBuffer {
+ public:
+  StateBuffer() = default;
+  StateBuffer(const StateBuffer&) = delete;
+  StateBuffer& operator=(const StateBuffer&) = delete;
+  ~StateBuffer() {
+    if (!mapping_.empty()) munmap(mapping_.data(), mapping_.size());
+  }
+
+  [[nodiscard]] std::span<const std::byte> bytes() const { return mapping_.first(size_); }
+
+  Result<> append(std::span<const std::byte> more) {
+    if (const std::size_t needed = size_ + more.size(); needed > mapping_.size()) {
+      const std::size_t capacity = needed + std::min(needed, kLargestStep);
+      void* grown =
+          mapping_.empty()
+              ? mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+              : mremap(mapping_.data(), mapping_.size(), capacity, MREMAP_MAYMOVE);
+      if (grown == MAP_FAILED) return rdma::cannot("hold the state");
+      mapping_ = {static_cast<std::byte*>(grown), capacity};
+    }
+    std::ranges::copy(more, mapping_.subspan(size_).begin());
+    size_ += more.size();
+    return {};
+  }
+
+ private:
+  static constexpr std::size_t kLargestStep = 16 << 20;
+
+  std::span<std::byte> mapping_;
+  std::size_t size_ = 0;
+};
+
+}  // namespace verbena::migration

@@ -1,0 +1,44 @@
+#pragma once
+
+// What this kernel allows, found without the product: if that lost a feature, tests must fail and
+// not skip.
+
+#include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <fstream>
+#include <optional>
+#include <string>
+
+namespace verbena::test::kernel {
+
+// Nothing, if even one for faults in user mode is forbidden.
+inline std::optional<std::uint64_t> userfaultfd_features() {
+  constexpr int kUserModeOnly = 1;
+  const int fd = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | kUserModeOnly));
+  uffdio_api handshake{.api = UFFD_API};
+  const bool works = fd >= 0 && ioctl(fd, UFFDIO_API, &handshake) == 0;
+  if (fd >= 0) close(fd);
+  return works ? std::optional<std::uint64_t>(handshake.features) : std::nullopt;
+}
+
+inline bool has_feature_bit(int bit) {
+  return (userfaultfd_features().value_or(0) >> bit & 1) != 0;
+}
+
+inline bool has_userfaultfd() { return userfaultfd_features().has_value(); }
+inline bool has_write_protection() { return has_feature_bit(0); }
+inline bool has_asynchronous_protection() { return has_feature_bit(15); }
+inline bool has_page_moves() { return has_feature_bit(16); }
+
+inline bool has_transparent_huge_pages() {
+  std::string modes;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), modes);
+  return !modes.empty() && modes.find("[never]") == std::string::npos;
+}
+
+}  // namespace verbena::test::kernel
