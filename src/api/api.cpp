@@ -39,14 +39,6 @@ Report send(const Source& source, std::string_view address, const SendOptions& o
 
 Report send_to_qemu(int fd, std::string_view address, const SendOptions& options) {
   return report_of([&]() -> Result<Report> {
-    if (options.key) {
-      return fail(ErrorCode::kInvalidArgument,
-                  "QEMU can use no key; leave it out, and beyond loopback give --insecure");
-    }
-    if (options.verify) {
-      return fail(ErrorCode::kInvalidArgument,
-                  "a saved guest has no pause in which to verify it; leave out --verify");
-    }
     return qemu::restore(fd, address, VERBENA_TRY(checked(options)));
   });
 }

@@ -6,8 +6,8 @@ verbena_layer(cli SOURCES demo/workload.cpp json.cpp
   USES verbena_api nlohmann_json::nlohmann_json)
 
 add_executable(verbena
-  chart.cpp command_line.cpp console.cpp doctor.cpp findings.cpp interrupt.cpp keygen.cpp main.cpp
-  outcome.cpp output_file.cpp receive.cpp report_page.cpp run.cpp send.cpp supervisor.cpp
+  chart.cpp child.cpp command_line.cpp console.cpp doctor.cpp findings.cpp interrupt.cpp keygen.cpp
+  main.cpp outcome.cpp output_file.cpp receive.cpp report_page.cpp run.cpp send.cpp supervisor.cpp
   demo/demo.cpp demo/destination.cpp demo/destination_process.cpp demo/memory.cpp demo/source.cpp)
 target_link_libraries(verbena PRIVATE verbena_cli verbena_fault_spec CLI11::CLI11)
 target_compile_definitions(verbena PRIVATE VERBENA_VERSION="${PROJECT_VERSION}")

@@ -1,10 +1,27 @@
 #pragma once
 
 #include <cstdlib>
+#include <exception>
+#include <new>
 #include <string>
 #include <vector>
 
+#include "base/system_error.hpp"
+#include "verbena/error.hpp"
+
 namespace verbena::cli {
+
+// For a fork or a spawn, whose EAGAIN has the same causes as a thread's.
+inline tl::unexpected<Error> cannot_start_process(int error = errno) {
+  return fail(ErrorCode::kSystem, "cannot start a process: " +
+                                      (error == EAGAIN ? thread_error_text() : error_text(error)));
+}
+
+// The command throws only when memory, descriptors or threads have run out.
+inline Error shortage_behind(const std::exception& error) {
+  const bool is_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+  return {ErrorCode::kSystem, is_memory ? "out of memory: " + error_text(ENOMEM) : error.what()};
+}
 
 // The device reads its settings from the environment. Call this before any thread starts.
 inline void choose_link(const std::string& link) {

@@ -8,11 +8,13 @@
 #include "account/text.hpp"
 #include "base/system_error.hpp"
 #include "base/unique_fd.hpp"
+#include "cli/child.hpp"
 #include "cli/console.hpp"
 #include "cli/file_state.hpp"
 #include "cli/outcome.hpp"
 #include "cli/process.hpp"
-#include "verbena/qemu.hpp"
+#include "qemu/ending.hpp"
+#include "qemu/roles.hpp"
 
 namespace verbena::cli {
 namespace {
@@ -81,11 +83,12 @@ Report send_file(const InputFile& file, const std::string& address, SendOptions 
   return report;
 }
 
-Report send_either(const SendCommand& command, const SendOptions& options) {
+Report send_either(const SendCommand& command, const SendOptions& options,
+                   std::optional<qemu::HeldConnections>& held) {
   const Result<InputFile> file = open_input(command.file);
   if (!file) return failure_report(file.error());
 
-  Report report = command.qemu ? send_to_qemu(file->fd.get(), command.address, options)
+  Report report = command.qemu ? qemu::restore(file->fd.get(), command.address, options, &held)
                                : send_file(*file, command.address, options);
   if (command.qemu && report.error) {
     report.error->message =
@@ -103,12 +106,28 @@ Report send_either(const SendCommand& command, const SendOptions& options) {
   return report;
 }
 
+ExitStatus send_and_report(const SendCommand& command, const Detach& detach) {
+  std::optional<qemu::HeldConnections> held;
+  const ExitStatus status = run_and_report(
+      command, [&](const auto& options) { return Outcome{send_either(command, options, held)}; });
+  if (!held) return status;
+  console::note(
+      fmt::format("QEMU has not hung up, and 7.2 aborts if it is left first, so process {} stays "
+                  "connected until it does; `stop` and `cont` make it hang up",
+                  getpid()));
+  detach(status);
+  held->await_hang_up();
+  return status;
+}
+
 }  // namespace
 
 ExitStatus execute(const SendCommand& command) {
   choose_link(command.link);
-  return run_and_report(
-      command, [&](const auto& options) { return Outcome{send_either(command, options)}; });
+  if (!command.qemu || command.options.mode != Mode::kPostcopy) return send_and_report(command, {});
+  // The connections of a lazy restore may have to outlive the command, and cannot be passed on.
+  return end_as_child(
+      run_child([&](const Detach& detach) { return send_and_report(command, detach); }));
 }
 
 }  // namespace verbena::cli

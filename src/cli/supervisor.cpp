@@ -1,12 +1,8 @@
 #include "cli/supervisor.hpp"
 
 #include <fcntl.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 
-#include <csignal>
 #include <filesystem>
 #include <random>
 
@@ -15,6 +11,7 @@
 #include "base/system_error.hpp"
 #include "base/try.hpp"
 #include "base/unique_fd.hpp"
+#include "cli/child.hpp"
 #include "cli/console.hpp"
 #include "device/faults/spec.hpp"
 #include "device/os/trace_file.hpp"
@@ -46,8 +43,9 @@ class Firings {
     path_ = fmt::format("{}/verbena-faults-XXXXXX", folder != nullptr ? folder : "/tmp");
     file_.reset(mkostemp(path_.data(), O_CLOEXEC));
     if (!file_) {
-      return fail(ErrorCode::kSystem,
-                  fmt::format("cannot make {}: {}; set TMPDIR", path_, error_text()));
+      const int error = errno;
+      return fail(ErrorCode::kSystem, fmt::format("cannot make {}: {}{}", path_, error_text(error),
+                                                  is_shortage(error) ? "" : "; set TMPDIR"));
     }
     fchmod(file_.get(), 0622);  // The command may become another user.
     const std::uint64_t seed = VERBENA_TRY(choose_seed());
@@ -85,42 +83,12 @@ Result<UniqueFd> begin_trace(const std::string& path) {
   return trace;
 }
 
-// Returns the child's wait status.
-Result<int> run_child(const std::function<ExitStatus()>& start) {
-  sigset_t passed;
-  sigset_t before;
-  sigfillset(&passed);
-  // The terminal stops and continues both of us by itself.
-  for (const int signal : {SIGTSTP, SIGTTIN, SIGTTOU, SIGCONT}) sigdelset(&passed, signal);
-  sigprocmask(SIG_BLOCK, &passed, &before);
-  const auto on_child = std::signal(SIGCHLD, SIG_DFL);
-  const pid_t parent = getpid();
-  const pid_t child = fork();
-  if (child < 0) return fail(ErrorCode::kSystem, "cannot start the command: " + error_text());
-  if (child == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    std::signal(SIGCHLD, on_child);
-    sigprocmask(SIG_SETMASK, &before, nullptr);
-    _exit(getppid() == parent ? start() : kExitFailed);
-  }
-  int status = 0;
-  while (waitpid(child, &status, WNOHANG) == 0) {
-    siginfo_t from{};
-    const int signal = sigwaitinfo(&passed, &from);
-    // What the kernel sends, such as Ctrl-C, has reached the child too. But it tells only a
-    // session's leader of a hang-up.
-    const bool is_hang_up = signal == SIGHUP && getsid(0) == parent;
-    if (signal > 0 && (from.si_code <= 0 || is_hang_up)) kill(child, signal);
-  }
-  return status;
-}
-
 Result<int> watch_over(const RunCommand& command, const std::function<ExitStatus()>& start) {
   const UniqueFd trace =
       command.trace.empty() ? UniqueFd() : VERBENA_TRY(begin_trace(command.trace));
   Firings firings;
   if (!command.faults.empty()) VERBENA_TRY(firings.announce(command));
-  const int status = VERBENA_TRY(run_child(start));
+  const int status = VERBENA_TRY(run_child([&](const Detach&) { return start(); }));
   firings.report(command.faults);
   if (trace && !device::trace::close_unless_in_use(trace.get())) {
     console::error(cannot_write(command.trace));
@@ -131,21 +99,7 @@ Result<int> watch_over(const RunCommand& command, const std::function<ExitStatus
 }  // namespace
 
 ExitStatus supervise(const RunCommand& command, const std::function<ExitStatus()>& start) {
-  const Result<int> status = watch_over(command, start);
-  if (!status) {
-    console::error(status.error().message);
-    return kExitFailed;
-  }
-  if (WIFEXITED(*status)) return static_cast<ExitStatus>(WEXITSTATUS(*status));
-  const rlimit no_core{};  // Ours would replace the command's.
-  setrlimit(RLIMIT_CORE, &no_core);
-  std::signal(WTERMSIG(*status), SIG_DFL);
-  sigset_t fatal;
-  sigemptyset(&fatal);
-  sigaddset(&fatal, WTERMSIG(*status));
-  sigprocmask(SIG_UNBLOCK, &fatal, nullptr);
-  std::raise(WTERMSIG(*status));
-  return kExitFailed;
+  return end_as_child(watch_over(command, start));
 }
 
 }  // namespace verbena::cli

@@ -56,6 +56,8 @@ void Channel::send(Type type, View payload, std::uint32_t repeat) {
   bytes_carried_ += message.size();
 }
 
+void Channel::probe() { post({.opcode = IBV_WR_SEND}, {}, 0); }
+
 void Channel::write(View bytes, std::uint32_t local_key, rdma::RemoteAddress target) {
   post({.opcode = IBV_WR_RDMA_WRITE, .wr = {.rdma = {target.address, target.key}}}, bytes,
        local_key);
@@ -65,7 +67,7 @@ void Channel::post(ibv_send_wr request, View bytes, std::uint32_t local_key) {
   ibv_sge part{reinterpret_cast<std::uintptr_t>(bytes.data()),
                static_cast<std::uint32_t>(bytes.size()), local_key};
   request.sg_list = &part;
-  request.num_sge = 1;
+  request.num_sge = bytes.empty() ? 0 : 1;  // To some adapters, a length of 0 means 2 GiB.
   request.send_flags = IBV_SEND_SIGNALED;
   note(connection_->post(request));
   ++posted_;

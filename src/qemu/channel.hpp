@@ -32,6 +32,9 @@ class Channel {
   [[nodiscard]] bool can_send() const { return has_room() && completed_ >= last_send_; }
 
   void send(Type type, View payload = {}, std::uint32_t repeat = 1);
+  // A SEND of no bytes. It completes only if the peer has a receive posted, and else ends the
+  // queue pair.
+  void probe();
   void write(View bytes, std::uint32_t local_key, rdma::RemoteAddress target);
 
   // Whether a READY has come since the last `spend_ready`.

@@ -31,6 +31,15 @@ struct Handshake {
   [[nodiscard]] bool pins_all() const { return (flags.value() & kPinAll) != 0; }
 };
 
+// Verbena's own acceptance. QEMU takes the mark for padding.
+struct Acceptance {
+  // Says that this end hangs up when the file is safe, however long that takes, and not before.
+  static constexpr std::uint32_t kMark = 0x5652424e;  // "VRBN"
+
+  Handshake handshake;
+  Be32 mark = kMark;
+};
+
 enum class Type : std::uint32_t {
   kError = 1,
   kReady,   // Permits the other end one message. A reply needs none.

@@ -74,15 +74,17 @@ Result<> PageServer::finish() {
   feed_.out().begin_section(Tag::kEnd);
   feed_.out().end_section();
   feed_.out().put(Tag::kEof);
-  VERBENA_TRY(feed_.flush());
+  return feed_.flush();
+}
+
+Result<bool> PageServer::await_verdict() {
   peer_.watch_only_return_path();
   for (const Time deadline = Clock::now() + peer_.timeout(); !verdict_; requests_.clear()) {
     VERBENA_TRY(
         peer_.await([&] { return peer_.return_path().has_message(); }, deadline - Clock::now()));
     VERBENA_TRY(listen());
   }
-  if (verdict_ != 0) return fail(ErrorCode::kPeerFailed, "it reported an error");
-  return {};
+  return verdict_ == 0;
 }
 
 Result<> PageServer::listen() {

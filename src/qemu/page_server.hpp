@@ -18,8 +18,10 @@ class PageServer {
   PageServer(Feed& feed, std::function<void()> on_running)
       : feed_(feed), on_running_(std::move(on_running)) {}
 
-  // Returns when QEMU has confirmed that it has everything.
+  // Returns when all is sent, with the end of the stream.
   Result<> run();
+  // Then: whether QEMU says that it has loaded it.
+  Result<bool> await_verdict();
 
  private:
   struct Place {

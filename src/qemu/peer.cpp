@@ -45,7 +45,7 @@ Result<> Peer::await(const std::function<bool()>& is_done, Clock::duration patie
       descriptors.push_back(channel->connection().completion_fd());
     }
     if (is_done()) return {};
-    VERBENA_TRY(health());
+    if (watches_health_) VERBENA_TRY(health());
     if (heeds_cancel_) VERBENA_TRY(waiter_.check_cancelled());
     if (Clock::now() >= start + patience) {
       return fail(ErrorCode::kTimedOut,
@@ -63,6 +63,15 @@ Result<> Peer::sleep_until(Time time, const std::function<bool()>& is_disturbed)
       await([&] { return Clock::now() >= time || (is_disturbed && is_disturbed()); },
             time - Clock::now());
   return !slept && slept.error().code == ErrorCode::kTimedOut ? Result<>() : slept;
+}
+
+bool Peer::hangs_up_within(Clock::duration patience) {
+  watches_health_ = false;
+  const Result<> closed = await(
+      [&] { return main().connection().is_closed() || return_path().connection().is_closed(); },
+      patience);
+  watches_health_ = true;
+  return closed.has_value();
 }
 
 Result<> Peer::send(Channel& channel, Type type, View payload) {

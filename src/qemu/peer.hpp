@@ -29,8 +29,14 @@ class Peer {
   void wake() const { waiter_.wake(); }
   // From here on the migration runs to its end.
   void ignore_cancel() { heeds_cancel_ = false; }
+  void heed_cancel() { heeds_cancel_ = true; }
   // The connections close in any order, and the last word comes on the return path.
   void watch_only_return_path() { watches_main_ = false; }
+  // Whether QEMU closes a connection within `patience`. A failed queue pair does not end the wait.
+  bool hangs_up_within(Clock::duration patience);
+  void close_return_path() { channels_.resize(1); }
+  // This object is then left with none.
+  std::vector<std::unique_ptr<Channel>> take_channels() { return std::exchange(channels_, {}); }
 
   // For the end that is sending on the channel: each waits for a READY.
   Result<> send(Channel& channel, Type type, View payload = {});
@@ -54,6 +60,7 @@ class Peer {
   std::vector<std::unique_ptr<Channel>> channels_;
   bool heeds_cancel_ = true;
   bool watches_main_ = true;
+  bool watches_health_ = true;
 };
 
 }  // namespace verbena::qemu

@@ -7,6 +7,7 @@
 
 #include "account/guarded.hpp"
 #include "base/try.hpp"
+#include "qemu/ending.hpp"
 #include "qemu/page_server.hpp"
 #include "qemu/ram_writer.hpp"
 #include "qemu/roles.hpp"
@@ -30,23 +31,27 @@ std::string describe_ram(const Outline& outline) {
 
 class Restore {
  public:
-  explicit Restore(const SendOptions& options) : options_(options) {}
+  Restore(const SendOptions& options, std::optional<HeldConnections>* held)
+      : options_(options), held_(held) {}
 
   Report run(int fd, std::string_view address) {
     meter_.report().protocol = Protocol::kQemu;
     Result<> outcome = guarded([&] { return restore(fd, address); });
     meter_.stop();
-    Status status = Status::kCompleted;
-    if (!outcome) {
-      const bool is_silent = outcome.error().code == ErrorCode::kTimedOut;
-      status = may_be_running_ && is_silent ? Status::kInDoubt : Status::kFailed;
-      if (outcome.error().code == ErrorCode::kPeerFailed && !suspicion_.empty()) {
-        outcome = fail(ErrorCode::kPeerFailed, suspicion_ + "; QEMU's own messages say more");
-      }
-      if (peer_) peer_->give_up();
-    }
     if (feed_) meter_.report().bytes.control = peer_->bytes_carried() - feed_->payload_in_stream();
-    return meter_.conclude(status, outcome);
+    if (outcome && is_lazy()) outcome = guarded([&] { return leave(); });
+    if (outcome) return meter_.conclude(Status::kCompleted, outcome);
+
+    Error& error = outcome.error();
+    const bool has_left = error.code == ErrorCode::kPeerFailed;
+    const bool is_in_doubt =
+        (may_be_running_ && error.code == ErrorCode::kTimedOut) || (may_be_whole_ && has_left);
+    if (has_left && !suspicion_.empty()) {
+      error.message = suspicion_ + "; QEMU's own messages say more";
+    }
+    if (is_in_doubt) error.message += "; its `info status` says whether the guest runs";
+    if (peer_) peer_->give_up();
+    return meter_.conclude(is_in_doubt ? Status::kInDoubt : Status::kFailed, outcome);
   }
 
  private:
@@ -55,6 +60,14 @@ class Restore {
   Encoder& out() { return feed_->out(); }
 
   Result<> restore(int fd, std::string_view address) {
+    if (options_.key) {
+      return fail(ErrorCode::kInvalidArgument,
+                  "QEMU can use no key; leave it out, and beyond loopback give --insecure");
+    }
+    if (options_.verify) {
+      return fail(ErrorCode::kInvalidArgument,
+                  "a saved guest has no pause in which to verify it; leave out --verify");
+    }
     const std::vector<SocketAddress> peers = VERBENA_TRY(rdma::resolve(address));
     VERBENA_TRY(rdma::check_exposure(peers.front(), options_, Protocol::kQemu));
     waiter_ = VERBENA_TRY(rdma::Waiter::create(options_.cancel));
@@ -182,28 +195,14 @@ class Restore {
     meter_.paused();
   }
 
-  // QEMU has loaded every device, and runs the guest once it has read the end. Then it hangs up.
+  // QEMU has read every device, and runs the guest once it has read the end.
   Result<> start_guest() {
     peer_->ignore_cancel();
-    may_be_running_ = true;
-    suspicion_ = "QEMU failed at the very end of the stream";
-    out().put(guest_->ending());
-    VERBENA_TRY(feed_->flush());
-    Channel& channel = peer_->main();
+    may_be_running_ = may_be_whole_ = true;
+    suspicion_ = "QEMU left at the very end of the stream, or the link broke";
     meter_.report().downtime = meter_.time_paused();
     meter_.stop();
-    Result<> wants_more = peer_->await([&] { return channel.is_peer_ready(); });
-    if (wants_more && guest_->ending().size() == 1) {
-      constexpr std::string_view kEmpty = "{}";
-      out().put(Tag::kDescription);
-      out().put(std::uint32_t{kEmpty.size()});
-      out().put(std::as_bytes(std::span(kEmpty)));
-      VERBENA_TRY(feed_->flush());
-      wants_more = peer_->await([&] { return channel.is_peer_ready(); });
-    }
-    const bool has_hung_up = !wants_more && wants_more.error().code == ErrorCode::kPeerFailed &&
-                             !channel.has_reported_error();
-    return has_hung_up ? Result<>() : wants_more;
+    return end_stream(*feed_);
   }
 
   Result<> start_then_fill() {
@@ -233,18 +232,28 @@ class Restore {
       meter_.begin_postcopy(outline().total_size());
       suspicion_ = "QEMU left before it had all its memory; start another, and send the file again";
     };
-    VERBENA_TRY(PageServer(*feed_, on_running).run());
-    meter_.stop();
-    // 7.2 exits if it sees a connection end that it has not closed itself.
-    std::ignore = peer_->await([] { return false; });
+    PageServer server(*feed_, on_running);
+    VERBENA_TRY(server.run());
+    may_be_whole_ = true;
+    suspicion_ = "QEMU left before it confirmed that it has all its memory, or the link broke";
+    if (VERBENA_TRY(server.await_verdict())) return {};
+    return fail(ErrorCode::kRefused, "QEMU failed to load its memory; its own messages say more");
+  }
+
+  Result<> leave() {
+    if (may_leave(*peer_, outline())) return {};
+    if (held_ == nullptr) return leave_regardless(*peer_, meter_);
+    held_->emplace(std::move(manager_), peer_->take_channels());
     return {};
   }
 
   const SendOptions& options_;
+  std::optional<HeldConnections>* const held_;
   Meter meter_{options_};
   std::string suspicion_;  // The likely cause, should QEMU leave now.
   bool pin_all_ = false;
   bool may_be_running_ = false;
+  bool may_be_whole_ = false;  // So the guest could run on without us.
 
   // Made in this order as the restore gets that far, and destroyed in reverse.
   std::unique_ptr<rdma::Waiter> waiter_;
@@ -257,8 +266,9 @@ class Restore {
 
 }  // namespace
 
-Report restore(int fd, std::string_view address, const SendOptions& options) {
-  return Restore(options).run(fd, address);
+Report restore(int fd, std::string_view address, const SendOptions& options,
+               std::optional<HeldConnections>* held) {
+  return Restore(options, held).run(fd, address);
 }
 
 }  // namespace verbena::qemu

@@ -19,6 +19,11 @@ std::optional<Report> save(rdma::Manager& manager, const rdma::Waiter& waiter,
                            rdma::Request request, const Destination& destination,
                            const Options& options, const std::function<void()>& turn_others_away);
 
-Report restore(int fd, std::string_view address, const SendOptions& options);
+class HeldConnections;
+
+// A caller that can stay for as long as QEMU needs gives `held`. It is set after a success that
+// leaving could still undo.
+Report restore(int fd, std::string_view address, const SendOptions& options,
+               std::optional<HeldConnections>* held = nullptr);
 
 }  // namespace verbena::qemu

@@ -81,7 +81,7 @@ class Save : public StreamReader {
     auto channel = VERBENA_TRY(
         Channel::create(rdma::Connection::adopt(manager_, std::move(request)), domain_));
     domain_ = channel->connection().domain();
-    VERBENA_TRY(channel->connection().accept(bytes_of(Handshake::with(pin_all_))));
+    VERBENA_TRY(channel->connection().accept(bytes_of(Acceptance{Handshake::with(pin_all_)})));
     peer_.add(std::move(channel));
     return {};
   }

@@ -1,10 +1,14 @@
 """`verbena receive` and `verbena send --qemu` against Debian's QEMU."""
 
+import os
+import select
 import signal
+import subprocess
 
 import pytest
 
-from harness import MIB
+from harness import MIB, injecting
+from harness.process import PATIENCE_S
 
 BUSY = ["--size=32", "--workload=dirty", "--working-set=4", "--downtime-limit=2000"]
 
@@ -89,3 +93,37 @@ def test_truncated_file_leaves_qemu_waiting(saved, incoming, start, verbena, fol
 def test_postcopy_needs_the_capability(saved, incoming, start, verbena):
     start(verbena, "send", "--qemu", "--mode=postcopy", "--timeout=1s", saved,
           incoming().address).fails("postcopy-ram on")
+
+
+@pytest.mark.parametrize("extra", [[], ["-machine", "suppress-vmdesc=on"]], ids=" ".join)
+def test_qemu_need_not_hang_up(spinning, start, verbena, extra):
+    target = spinning("precopy", *extra)
+    start(verbena, "send", "--qemu", "spin.state", target.address).exits()
+    assert target.qmp("query-status")["running"]
+
+
+def test_a_lazy_restore_stays_connected_until_qemu_hangs_up(spinning, start, verbena, userfaultfd):
+    if not userfaultfd:
+        pytest.skip("QEMU's postcopy needs faults in kernel mode")
+    target = spinning("postcopy")
+    sender = start(verbena, "send", "--qemu", "--mode=postcopy", "spin.state", target.address,
+                   stdout=subprocess.PIPE)
+    holder = os.pidfd_open(int(sender.says(r"process (\d+) stays connected")[1]))
+    assert select.select([sender.exits().popen.stdout], [], [], 0)[0], "a pipeline would go on"
+    assert target.qmp("query-status")["running"] and not select.select([holder], [], [], 0)[0]
+
+    target.qmp("stop")
+    assert select.select([holder], [], [], PATIENCE_S)[0]
+    target.qmp("cont")
+    assert target.qmp("query-status")["running"]
+
+
+def test_a_guest_that_cannot_take_its_name_is_kept(source, receive, folder):
+    (folder / "guest.state").write_text("old")
+    receiver = receive("guest.state", prefix=injecting("fsync:error=EIO:when=2"))
+    source.configure([], {"downtime-limit": 2000})
+    source.qmp("migrate", {"uri": receiver.address})
+    receiver.fails("Input/output.*`cont`")
+    [draft] = folder.glob(".verbena-*")
+    assert draft.name in receiver.stderr and draft.read_bytes().startswith(b"QEVM")
+    assert (folder / "guest.state").read_text() == "old"

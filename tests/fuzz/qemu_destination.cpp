@@ -58,6 +58,8 @@ class Incoming : FalseQemu {
         if (ends_stream(message.payload)) return shut();
         use_return_path();
       }
+      // The description's last byte comes by itself.
+      if (message.payload == Bytes{std::byte{'}'}}) return;
       if (choices_.number() == 0xff) answer(Type::kStream, {});
       post(peer.main(), Type::kReady);
     }

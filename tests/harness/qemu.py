@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from harness import TOOLS
+from harness import KIB, TOOLS
 from harness.process import free_port
 from qemu_vm import Machine, assemble_guest
 
@@ -53,6 +53,25 @@ def incoming(launch):
         target.qmp("cont")
         return target
     return start_listening
+
+
+@pytest.fixture
+def spinning(launch, incoming, receive, folder):
+    """Saves a guest that spins with interrupts off, and returns a QEMU that waits for it."""
+    def save_and_listen(mode, *extra, saver="7.2", version="7.2"):
+        cli, jump_to_itself = b"\xfa", b"\xeb\xfe"
+        reset_vector = (cli + jump_to_itself).ljust(16, b"\0")
+        (folder / "bios").write_bytes(reset_vector.rjust(64 * KIB, b"\0"))
+        machine = ["-bios", folder / "bios", *extra]
+        source, receiver = launch("source", *machine, version=saver), receive("spin.state")
+        source.qmp("cont")
+        source.configure([])
+        source.qmp("migrate", {"uri": receiver.address})
+        receiver.exits()
+        same_type = ["-machine", "pc-i440fx-7.2"] * (saver == "7.2")
+        return incoming(*machine, *same_type, version=version,
+                        capabilities=["postcopy-ram"] * (mode == "postcopy"))
+    return save_and_listen
 
 
 @pytest.fixture

@@ -4,12 +4,13 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness import MIB, TOOLS
+from harness import BUILD, MIB, TOOLS
 from harness.qemu import QEMUS
 
 BUSY = ["--workload=dirty", "--working-set=8", "--downtime-limit=2000"]
@@ -53,6 +54,37 @@ def test_lazy_restore_on_7_2_every_time(qemu_tool, note, link):
         qemu_tool("qemu-round-trip", "7.2", "--size=32", *BUSY, "--restore=postcopy",
                   run_options=["--link", link])
     note("20 of 20")
+
+
+@pytest.mark.parametrize("mode, extra", [
+    ("precopy", ""), ("precopy", "-machine suppress-vmdesc=on"), ("postcopy", "")])
+@pytest.mark.parametrize("saver, version", [("7.2", "7.2"), ("7.2", "10"), ("10", "10")])
+def test_spinning_guest(spinning, start, verbena, saver, version, mode, extra):
+    start(QEMUS[version], "--version").exits(patience=600)
+    target = spinning(mode, *extra.split(), saver=saver, version=version)
+    sender = start(verbena, "send", "--qemu", f"--mode={mode}", "spin.state", target.address).exits()
+    assert ("stays connected" in sender.stderr) == (mode == "postcopy" and saver == "7.2")
+    # The first look could come before QEMU has noticed the sender's leaving.
+    for command in ["query-status", "stop", "cont"]:
+        target.qmp(command)
+    assert target.qmp("query-status")["running"]
+
+
+@pytest.mark.parametrize("version, is_helped", [("7.2", True), ("7.2", False), ("10", False)])
+def test_spinning_guest_by_the_library(spinning, start, version, is_helped):
+    start(QEMUS[version], "--version").exits(patience=600)
+    target = spinning("postcopy", version=version)
+    sender = start(BUILD / "tests" / "restore_guest", "spin.state", target.address)
+    sender.says("give it `stop` and `cont`")
+    if is_helped:
+        target.qmp("stop")
+    if is_helped or version == "10":
+        sender.exits()
+        target.qmp("cont")
+        assert target.qmp("query-status")["running"]
+    else:
+        sender.fails("ended when it was left")
+        assert target.process.wait(60) == -signal.SIGABRT
 
 
 def test_lazy_restore_names_a_block_that_the_file_lacks(saved, incoming, start, verbena):
