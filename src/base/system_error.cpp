@@ -80,6 +80,10 @@ std::string error_text(int error) {
       return text + "; raise the host's limit on open files (fs.file-max)";
     case ENOMEM:
       return text + "; " + memory_remedy();
+    case EFBIG:
+      if (limit_of(RLIMIT_FSIZE) == RLIM_INFINITY) return text;
+      return concat(text, "; raise the limit on file size (RLIMIT_FSIZE, ulimit -f), which is ",
+                    limit_of(RLIMIT_FSIZE), " bytes");
     default:
       return text;
   }

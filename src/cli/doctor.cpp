@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 
 #include <fmt/format.h>
 
@@ -35,6 +36,7 @@ std::string table_of(const std::vector<Finding>& findings, bool usable) {
 }  // namespace
 
 ExitStatus execute(const DoctorCommand& command) {
+  std::signal(SIGXFSZ, SIG_IGN);  // The device's shared memory counts as a file.
   const std::vector<Finding> findings = examine_machine();
   const bool usable = std::ranges::all_of(
       findings, [](const Finding& finding) { return finding.ok || !finding.essential; });

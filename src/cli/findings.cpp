@@ -6,12 +6,14 @@
 #include <unistd.h>
 
 #include <fstream>
-#include <thread>
 
 #include <fmt/format.h>
 
+#include "account/guarded.hpp"
 #include "account/text.hpp"
 #include "base/system_error.hpp"
+#include "base/thread.hpp"
+#include "cli/process.hpp"
 #include "memory/features.hpp"
 #include "rdma/library.hpp"
 #include "verbena/verbena.hpp"
@@ -27,6 +29,13 @@ Finding missing(std::string name, std::string detail, std::string remedy) {
   return {.name = std::move(name), .detail = std::move(detail), .remedy = std::move(remedy)};
 }
 
+// An error that names a limit has its remedy with it. For any other, `usual` holds.
+Finding blame_limit(const Error& error, Finding usual) {
+  const std::size_t remedy = error.message.find("; raise the ");
+  if (remedy == std::string::npos) return usual;
+  return missing(usual.name, error.message.substr(0, remedy), error.message.substr(remedy + 2));
+}
+
 Finding essential(Finding finding) {
   finding.essential = true;
   return finding;
@@ -36,8 +45,10 @@ Finding soft_device() {
   constexpr const char* kName = "software device";
   const Result<const rdma::Library*> library = rdma::soft_library();
   if (!library) {
-    return missing(kName, library.error().message,
-                   "keep bin/verbena and lib/verbena/ in one tree, readable by this user");
+    return blame_limit(
+        library.error(),
+        missing(kName, library.error().message,
+                "keep bin/verbena and lib/verbena/ in one tree, readable by this user"));
   }
   return found(kName, fmt::format("{}, from {}", fmt::join(rdma::device_names(**library), ", "),
                                   *rdma::soft_library_path()));
@@ -47,8 +58,9 @@ Finding system_devices() {
   constexpr const char* kName = "system devices";
   const Result<const rdma::Library*> library = rdma::system_library();
   if (!library) {
-    return missing(kName, "rdma-core is not installed, so the software device is used",
-                   "to use an adapter: apt-get install librdmacm1 ibverbs-providers");
+    return blame_limit(library.error(),
+                       missing(kName, "rdma-core is not installed, so the software device is used",
+                               "to use an adapter: apt-get install librdmacm1 ibverbs-providers"));
   }
   const std::vector<std::string> names = rdma::device_names(**library);
   if (names.empty()) {
@@ -60,12 +72,12 @@ Finding system_devices() {
 
 // The errno of a child's attempt to read its parent. Yama's usual setting allows only the reverse,
 // so this is the test of whether unrelated processes can.
-int direct_copy_error() {
+Result<int> direct_copy_error() {
   char original = 1;
   char copy = 0;
   const pid_t parent = getpid();
   const pid_t child = fork();
-  if (child < 0) return errno;
+  if (child < 0) return cannot_start_process();
   if (child == 0) {
     const iovec to{&copy, 1};
     const iovec from{&original, 1};
@@ -78,7 +90,12 @@ int direct_copy_error() {
 
 Finding direct_copy() {
   constexpr const char* kName = "direct copy";
-  const int error = direct_copy_error();
+  const Result<int> tried = direct_copy_error();
+  if (!tried) {
+    return blame_limit(tried.error(),
+                       missing(kName, tried.error().message, "allow fork, for this check"));
+  }
+  const int error = *tried;
   if (error == 0) return found(kName, "processes on this host exchange data in one copy");
   int yama_scope = 0;
   std::ifstream("/proc/sys/kernel/yama/ptrace_scope") >> yama_scope;
@@ -148,12 +165,17 @@ Result<Report> migrate_over_loopback() {
   if (!receiver) return tl::unexpected(receiver.error());
   const std::string address = receiver->address();
   const auto place = [&](auto) { return std::vector<DestinationRegion>{{.memory = copy}}; };
-  std::thread receiving([&] { std::ignore = receiver->receive({.place = place}); });
-  Report report =
-      send({.regions = {{"trial", original}}, .tracking = Tracking::kNone}, address, options);
+  const Source source{.regions = {{"trial", original}}, .tracking = Tracking::kNone};
+  Report received;
+  std::jthread receiving =
+      start_thread("trial-receiver", [&] { received = receiver->receive({.place = place}); });
+  Report report = send(source, address, options);
   sent.request_stop();
   receiving.join();
 
+  // The sender may have seen only the effect.
+  if (received.error && received.error->code == ErrorCode::kSystem)
+    return tl::unexpected(*received.error);
   if (report.error) return tl::unexpected(*report.error);
   if (copy != original) return fail(ErrorCode::kSystem, "the memory arrived damaged");
   return report;
@@ -161,10 +183,12 @@ Result<Report> migrate_over_loopback() {
 
 Finding trial_migration() {
   constexpr const char* kName = "trial migration";
-  const Result<Report> report = migrate_over_loopback();
+  const Result<Report> report = guarded(migrate_over_loopback);
   if (report) return found(kName, fmt::format("1 MiB arrived whole, {} link", report->link));
-  return missing(kName, report.error().message,
-                 "allow sockets on 127.0.0.1; in a new network namespace: ip link set lo up");
+  return blame_limit(
+      report.error(),
+      missing(kName, report.error().message,
+              "allow sockets on 127.0.0.1; in a new network namespace: ip link set lo up"));
 }
 
 }  // namespace

@@ -8,7 +8,10 @@
 #include <chrono>
 #include <csignal>
 #include <optional>
-#include <system_error>
+#include <stdexcept>
+
+#include "base/system_error.hpp"
+#include "base/thread.hpp"
 
 namespace verbena::cli {
 namespace {
@@ -42,10 +45,10 @@ Interrupt::Interrupt(int lifeline) {
   signals_.reset(signalfd(-1, &signals, SFD_CLOEXEC));
   finished_.reset(eventfd(0, EFD_CLOEXEC));
   if (!signals_ || !finished_) {
-    throw std::system_error(errno, std::generic_category(), "cannot watch for signals");
+    throw std::runtime_error("cannot watch for signals: " + error_text());
   }
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  watcher_ = std::thread(&Interrupt::watch, this, lifeline);
+  watcher_ = start_thread("interrupt", [this, lifeline] { watch(lifeline); });
 }
 
 Interrupt::~Interrupt() {

@@ -23,7 +23,7 @@ class Interrupt {
   std::stop_source request_;
   UniqueFd signals_;
   UniqueFd finished_;
-  std::thread watcher_;
+  std::jthread watcher_;
 };
 
 }  // namespace verbena::cli

@@ -28,10 +28,13 @@ Result<> write_new_key(const std::string& path) {
   const UniqueFd file(open(path.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kPrivate));
   if (!file) return cannot_write(errno);
   fchmod(file.get(), kPrivate);  // Whatever the umask.
-  errno = ENOSPC;                // What a short write means.
-  if (write(file.get(), line.data(), line.size()) == std::ssize(line) && fsync(file.get()) == 0) {
-    return {};
+  // Only the write after a short one says why it was short.
+  std::string_view rest = line;
+  for (ssize_t written = 0; written >= 0 && !rest.empty();) {
+    written = write(file.get(), rest.data(), rest.size());
+    if (written > 0) rest.remove_prefix(written);
   }
+  if (rest.empty() && fsync(file.get()) == 0) return {};
   const int error = errno;
   unlink(path.c_str());
   return cannot_write(error);

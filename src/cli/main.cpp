@@ -5,6 +5,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
+#include "cli/process.hpp"
 
 namespace {
 
@@ -23,8 +24,8 @@ int main(int argc, char** argv) {
   try {
     return std::visit([](const auto& command) { return cli::execute(command); },
                       cli::parse_command_line(argc, argv));
-  } catch (const std::exception& error) {  // Memory or threads ran out.
-    cli::console::error(error.what());
+  } catch (const std::exception& error) {
+    cli::console::error(cli::shortage_behind(error).message);
     return cli::kExitFailed;
   }
 }

@@ -8,6 +8,7 @@
 #include "cli/interrupt.hpp"
 #include "cli/json.hpp"
 #include "cli/output_file.hpp"
+#include "cli/process.hpp"
 #include "cli/report_page.hpp"
 #include "memory/file.hpp"
 
@@ -81,7 +82,7 @@ void summarize_faults(const Report& report) {
 }
 
 ExitStatus run_and_report(const MigrationSettings& settings,
-                          const std::function<Outcome(SendOptions options)>& migrate) {
+                          const std::function<Outcome(SendOptions options)>& migrate) try {
   const Interrupt interrupt;
   std::optional<OutputFile> page;
   if (!settings.report_file.empty()) {
@@ -113,6 +114,8 @@ ExitStatus run_and_report(const MigrationSettings& settings,
     if (!written) console::error(written.error().message);
   }
   return conclude(outcome, settings);
+} catch (const std::exception& error) {
+  return conclude({failure_report(shortage_behind(error))}, settings);
 }
 
 }  // namespace verbena::cli

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 
@@ -39,9 +40,11 @@ bool everyone_can_enter(const fs::path& folder) {
 
 // A second name for `folder`, which lasts as long as the descriptor is inherited.
 Result<std::string> name_by_descriptor(const fs::path& folder) {
-  constexpr int kOutOfTheWay = 200;  // Shell scripts reuse low numbers.
+  constexpr long kOutOfTheWay = 200;  // Shell scripts reuse low numbers.
   const UniqueFd opened(open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
-  const int inherited = opened ? fcntl(opened.get(), F_DUPFD, kOutOfTheWay) : -1;
+  // Or as high as the limit on descriptors allows.
+  const auto lowest = static_cast<int>(std::min(kOutOfTheWay, sysconf(_SC_OPEN_MAX) - 1));
+  const int inherited = opened ? fcntl(opened.get(), F_DUPFD, lowest) : -1;
   if (inherited < 0) {
     return fail(ErrorCode::kSystem,
                 fmt::format("cannot keep {} open: {}", folder.string(), error_text()));

@@ -1,5 +1,7 @@
 #include "qemu/read_ahead.hpp"
 
+#include "account/guarded.hpp"
+#include "base/thread.hpp"
 #include "base/try.hpp"
 
 namespace verbena::qemu {
@@ -10,7 +12,7 @@ ReadAhead::ReadAhead(const SavedGuest& guest, std::span<const Chunk> chunks, rdm
       chunks_(chunks),
       buffers_(std::move(buffers)),
       peer_(peer),
-      thread_([this](const std::stop_token& stop) { work(stop); }) {}
+      thread_(start_thread("verbena-read", [this](const std::stop_token& stop) { work(stop); })) {}
 
 bool ReadAhead::is_settled(std::uint64_t number) {
   const std::scoped_lock lock(mutex_);
@@ -38,7 +40,7 @@ void ReadAhead::work(const std::stop_token& stop) {
          has_room_.wait(lock, stop, [&] { return read_ < released_ + kBuffers; })) {
     const std::uint64_t number = read_;
     lock.unlock();
-    Result<> outcome = read(chunks_[number], buffer(number).data());
+    Result<> outcome = guarded([&] { return read(chunks_[number], buffer(number).data()); });
     lock.lock();
     health_ = std::move(outcome);
     ++read_;

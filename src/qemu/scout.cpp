@@ -6,9 +6,9 @@
 
 #include <algorithm>
 #include <array>
-#include <future>
 
 #include "base/cores.hpp"
+#include "base/thread.hpp"
 #include "base/unique_fd.hpp"
 #include "memory/pages.hpp"
 
@@ -72,17 +72,26 @@ View Scout::word_at(std::uint64_t position, std::size_t stride) {
 void Scout::fetch(std::uint64_t position, std::size_t stride) {
   words_.resize(
       std::min({streak_, most_threads_ * kWordsForThread, (file_size_ - position) / stride}));
-  std::vector<std::future<std::size_t>> shares;
-  for (std::size_t first = 0; first < words_.size(); first += kWordsForThread) {
-    const auto share =
-        std::span(words_).subspan(first, std::min(kWordsForThread, words_.size() - first));
-    shares.push_back(
-        std::async(first == 0 ? std::launch::deferred : std::launch::async | std::launch::deferred,
-                   gather, fd_, position + first * stride, stride, share));
+  std::vector<std::size_t> gathered((words_.size() + kWordsForThread - 1) / kWordsForThread);
+  const auto gather_share = [&](std::size_t share) {
+    const std::size_t first = share * kWordsForThread;
+    const std::size_t size = std::min(kWordsForThread, words_.size() - first);
+    gathered[share] =
+        gather(fd_, position + first * stride, stride, std::span(words_).subspan(first, size));
+  };
+  std::vector<std::jthread> helpers;
+  try {
+    for (std::size_t share = 1; share < gathered.size(); ++share) {
+      helpers.push_back(start_thread("verbena-scout", [&, share] { gather_share(share); }));
+    }
+  } catch (const ThreadError&) {
+    most_threads_ = helpers.size() + 1;  // The shares without one are left for the next fetch.
   }
+  if (!gathered.empty()) gather_share(0);
+  helpers.clear();
   std::size_t count = 0;
-  for (std::size_t i = 0; i < shares.size() && count == i * kWordsForThread; ++i) {
-    count += shares[i].get();
+  for (std::size_t i = 0; i < gathered.size() && count == i * kWordsForThread; ++i) {
+    count += gathered[i];
   }
   unread_ = std::span(words_).first(count);
   is_of_use_ = count != 0 || words_.empty();

@@ -21,7 +21,7 @@ class Scout {
 
   const int fd_;
   const std::uint64_t file_size_;
-  const std::size_t most_threads_;
+  std::size_t most_threads_;
   std::vector<Be64> words_;
   std::span<const Be64> unread_;
   bool is_of_use_ = true;  // Not for a file that cannot be mapped.

@@ -18,6 +18,7 @@
 #include "cli/demo/roles.hpp"
 #include "cli/demo/workload.hpp"
 #include "cli/interrupt.hpp"
+#include "cli/process.hpp"
 
 namespace verbena::cli::demo {
 namespace {
@@ -111,7 +112,7 @@ Result<std::string> take_workload(const DemoCommand& command, const Options& opt
 
 }  // namespace
 
-ExitStatus be_destination(const DemoCommand& command) {
+ExitStatus be_destination(const DemoCommand& command) try {
   prctl(PR_SET_NAME, "verbena");  // It was started as /proc/self/exe.
   std::signal(SIGTTOU, SIG_IGN);  // It is not in the terminal's foreground, yet may have to write.
   const Interrupt interrupt(/*lifeline=*/STDIN_FILENO);
@@ -122,6 +123,8 @@ ExitStatus be_destination(const DemoCommand& command) {
   options.key = *key;
 
   return report_to_source(take_workload(command, options));
+} catch (const std::exception& error) {
+  return report_to_source(tl::unexpected(shortage_behind(error)));
 }
 
 }  // namespace verbena::cli::demo

@@ -68,7 +68,9 @@ Result<> DestinationProcess::start(std::vector<std::string> words, const std::op
 
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the child's id could pass to a stranger.
   words.insert(words.begin() + 2, kDestinationOption);
-  if (const int error = spawn_self(id_, words, other_end.get()); error != 0) return cannot(error);
+  if (const int error = spawn_self(id_, words, other_end.get()); error != 0) {
+    return cannot_start_process(error);
+  }
   return {};
 }
 

@@ -21,8 +21,8 @@ Result<Memory> Memory::allocate(std::uint64_t size) {
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) {
     const std::string cause = error_text();
-    return fail(ErrorCode::kSystem,
-                fmt::format("cannot allocate {}: {}; give a smaller size", size_text(size), cause));
+    return fail(ErrorCode::kSystem, fmt::format("cannot allocate {}: {}, or give a smaller size",
+                                                size_text(size), cause));
   }
   madvise(start, padded, MADV_HUGEPAGE);
   Memory memory;

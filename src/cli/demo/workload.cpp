@@ -11,6 +11,7 @@
 
 #include "base/big_endian.hpp"
 #include "base/cores.hpp"
+#include "base/thread.hpp"
 #include "cli/demo/pattern.hpp"
 #include "memory/fault_times.hpp"
 
@@ -39,7 +40,10 @@ void in_parallel(std::uint64_t count, const std::function<void(std::uint64_t)>& 
   };
   const auto threads = std::min<std::uint64_t>(usable_cores(), count / kBatch);
   std::vector<std::jthread> helpers;
-  while (helpers.size() + 1 < threads) helpers.emplace_back(work);
+  try {
+    while (helpers.size() + 1 < threads) helpers.push_back(start_thread("demo-helper", work));
+  } catch (const ThreadError&) {  // NOLINT(bugprone-empty-catch): fewer only take longer.
+  }
   work();
 }
 
@@ -55,7 +59,8 @@ Workload::Workload(std::span<std::byte> memory, const DemoCommand& settings)
       dirty_log_(settings.tracking == Tracking::kBitmap ? memory.size() / system_page_size_ / 64 + 1
                                                         : 0) {
   for (std::size_t writer = 0; writer < kWriters; ++writer) {
-    writers_.emplace_back([this, writer](const std::stop_token& end) { serve(writer, end); });
+    writers_.push_back(start_thread(
+        "demo-writer", [this, writer](const std::stop_token& end) { serve(writer, end); }));
   }
 }
 
