@@ -15,6 +15,7 @@
 #include "base/thread.hpp"
 #include "cli/process.hpp"
 #include "memory/features.hpp"
+#include "memory/userfault.hpp"
 #include "rdma/library.hpp"
 #include "verbena/verbena.hpp"
 
@@ -31,9 +32,16 @@ Finding missing(std::string name, std::string detail, std::string remedy) {
 
 // An error that names a limit has its remedy with it. For any other, `usual` holds.
 Finding blame_limit(const Error& error, Finding usual) {
-  const std::size_t remedy = error.message.find("; raise the ");
-  if (remedy == std::string::npos) return usual;
-  return missing(usual.name, error.message.substr(0, remedy), error.message.substr(remedy + 2));
+  const std::size_t cause_ends = find_limit_in(error.message);
+  if (cause_ends == std::string::npos) return usual;
+  const std::string rest = error.message.substr(cause_ends + 2);
+  return missing(usual.name, error.message.substr(0, cause_ends), rest.substr(0, rest.find(';')));
+}
+
+// The probe does not say why it found no userfaultfd.
+Finding unless_short_of_userfaultfd(Finding usual) {
+  const Result<memory::Userfault> trial = memory::Userfault::open(0);
+  return trial ? usual : blame_limit(trial.error(), std::move(usual));
 }
 
 Finding essential(Finding finding) {
@@ -161,7 +169,13 @@ Result<Report> migrate_over_loopback() {
   options.timeout = std::chrono::seconds(5);
   options.cancel = sent.get_token();
 
-  Result<Receiver> receiver = Receiver::listen("127.0.0.1:0", options);
+  std::string shortage;  // For which the receiver turned the sender away.
+  Options receivers = options;
+  receivers.on_log = [&](const std::string& line) {
+    if (find_limit_in(line) != std::string::npos) shortage = line;
+  };
+
+  Result<Receiver> receiver = Receiver::listen("127.0.0.1:0", receivers);
   if (!receiver) return tl::unexpected(receiver.error());
   const std::string address = receiver->address();
   const auto place = [&](auto) { return std::vector<DestinationRegion>{{.memory = copy}}; };
@@ -176,6 +190,7 @@ Result<Report> migrate_over_loopback() {
   // The sender may have seen only the effect.
   if (received.error && received.error->code == ErrorCode::kSystem)
     return tl::unexpected(*received.error);
+  if (report.error && !shortage.empty()) return fail(ErrorCode::kSystem, shortage);
   if (report.error) return tl::unexpected(*report.error);
   if (copy != original) return fail(ErrorCode::kSystem, "the memory arrived damaged");
   return report;
@@ -185,10 +200,10 @@ Finding trial_migration() {
   constexpr const char* kName = "trial migration";
   const Result<Report> report = guarded(migrate_over_loopback);
   if (report) return found(kName, fmt::format("1 MiB arrived whole, {} link", report->link));
-  return blame_limit(
-      report.error(),
-      missing(kName, report.error().message,
-              "allow sockets on 127.0.0.1; in a new network namespace: ip link set lo up"));
+  return blame_limit(report.error(),
+                     missing(kName, report.error().message,
+                             "allow sockets on 127.0.0.1; in a new network namespace: ip link set "
+                             "lo up; or raise a low ulimit -n or -v"));
 }
 
 }  // namespace
@@ -201,8 +216,8 @@ std::vector<Finding> examine_machine() {
   std::vector<Finding> findings{device,
                                 adapters,
                                 copying,
-                                userfaultfd(features),
-                                dirty_tracking(features),
+                                unless_short_of_userfaultfd(userfaultfd(features)),
+                                unless_short_of_userfaultfd(dirty_tracking(features)),
                                 huge_pages(features),
                                 found("zero detection", features.vector_instructions),
                                 locked_memory(adapters.ok)};

@@ -4,6 +4,7 @@
 #include <exception>
 #include <new>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/system_error.hpp"
@@ -16,6 +17,9 @@ inline tl::unexpected<Error> cannot_start_process(int error = errno) {
   return fail(ErrorCode::kSystem, "cannot start a process: " +
                                       (error == EAGAIN ? thread_error_text() : error_text(error)));
 }
+
+// Where the remedy starts in a message that names a limit, as those of `error_text` do; or npos.
+inline std::size_t find_limit_in(std::string_view message) { return message.find("; raise the "); }
 
 // The command throws only when memory, descriptors or threads have run out.
 inline Error shortage_behind(const std::exception& error) {

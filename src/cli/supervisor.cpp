@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <csignal>
 #include <filesystem>
 #include <random>
 
@@ -84,11 +85,16 @@ Result<UniqueFd> begin_trace(const std::string& path) {
 }
 
 Result<int> watch_over(const RunCommand& command, const std::function<ExitStatus()>& start) {
+  // A limit on file size is to be an error here, and for the command what it was.
+  const auto on_size_limit = std::signal(SIGXFSZ, SIG_IGN);
   const UniqueFd trace =
       command.trace.empty() ? UniqueFd() : VERBENA_TRY(begin_trace(command.trace));
   Firings firings;
   if (!command.faults.empty()) VERBENA_TRY(firings.announce(command));
-  const int status = VERBENA_TRY(run_child([&](const Detach&) { return start(); }));
+  const int status = VERBENA_TRY(run_child([&](const Detach&) {
+    std::signal(SIGXFSZ, on_size_limit);
+    return start();
+  }));
   firings.report(command.faults);
   if (trace && !device::trace::close_unless_in_use(trace.get())) {
     console::error(cannot_write(command.trace));

@@ -96,7 +96,9 @@ class Restore {
     VERBENA_TRY(peer_->await([&] { return peer_->main().is_peer_ready(); }));
     Result<> added =
         add_channel(address, main.domain(), std::min(kReturnPathPatience, options_.timeout));
-    if (added || added.error().code == ErrorCode::kCancelled) return added;
+    if (added || added.error().code == ErrorCode::kCancelled ||
+        added.error().code == ErrorCode::kSystem)
+      return added;
     return fail(ErrorCode::kRefused,
                 "QEMU takes no return path; start it with `-incoming defer`, and give it "
                 "`migrate_set_capability postcopy-ram on` before `migrate_incoming`");

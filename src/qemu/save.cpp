@@ -34,10 +34,14 @@ class Save : public StreamReader {
     // 7.2 with return-path leaves by itself, before or just after its first bytes.
     if (!outcome && outcome.error().code != ErrorCode::kCancelled &&
         (!has_begun_ || lacks_return_path())) {
+      const std::string cause = printable(outcome.error().message);
       meter_.notice(
-          fmt::format("turned away {}: it spoke like a QEMU, but sent no guest ({}); 7.2 does "
-                      "that until `migrate_set_capability return-path off` and `multifd off`",
-                      caller.text(), printable(outcome.error().message)));
+          outcome.error().code == ErrorCode::kSystem
+              ? fmt::format("turned away {}: {}", caller.text(), cause)
+              : fmt::format(
+                    "turned away {}: it spoke like a QEMU, but sent no guest ({}); 7.2 does "
+                    "that until `migrate_set_capability return-path off` and `multifd off`",
+                    caller.text(), cause));
       return std::nullopt;
     }
     if (!outcome) outcome = tl::unexpected(give_up(outcome.error()));
@@ -94,7 +98,11 @@ class Save : public StreamReader {
     std::optional<rdma::Request> second = manager_.take_request([&](const rdma::Request& request) {
       return is_qemu(request) && request.peer.ip_text() == host;
     });
-    if (second) std::ignore = accept(std::move(*second));  // QEMU sees a failure as a refusal.
+    if (!second) return;
+    // QEMU sees a failure as a refusal.
+    if (const Result<> accepted = accept(std::move(*second)); !accepted) {
+      meter_.notice("turned away QEMU's return path: " + printable(accepted.error().message));
+    }
   }
 
   Result<> take_guest() {

@@ -134,7 +134,7 @@ def test_the_disk_is_full(receive, send, new_host, folder):
 def test_the_file_is_over_the_size_limit(receive, send):
     receiver = receive("out", prefix=["prlimit", f"--fsize={7 * MIB}"])
     send(receiver.address, "--link=tcp").fails("File too large")
-    receiver.fails("File too large")
+    receiver.fails(f"File too large.*ulimit -f.*{7 * MIB} bytes")
 
 
 @pytest.mark.parametrize("output, fault", [

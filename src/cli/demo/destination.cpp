@@ -115,12 +115,17 @@ Result<std::string> take_workload(const DemoCommand& command, const Options& opt
 ExitStatus be_destination(const DemoCommand& command) try {
   prctl(PR_SET_NAME, "verbena");  // It was started as /proc/self/exe.
   std::signal(SIGTTOU, SIG_IGN);  // It is not in the terminal's foreground, yet may have to write.
+  // This comes first: while the key is unread, it looks like the source's end.
+  const Result<std::optional<Key>> key = key_from_source();
+  if (!key) return report_to_source(tl::unexpected(key.error()));
   const Interrupt interrupt(/*lifeline=*/STDIN_FILENO);
   Options options = command.options;
   options.cancel = interrupt.token();
-  const Result<std::optional<Key>> key = key_from_source();
-  if (!key) return report_to_source(tl::unexpected(key.error()));
   options.key = *key;
+  // The source tells the story, but cannot know of this process's shortages.
+  options.on_log = [](const std::string& line) {
+    if (find_limit_in(line) != std::string::npos) console::note("at the destination: " + line);
+  };
 
   return report_to_source(take_workload(command, options));
 } catch (const std::exception& error) {
