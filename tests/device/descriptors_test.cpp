@@ -67,7 +67,6 @@ TEST(Descriptors, AreKeptForTheFirstDatagramPeerAndNamedForLaterOnes) {
     EXPECT_EQ(pair.b.received().status, IBV_WC_SUCCESS);
     datagram.target = others[0]->qp_num;
     must(pair.a.run(datagram));
-    const auto freed_since = use_up_descriptors();
     datagram.target = others[1]->qp_num;
     EXPECT_EQ(pair.a.run(datagram), IBV_WC_GENERAL_ERR);
   });

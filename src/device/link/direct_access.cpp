@@ -103,8 +103,7 @@ void DirectAccess::meet_peer() {
   peer_keys_ = per_process<PeerKeys>().map(peer_pid_, identity, peer_->key_file);
   is_usable_ = peer_keys_ != nullptr;
   own_->reads_directly = is_usable_;
-  // Having found its keys, we know that /proc shows us its threads, by the ids that they have
-  // there.
+  // Having found its keys, we know that /proc shows us its threads, under the ids that it uses.
   can_cancel_writes_ = is_usable_ && peer_writes_->system_call == SYS_process_vm_writev;
 }
 
