@@ -81,8 +81,10 @@ SocketAddress unmapped(const SocketAddress& address) {
 
 std::optional<SocketAddress> source_towards(const SocketAddress& destination) {
   const PrivateFd probe = try_socket(destination.family(), SOCK_DGRAM, Reserve::kUse);
-  if (!probe && errno == EAFNOSUPPORT) return std::nullopt;
-  checked(probe.get(), "cannot make a socket");
+  if (!probe) {
+    if (errno != EAFNOSUPPORT) refuse(errno, "cannot make a socket");
+    return std::nullopt;
+  }
   const SocketAddress target = destination.with_port(1);
   if (connect(probe.get(), target.get(), target.size()) != 0) return std::nullopt;
   const auto source = SocketAddress::local_end_of(probe.get());
