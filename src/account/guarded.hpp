@@ -11,6 +11,15 @@
 
 namespace verbena {
 
+// The short text needs no memory.
+inline tl::unexpected<Error> out_of_memory() noexcept {
+  try {
+    return fail(ErrorCode::kSystem, error_text(ENOMEM));
+  } catch (const std::bad_alloc&) {
+    return fail(ErrorCode::kSystem, "out of memory");
+  }
+}
+
 // Runs a step that calls hooks or allocates. An exception becomes an error, so that whatever must
 // follow a failure, such as resuming the workload, still happens.
 template <class Step>
@@ -18,7 +27,7 @@ auto guarded(const Step& step) -> decltype(step()) {
   try {
     return step();
   } catch (const std::bad_alloc&) {
-    return fail(ErrorCode::kSystem, error_text(ENOMEM));
+    return out_of_memory();
   } catch (const ThreadError& error) {
     return fail(ErrorCode::kSystem, error.what());
   } catch (const std::system_error& error) {

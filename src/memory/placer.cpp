@@ -211,25 +211,26 @@ Result<> Placer::read_events(std::vector<Spot>& absent) {
 Result<> Placer::read_events_with_advice(std::vector<Spot>& absent) {
   const std::scoped_lock exclusive(order_);
   pollfd waiting{.fd = fd(), .events = POLLIN};
-  for (std::size_t count = 0; count < kEventsAtOnce && poll(&waiting, 1, 0) == 1; ++count) {
-    MadviseCalls calls;
-    if (userfault_.is_discard_pending()) calls = VERBENA_TRY(find_madvise_calls());
+  for (std::size_t count = 0; poll(&waiting, 1, 0) == 1; ++count) {
+    if (count == kEventsAtOnce) return {};
+    if (userfault_.is_discard_pending()) VERBENA_TRY(find_madvise_calls());
     uffd_msg event{};
-    if (VERBENA_TRY(read_messages(fd(), {&event, 1})) == 0) break;
+    if (VERBENA_TRY(read_messages(fd(), {&event, 1})) == 0) continue;
     if (event.event == UFFD_EVENT_PAGEFAULT) note_fault(event.arg.pagefault.address, absent);
     if (event.event != UFFD_EVENT_REMOVE) continue;
     const std::uintptr_t start = event.arg.remove.start;
     const std::uintptr_t end = event.arg.remove.end;
-    note_discard(start, end, calls.removes(start, end));
+    note_discard(start, end, calls_.take(start, end));
   }
+  calls_.forget();
   return {};
 }
 
-Result<MadviseCalls> Placer::find_madvise_calls() {
+Result<> Placer::find_madvise_calls() {
   spare_.reset();
-  Result<MadviseCalls> calls = MadviseCalls::find();
+  Result<> outcome = calls_.find();
   spare_.reset(eventfd(0, EFD_CLOEXEC));
-  return calls;
+  return outcome;
 }
 
 void Placer::note_fault(std::uintptr_t address, std::vector<Spot>& absent) {

@@ -97,7 +97,7 @@ class Placer {
   Result<bool> drop_strays();
   Result<> read_events(std::vector<Spot>& absent);
   Result<> read_events_with_advice(std::vector<Spot>& absent);
-  Result<MadviseCalls> find_madvise_calls();
+  Result<> find_madvise_calls();
   void note_fault(std::uintptr_t address, std::vector<Spot>& absent);
   // `removes` says whether shared memory loses its data.
   void note_discard(std::uintptr_t start, std::uintptr_t end, std::optional<bool> removes);
@@ -122,8 +122,9 @@ class Placer {
   // A discard goes ahead as soon as its event is read. So events are read under this lock, and it
   // is shared from seeing that a page is missing until it has been placed, and to wake threads.
   UrgentLock order_;
-  bool is_released_ = false;  // This and the next are guarded by its exclusive side.
-  UniqueFd spare_;            // Closed to read /proc, in case the workload has taken all others.
+  bool is_released_ = false;  // This and the next two are guarded by its exclusive side.
+  MadviseCalls calls_;
+  UniqueFd spare_;  // Closed to read /proc, in case the workload has taken all others.
 
   mutable std::mutex mutex_;  // Guards the rest, and comes last.
   std::vector<PageSet> settled_;

@@ -15,24 +15,32 @@ class UrgentLock {
     ++urgent_;
     const auto end = std::chrono::steady_clock::now() + kLongestSpin;
     while (!mutex_.try_lock()) {
-      if (std::chrono::steady_clock::now() >= end) return mutex_.lock();
+      if (std::chrono::steady_clock::now() < end) continue;
+      mutex_.lock();
+      break;
     }
+    is_taken_ = true;
   }
   void unlock() {
+    is_taken_ = false;
     mutex_.unlock();
     --urgent_;
   }
 
   void lock_shared() {
-    while (urgent_ != 0) std::this_thread::yield();
+    for (int turns = 0; urgent_ != 0 && (turns < kMostTurns || !is_taken_); ++turns) {
+      std::this_thread::yield();
+    }
     mutex_.lock_shared();
   }
   void unlock_shared() { mutex_.unlock_shared(); }
 
  private:
   static constexpr std::chrono::microseconds kLongestSpin{20};
+  static constexpr int kMostTurns = 8;
 
   std::atomic<int> urgent_ = 0;
+  std::atomic<bool> is_taken_ = false;  // By the exclusive side.
   std::shared_mutex mutex_;
 };
 

@@ -1,6 +1,9 @@
 #include "migration/door.hpp"
 
+#include <sys/eventfd.h>
+
 #include <algorithm>
+#include <array>
 
 #include <fmt/format.h>
 
@@ -101,8 +104,18 @@ Result<> Door::open(std::string_view address) {
   return listen_on(VERBENA_TRY(rdma::resolve(address)).front());
 }
 
+Result<> Door::check_descriptors() {
+  std::array<UniqueFd, 4> trial;
+  for (UniqueFd& descriptor : trial) {
+    descriptor.reset(eventfd(0, EFD_CLOEXEC));
+    if (!descriptor) return rdma::cannot("take a sender's connection");
+  }
+  return {};
+}
+
 Result<std::variant<Caller, rdma::Request>> Door::await_sender(
     const rdma::Waiter& waiter, const rdma::RequestFilter& is_wanted) {
+  VERBENA_TRY(check_descriptors());
   std::deque<Caller> callers;
   while (true) {
     VERBENA_TRY(waiter.check_cancelled());

@@ -1,7 +1,5 @@
 #include "migration/reception.hpp"
 
-#include <sys/eventfd.h>
-
 #include "account/guarded.hpp"
 #include "base/try.hpp"
 #include "rdma/reader.hpp"
@@ -10,20 +8,6 @@ namespace verbena::migration {
 
 using Channel = Credentials::Channel;
 using Purpose = Greeting::Purpose;
-
-namespace {
-
-// A device that has no descriptor for the sender's connection cannot tell us of it.
-Result<> check_descriptors() {
-  std::array<UniqueFd, 4> trial;
-  for (UniqueFd& descriptor : trial) {
-    descriptor.reset(eventfd(0, EFD_CLOEXEC));
-    if (!descriptor) return rdma::cannot("take the sender's connection");
-  }
-  return {};
-}
-
-}  // namespace
 
 Reception::Reception(Door& door, const rdma::Waiter& waiter, Meter& meter, Caller& sender)
     : door_(door),
@@ -149,11 +133,12 @@ Result<> Reception::await_return(Error cause) {
 Result<> Reception::take_return() {
   door_.manager().poll();
   VERBENA_TRY(serve_door());
-  if (!returning_) return check_descriptors();
+  if (!returning_) return Door::check_descriptors();
   Door::Addition addition = *std::exchange(returning_, std::nullopt);
   auto control = rdma::MessageChannel::create(std::move(addition.connection), nullptr);
   // It may have given this try up already.
-  if (!control || !accept((*control)->connection(), addition.greeting)) return check_descriptors();
+  if (!control || !accept((*control)->connection(), addition.greeting))
+    return Door::check_descriptors();
   credentials_.protect(**control, Channel::kControl, link_number_);
   open_session(std::move(*control));
   return {};

@@ -11,6 +11,7 @@ namespace verbena::rdma {
 namespace {
 
 constexpr int kResolveMilliseconds = 5000;
+constexpr int kRejectedForResources = 3;
 constexpr int kRejectedByListener = 28;  // InfiniBand's "consumer reject".
 constexpr std::uint8_t kMostRetries = 7;
 // An adapter keeps the queues in pinned memory, and does not say how much.
@@ -134,6 +135,11 @@ void Connection::handle_event(const rdma_cm_event& event) {
       if (is_from_listener(event)) {
         answer_ = private_data_of(event);
         why_closed_ = {ErrorCode::kRefused, peer_.text() + " refused the connection"};
+      } else if (event.status == kRejectedForResources) {
+        why_closed_ = {ErrorCode::kPeerFailed,
+                       peer_.text() +
+                           " has no descriptor or memory left for the connection; see "
+                           "the receiver's limits"};
       } else {
         why_closed_ = {ErrorCode::kUnreachable,
                        "nobody is listening on " + peer_.text() + "; start the receiver first"};

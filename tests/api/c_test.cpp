@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <gmock/gmock.h>
@@ -140,6 +141,20 @@ TEST_F(CApi, EachMistakeIsNamed) {
   EXPECT_THAT(complaint(verbena_receive(receiver, &destination)), HasSubstr("has a migration"));
   verbena_migration_cancel(receiving);
   EXPECT_EQ(verbena_migration_wait(receiving), VERBENA_CANCELLED);
+}
+
+TEST_F(CApi, VerifyFindsAnUntrackedWriteUnlessTheStructureIsTooOldToAskForIt) {
+  source.user = this;
+  source.pause = [](void* user) -> const char* { return ++self(user).from[50'000], nullptr; };
+  for (const size_t size : {offsetof(verbena_options, verify), sizeof(verbena_options)}) {
+    const verbena_options options{.struct_size = size, .verify = 1};
+    ASSERT_EQ(migrate(&options), VERBENA_COMPLETED);
+    ASSERT_EQ(verbena_migration_wait(receiving), VERBENA_COMPLETED);
+    EXPECT_EQ(verbena_migration_report(sending)->mismatched_pages, size == sizeof options ? 1 : 0);
+    EXPECT_EQ(to == from, size == sizeof options);
+    verbena_migration_free(std::exchange(sending, nullptr));
+    verbena_migration_free(std::exchange(receiving, nullptr));
+  }
 }
 
 // A change here breaks programs that are already built, unless it only adds at a structure's end.

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -34,6 +35,23 @@ inline bool has_userfaultfd() { return userfaultfd_features().has_value(); }
 inline bool has_write_protection() { return has_feature_bit(0); }
 inline bool has_asynchronous_protection() { return has_feature_bit(15); }
 inline bool has_page_moves() { return has_feature_bit(16); }
+
+constexpr int kInstallGuard = 102;  // For madvise, from Linux 6.13.
+constexpr int kRemoveGuard = 103;
+
+// In /proc/self/pagemap, from Linux 6.15.
+inline bool shows_guard_pages() {
+  void* page = mmap(nullptr, 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  const auto position =
+      static_cast<off_t>(reinterpret_cast<std::uintptr_t>(page) / getpagesize() * 8);
+  std::uint64_t entry = 0;
+  const bool is_shown = madvise(page, 1, kInstallGuard) == 0 &&
+                        pread(pagemap, &entry, 8, position) == 8 && (entry >> 58 & 1) != 0;
+  close(pagemap);
+  munmap(page, 1);
+  return is_shown;
+}
 
 inline bool has_transparent_huge_pages() {
   std::string modes;

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import CONTAINED, MIB, UNPRIVILEGED
+from harness import CONTAINED, MIB, UNPRIVILEGED, kernel
 from harness.files import write_noise
 from harness.process import PATIENCE_S, wait_until
 
@@ -75,11 +75,16 @@ def test_any_size_works_with_the_default_dirty_set(demo, size):
 
 @pytest.mark.parametrize("tracker", ["auto", "async", "sync", "bitmap"])
 def test_pages_written_on_the_way_are_sent_again(demo, tracker):
+    needs = {"async": kernel.ASYNCHRONOUS_PROTECTION, "sync": kernel.WRITE_PROTECTION}
+    if tracker in needs and not kernel.has_feature(needs[tracker]):
+        pytest.skip("the kernel lacks this write protection")
     process = demo(*SMALL, "--max-bandwidth=200M", "--tracker", tracker)
-    process.popen.wait(PATIENCE_S)
-    if tracker in ("async", "sync") and not process.json["tracker"]:
-        pytest.skip(process.fails("userfaultfd|protection").json["error"])
     assert verified(process)["bytes"]["payload"] > 32 * MIB
+
+
+def test_only_verify_compares_pages(demo):
+    assert verified(demo(*SMALL))["verification"] == {"compared": 0, "mismatched": 0}
+    assert verified(demo(*SMALL, "--verify"))["verification"]["compared"] > 0
 
 
 def test_with_everything_pinned(demo):

@@ -1,10 +1,20 @@
 import pytest
 
-from harness.torture import Ordeal, count_outcomes, migrate
+from harness import kernel
+from harness.torture import HABITS, Ordeal, count_outcomes, migrate
 
 
 def test_a_few_seeds():
     assert count_outcomes(range(30))["verified at the destination"] > 0
+
+
+@pytest.mark.parametrize("mode", ["precopy", "postcopy", "auto"])
+@pytest.mark.parametrize("habits", [HABITS, HABITS[1:]], ids=["shared", "private"])
+def test_every_habit_at_once(mode, habits):
+    if not kernel.has_feature(kernel.ASYNCHRONOUS_PROTECTION):
+        pytest.skip("the kernel lacks asynchronous write protection")
+    ordeal = Ordeal({}, ["", ""], mode, words=[habits, habits], timeout_ms=20_000)
+    assert migrate(ordeal) == "verified at the destination"
 
 
 @pytest.mark.parametrize("key", [{}, {"VERBENA_TEST_KEY": "verbena-key-1:" + "5a" * 32}])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD
+from harness import BUILD, kernel
 from harness.process import Process
 
 
@@ -131,10 +131,8 @@ def prefix():
 
 
 @pytest.fixture
-def userfaultfd(start, verbena):
+def userfaultfd():
     """Skips without it, and says whether it sees the kernel's faults too."""
-    checks = start(verbena, "doctor", "--json").exits().json["checks"]
-    [found] = [check for check in checks if check["name"] == "userfaultfd"]
-    if "forbidden" in found["detail"]:
+    if kernel.userfaultfd_features() is None:
         pytest.skip("the kernel forbids userfaultfd")
-    return found["ok"]
+    return kernel.sees_kernel_faults()

@@ -1,4 +1,4 @@
-"""Migrates the demo's workload under random faults and signals, all chosen by one seed."""
+"""Migrates live workloads under random faults and signals, all chosen by one seed."""
 
 import collections
 import os
@@ -7,13 +7,18 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from harness import BUILD
+from harness import BUILD, kernel
 from harness.process import Process
 
 PEER = BUILD / "tests" / "live_peer"
+RESTLESS_PEER = BUILD / "tests" / "restless_peer"
 TIMEOUT_MS = 700
+HABITS = ["shared", "direct", "fixed", "discards", "mprotect", "signals"]
+# A sanitizer maps terabytes, and dies where the product would get an error.
+IS_SANITIZED = "VERBENA_SANITIZER_RUNTIME" in os.environ
+LIMITS = {"descriptors": "ulimit -n", "threads": "ulimit -u", "mib": "ulimit -v"}
 
 
 def random_fault(dice):
@@ -77,6 +82,29 @@ class Ordeal:
     victim: int = 0
     delay: float = 0
     stop: float = 0
+    seed: int = 0
+    words: list = None  # For the restless workload, at each end; otherwise it is the demo's.
+    timeout_ms: int = TIMEOUT_MS
+    reports: list = field(default_factory=list)  # What the two ends said, afterwards.
+    logs: list = field(default_factory=list)
+
+    def command(self, role, address):
+        if self.words is None:
+            return [PEER, role, self.mode, address, "never", 8, self.timeout_ms,
+                    200 if self.mode == "auto" else 8]
+        return [RESTLESS_PEER, role, self.mode, address, self.timeout_ms, self.seed,
+                *self.words[role == "send"]]
+
+
+def random_words(dice):
+    habits = [habit for habit in HABITS if dice.random() < 0.5]
+    words = [habits, habits + ["verify"] * (dice.random() < 0.2)]
+    if dice.random() < 0.3 and not IS_SANITIZED:
+        limit = dice.choice([f"descriptors={dice.randint(4, 45)}", f"threads={dice.randint(0, 14)}",
+                             f"mib={dice.randint(8, 400)}", f"squeeze={dice.choice([20, 300])}"])
+        end = 0 if limit.startswith("squeeze") else dice.randrange(2)
+        words[end] = [*words[end], limit]
+    return words
 
 
 def random_ordeal(seed):
@@ -89,21 +117,38 @@ def random_ordeal(seed):
                     dice.uniform(0, 0.2), dice.choice([0.05, 0.5, 2]))
     if dice.random() < 0.5:
         ordeal.settings["VERBENA_TEST_KEY"] = "verbena-key-1:" + dice.randbytes(32).hex()
+    if dice.random() < 0.5 and kernel.has_feature(kernel.ASYNCHRONOUS_PROTECTION):
+        ordeal.seed, ordeal.words = seed, random_words(dice)
     return ordeal
+
+
+def judge_shortages(ordeal):
+    """An end that blames a limit must name the one that it was given, and no other remedy."""
+    for report in ordeal.reports if ordeal.words else []:
+        error = (report or {}).get("error") or ""
+        assert not re.search("reinstall|seccomp|ulimit -l", error) or "memlock" in str(
+            ordeal.faults) or "reg-fail" in str(ordeal.faults), "the remedy is wrong"
+        given = {word.partition("=")[0].replace("squeeze", "descriptors")
+                 for end in ordeal.words for word in end}
+        assert all(name in given for name, flag in LIMITS.items() if flag in error), "no such limit"
 
 
 def migrate(ordeal):
     """Returns the outcome, or fails."""
-    shape = ["never", 8, TIMEOUT_MS, 200 if ordeal.mode == "auto" else 8]
     ends = []
 
     def begin(role, address):
         settings = ordeal.settings | {"VERBENA_FAULTS": ordeal.faults[len(ends)]}
-        ends.append(Process([PEER, role, ordeal.mode, address, *shape], env=os.environ | settings))
+        ends.append(Process(ordeal.command(role, address), env=os.environ | settings))
         return ends[-1]
 
     try:
         target = begin("receive", "127.0.0.1:0")
+        target.wait_until(lambda: "listening on" in target.stderr or target.stdout, "listening")
+        if "listening on" not in target.stderr:
+            ordeal.reports = [report_of(target, False), None]
+            judge_shortages(ordeal)
+            return "too little to listen with"
         source = begin("send", target.says(r"listening on (\S+)\n")[1])
         source.says("runs")
         victim = ends[ordeal.victim]
@@ -115,10 +160,13 @@ def migrate(ordeal):
             victim.signal(signal.SIGCONT)
         killed = victim if ordeal.harm == signal.SIGKILL else None
         sent = report_of(source, source is killed)
-        if "placing" not in target.stderr:  # It would wait for its sender for ever.
+        if "placing" not in target.stderr:  # It may wait for its sender for ever.
             target.signal(signal.SIGKILL)
             killed = target
-        return judge(source, target, sent, report_of(target, target is killed))
+        ordeal.reports = [report_of(target, target is killed), sent]
+        ordeal.logs = [target.stderr, source.stderr]
+        judge_shortages(ordeal)
+        return judge(source, target, sent, ordeal.reports[0])
     except Exception as error:
         raise AssertionError(f"{error}\n{ordeal}\n" + "\n".join(map(repr, ends))) from None
     finally:

@@ -6,7 +6,9 @@ import pytest
 
 from harness import BUILD, TOOLS
 
-IN_GUEST = 'echo 16 >/proc/sys/vm/nr_hugepages && VERBENA_TEST_SYSTEM_ADDRESS=$RXE_ADDR "$0"'
+# The Adapter tests bring their own stand-in for the system's library.
+IN_GUEST = ('echo 16 >/proc/sys/vm/nr_hugepages && '
+            'VERBENA_TEST_SYSTEM_ADDRESS=$RXE_ADDR "$0" "--gtest_filter=-Adapter.*"')
 
 
 @pytest.mark.parametrize("layer", ["rdma", "memory", "migration"])

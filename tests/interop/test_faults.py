@@ -7,7 +7,7 @@ from harness.torture import count_outcomes
 
 
 def test_torture(note):
-    outcomes = count_outcomes(range(1000, 2000))
+    outcomes = count_outcomes(range(1000, 3000))
     assert outcomes["verified at the destination"] > 0
     note(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
 

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <fstream>
 #include <random>
 #include <string>
 #include <tuple>
@@ -65,6 +66,31 @@ inline std::uint64_t allocated_bytes(int fd) {
   struct stat status{};
   EXPECT_EQ(fstat(fd, &status), 0);
   return static_cast<std::uint64_t>(status.st_blocks) * 512;
+}
+
+struct Areas {
+  int count = 0;
+  std::uint64_t resident_kib = 0;
+  std::uint64_t huge_kib = 0;
+};
+
+// The mappings that overlap `bytes`.
+inline Areas areas_in(std::span<const std::byte> bytes) {
+  std::ifstream smaps("/proc/self/smaps");
+  Areas areas;
+  bool is_ours = false;
+  for (std::string line; std::getline(smaps, line);) {
+    void* start = nullptr;
+    void* end = nullptr;
+    if (std::sscanf(line.c_str(), "%p-%p", &start, &end) == 2) {
+      is_ours = start < bytes.data() + bytes.size() && bytes.data() < end;
+      areas.count += is_ours ? 1 : 0;
+    }
+    if (is_ours && line.starts_with("Rss:")) areas.resident_kib += std::stoull(line.substr(4));
+    if (is_ours && line.starts_with("AnonHugePages:"))
+      areas.huge_kib += std::stoull(line.substr(14));
+  }
+  return areas;
 }
 
 // Really reads it: assigning to std::ignore would only bind a reference.

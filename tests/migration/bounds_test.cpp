@@ -77,6 +77,29 @@ TEST_F(Bounds, AHundredMigrationsOnOnePortLeaveNothingBehind) {
   EXPECT_TRUE(is_no_more(after)) << after << ", after " << before;
 }
 
+TEST(HugePages, AreUsedOnlyWhereTheDataIsDense) {
+  if (!kernel::has_transparent_huge_pages()) GTEST_SKIP() << "the kernel has none";
+  for (const bool is_asked_for : {false, true}) {
+    const Memory from(256 * kMiB);
+    const Memory to(256 * kMiB);
+    madvise(from.bytes().data(), 256 * kMiB, MADV_NOHUGEPAGE);
+    madvise(to.bytes().data(), 256 * kMiB, MADV_DONTDUMP);  // It then joins no neighbour.
+    if (is_asked_for) madvise(to.bytes().data(), 256 * kMiB, MADV_HUGEPAGE);
+    for (std::size_t at = 0; at < 256 * kMiB; at += 3 * kMiB) fill(from.bytes().subspan(at, kPage));
+    fill(from.bytes().subspan(100 * kMiB, 32 * kMiB));
+    Trip trip;
+    trip.source.regions = {{"ram", from.bytes()}};
+    trip.places = {{.memory = to.bytes()}};
+    Areas areas;
+    trip.source.pause = [&] { return areas = areas_in(to.bytes()), Result<>(); };
+    ASSERT_TRUE(trip.succeeds());
+    EXPECT_LE(areas.resident_kib, 38 << 10);
+    EXPECT_GE(areas.huge_kib, 16 << 10);  // The kernel may be short of some.
+    EXPECT_EQ(areas_in(to.bytes()).count, 1) << "mremap needs it in one piece";
+    EXPECT_TRUE(same(to.bytes(), from.bytes()));
+  }
+}
+
 TEST_F(Bounds, MoreThanTheLargestSizeIsRefusedBeforeAnythingIsPlaced) {
   for (const std::uint64_t over : {0, 1}) {
     Trip trip;

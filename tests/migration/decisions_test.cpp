@@ -154,19 +154,23 @@ struct Simulation {
     Convergence convergence(options);
     convergence.start(remedies);
     for (double moved = size;; moved = remaining, ++rounds) {
-      const Seconds took(moved / bandwidth);
+      if (convergence.wants_latency()) convergence.handle_latency(2 * round_trip);
+      const Seconds took = Seconds(moved / bandwidth) + 2 * round_trip;
       const auto end = now + std::chrono::ceil<std::chrono::nanoseconds>(took);
       now = std::min(end, convergence.deadline());
       if (now < end) return Verdict::kGiveUp;
       remaining = std::floor(std::min(dirty_set, dirty_rate * convergence.share() * took.count()));
       const Verdict verdict = convergence.handle_round(
-          {static_cast<std::uint64_t>(moved), static_cast<std::uint64_t>(remaining), took}, now);
+          {static_cast<std::uint64_t>(moved), static_cast<std::uint64_t>(remaining), took, scan},
+          now);
       if (verdict != Verdict::kAnotherRound && verdict != Verdict::kThrottle) return verdict;
     }
   }
 
   double size, bandwidth, dirty_set, dirty_rate;
   Convergence::Remedies remedies;
+  Seconds round_trip{};
+  Seconds scan{};
   double remaining = 0;
   int rounds = 1;
   Convergence::Time now;
@@ -211,6 +215,24 @@ TEST(Convergence, AFasterOneIsThrottledUntilItFitsOrElseSwitchedAtOnce) {
     RC_ASSERT(simulation.run() == (throttles ? Verdict::kPause : Verdict::kSwitch));
     RC_ASSERT(throttles || simulation.rounds <= 2);
   }));
+}
+
+TEST(Convergence, FixedCostsAreNotTakenForLowBandwidth) {
+  EXPECT_TRUE(rc::check([](bool throttle, bool postcopy) {
+    const double bandwidth = between(10 << 20, 1ULL << 34);
+    Simulation simulation{
+        between(64 << 20, 1ULL << 40), bandwidth, 1e12, 100 * 4096, {throttle, postcopy}};
+    simulation.round_trip = Seconds(between(0, 200'000) / 1e6);
+    simulation.scan = Seconds(between(0, 200'000) / 1e6);
+    RC_ASSERT(simulation.run() == Verdict::kPause);
+    RC_ASSERT(simulation.remaining / bandwidth <= 0.0301);
+  }));
+}
+
+TEST(Convergence, NorDoTheyExcuseAWorkloadThatIsTooFast) {
+  Simulation simulation{.size = 2e9, .bandwidth = 1e8, .dirty_set = 1e8, .dirty_rate = 1e9};
+  simulation.round_trip = 50ms;
+  EXPECT_EQ(simulation.run(), Verdict::kGiveUp);
 }
 
 TEST(Convergence, RoundsGoOnWhileEachHalvesThePause) {

@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "migration/trip.hpp"
+#include "migration/relay.hpp"
 
 namespace verbena::test {
 namespace {
@@ -62,6 +62,37 @@ TEST(Rounds, AWorkloadThatNeverConvergesEndsAtTheTimeOutUnpaused) {
   EXPECT_TRUE(ended(trip.sent, Status::kFailed, ErrorCode::kNotConverging, "dirty rate"));
   EXPECT_TRUE(ended(trip.received, Status::kFailed, ErrorCode::kPeerFailed, "not converging"));
   EXPECT_EQ(trip.pauses, 0);
+}
+
+// Dirties a page in each round, and says what the log was at the pause.
+std::string migrate_barely_running(Trip& trip, std::chrono::milliseconds scan) {
+  trip.source.tracking = Tracking::kBitmap;
+  trip.source.collect_dirty = [scan](std::size_t, std::span<std::uint64_t> bitmap) {
+    return std::this_thread::sleep_for(scan), bitmap[0] = 0b101, Result<>();
+  };
+  trip.send_options.max_downtime = 10ms;
+  std::string log;
+  std::string log_at_pause;
+  trip.send_options.on_log = [&](const std::string& line) { log += line; };
+  trip.source.pause = [&] { return log_at_pause = log, Result<>(); };
+  EXPECT_TRUE(trip.succeeds());
+  EXPECT_EQ(trip.sent.mode, Mode::kPrecopy);
+  return log_at_pause;
+}
+
+TEST(Rounds, AScanThatAloneExceedsTheLimitIsNamedAndNoReasonToFail) {
+  for (const Mode mode : {Mode::kPrecopy, Mode::kAuto}) {
+    Trip trip(mode);
+    EXPECT_THAT(migrate_barely_running(trip, 100ms), testing::HasSubstr("not 10 ms"));
+  }
+}
+
+TEST(Rounds, NorAreRoundTripsThatDo) {
+  RelayedTrip trip(Mode::kPrecopy);
+  trip.source.regions[0].memory = trip.from.bytes().first(16 * kPage);
+  trip.places[0].memory = trip.to.bytes().first(16 * kPage);
+  trip.tap = [](Relay::Passage&) { std::this_thread::sleep_for(5ms); };
+  EXPECT_THAT(migrate_barely_running(trip, 0ms), testing::HasSubstr("go to round trips"));
 }
 
 TEST(Rounds, ASlowMigrationOutlastsTheTimeOutAndShowsProgress) {

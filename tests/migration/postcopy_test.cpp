@@ -2,7 +2,10 @@
 
 #include <sys/syscall.h>
 
+#include <csignal>
+#include <filesystem>
 #include <fstream>
+#include <map>
 
 #include "migration/trip.hpp"
 
@@ -61,12 +64,137 @@ TEST_P(EveryKind, ManyThreadsSeeTheMemoryAsItWasWhenPaused) {
     EXPECT_EQ(report.rounds > 1, mode == Mode::kAuto);
     EXPECT_GT(report.pages.requested, 0);
     EXPECT_GT(report.faults.count(), 0);
-    EXPECT_GE(report.faults.percentile(0.99), report.faults.percentile(0.5));
-    EXPECT_GT(report.faults.blocked, 0ns);
+    // The histogram and the sum are kept apart, and a bucket is an eighth of its limit wide.
+    std::chrono::nanoseconds at_most{};
+    for (const auto& bucket : report.faults.histogram) at_most += bucket.below * bucket.count;
+    EXPECT_LE(report.faults.blocked, at_most);
+    EXPECT_GE(report.faults.blocked, at_most * 7 / 8 - 128ns * report.faults.count());
     EXPECT_EQ(report.bytes.payload, trip.received.bytes.payload);
-    const PhaseTimes& phases = report.phases;
-    EXPECT_EQ(phases.setup + phases.precopy + phases.handover + phases.postcopy, report.total);
   }
+}
+
+TEST_F(Postcopy, EachHooksTimeCountsInItsOwnPhase) {
+  Trip trip(Mode::kAuto);
+  trip.never_converge();
+  trip.send_options.max_bandwidth = 40 * kMiB;  // 100 ms for a round, and for postcopy.
+  trip.destination.place = [&](auto) { return std::this_thread::sleep_for(150ms), trip.places; };
+  trip.destination.load_state = [](auto) { return std::this_thread::sleep_for(250ms), Result<>(); };
+  const auto began = std::chrono::steady_clock::now();
+  ASSERT_TRUE(trip.succeeds());
+  const auto took = std::chrono::steady_clock::now() - began;
+  for (const PhaseTimes& phases : {trip.sent.phases, trip.received.phases}) {
+    EXPECT_GE(phases.setup, 150ms);
+    EXPECT_GE(phases.precopy, 50ms);
+    EXPECT_GE(phases.handover, 250ms);
+    EXPECT_GE(phases.postcopy, 50ms);
+    EXPECT_LE(phases.setup + phases.precopy + phases.handover + phases.postcopy, took);
+  }
+}
+
+TEST(Faults, APercentileIsTheLimitOfTheBucketThatHoldsIt) {
+  const Faults faults{.histogram = {{10us, 50}, {20us, 48}, {90us, 2}}};
+  EXPECT_EQ(faults.percentile(0.5), 10us);
+  EXPECT_EQ(faults.percentile(0.51), 20us);
+  EXPECT_EQ(faults.percentile(0.99), 90us);
+}
+
+TEST_F(Postcopy, SharedMemoryKeepsItsDataThroughDontneedAndLosesItToRemove) {
+  for (const Kind kind : {Kind::kShared, Kind::kMemfd}) {
+    const Memory to(4 * kMiB, kind);
+    Trip trip(Mode::kPostcopy);
+    trip.places = {{.memory = to.bytes()}};
+    trip.send_options.max_bandwidth = 1;  // Pages come only when they are touched.
+    std::vector expected(trip.from.bytes().begin(), trip.from.bytes().end());
+    trip.destination.resume = [&] {
+      std::vector<std::jthread> threads;
+      threads.reserve(4);
+      for (std::size_t quarter = 0; quarter < 4; ++quarter) {
+        threads.emplace_back([&, quarter] {
+          for (std::size_t at = quarter * kMiB; at < (quarter + 1) * kMiB; at += 4 * kPage) {
+            const bool removes = (at / (4 * kPage) + quarter) % 2 == 0;
+            EXPECT_EQ(madvise(&to.bytes()[at], 3 * kPage, removes ? MADV_REMOVE : MADV_DONTNEED),
+                      0);
+            if (removes) std::memset(&expected[at], 0, 3 * kPage);
+            for (std::size_t page = 0; page < 4; ++page) touch(&to.bytes()[at + page * kPage]);
+          }
+        });
+      }
+    };
+    ASSERT_TRUE(trip.succeeds());
+    EXPECT_TRUE(same(to.bytes(), expected));
+  }
+}
+
+TEST_F(Postcopy, APageThatAnotherMappingCreatesIsReportedAndNotPassedOver) {
+  const Memory to(4 * kMiB, Kind::kMemfd);
+  Trip trip(Mode::kPostcopy);
+  trip.places = {{.memory = to.bytes()}};
+  trip.destination.load_state = [&](auto) {
+    EXPECT_EQ(pwrite(to.fd(), "x", 1, kMiB), 1);
+    return Result<>();
+  };
+  trip.run();
+  EXPECT_TRUE(
+      ended(trip.received, Status::kIncomplete, ErrorCode::kApplication, "another mapping"));
+  EXPECT_EQ(trip.received.pages.missing, 1);
+  EXPECT_TRUE(ended(trip.sent, Status::kInDoubt, ErrorCode::kPeerFailed, "another mapping"));
+}
+
+TEST_F(Postcopy, AReadBeforeTheRegionsAreWatchedCostsNoPage) {
+  if (!kernel::has_asynchronous_protection()) GTEST_SKIP() << "the kernel lacks PAGEMAP_SCAN";
+  for (const Kind kind : {Kind::kAnonymous, Kind::kShared}) {
+    const Memory to(4 * kMiB, kind);
+    Trip trip(Mode::kPostcopy);
+    trip.places = {{.memory = to.bytes()}};
+    trip.source.pause = [&] { return touch(&to.bytes()[kMiB]), Result<>(); };
+    ASSERT_TRUE(trip.succeeds());
+    EXPECT_TRUE(same(to.bytes(), trip.from.bytes()));
+  }
+}
+
+// The names of the engine's threads, each with whether it blocks the signals that a program uses.
+std::map<std::string, bool> engines_threads() {
+  std::map<std::string, bool> threads;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::ifstream status(task.path() / "status");
+    std::string name;
+    for (std::string word; status >> word;) {
+      if (word == "Name:") status >> name;
+      if (word != "SigBlk:" || !name.starts_with("verbena")) continue;
+      std::uint64_t blocked = 0;
+      status >> std::hex >> blocked;
+      for (const int signal : {SIGINT, SIGALRM, SIGPROF, SIGUSR1, SIGRTMAX - 1}) {
+        threads.try_emplace(name, true).first->second &= (blocked >> (signal - 1) & 1) != 0;
+      }
+    }
+  }
+  return threads;
+}
+
+TEST_F(Postcopy, ItsThreadsAreThereBeforeThePauseAndTakeNoSignal) {
+  Trip trip(Mode::kPostcopy);
+  trip.send_options.key = trip.receive_options.key = Key::generate().value();
+  trip.source.pause = [&] {
+    // Each names itself when it first runs.
+    const auto deadline = std::chrono::steady_clock::now() + 20s;
+    for (const char* job : {"keeper", "lane", "pager", "standin", "deputy", "sealer"}) {
+      const std::string name = std::string("verbena-") + job;
+      while (!engines_threads().contains(name) && std::chrono::steady_clock::now() < deadline) {
+      }
+      EXPECT_TRUE(engines_threads()[name]) << name;
+    }
+    return Result<>();
+  };
+  // The application's own thread takes them in its hooks.
+  const auto takes_signals = [] {
+    sigset_t blocked;
+    pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
+    EXPECT_EQ(sigismember(&blocked, SIGPROF), 0);
+    return Result<>();
+  };
+  trip.destination.load_state = [&](auto) { return takes_signals(); };
+  trip.destination.resume = takes_signals;
+  EXPECT_TRUE(trip.succeeds());
 }
 
 TEST_P(EveryKind, PagesThatTheWorkloadWritesOrDiscardsAreNotRefilled) {
@@ -150,19 +278,6 @@ TEST_F(Postcopy, ZeroPagesAndHolesCostNoTransfer) {
   EXPECT_TRUE(same(to.bytes(), from.bytes()));
 }
 
-std::uint64_t huge_kib_at(const void* address) {
-  std::ifstream areas("/proc/self/smaps");
-  bool is_ours = false;
-  for (std::string line; std::getline(areas, line);) {
-    void* start = nullptr;
-    void* end = nullptr;
-    if (std::sscanf(line.c_str(), "%p-%p", &start, &end) == 2)
-      is_ours = start <= address && address < end;
-    if (is_ours && line.starts_with("AnonHugePages:")) return std::stoull(line.substr(14));
-  }
-  return 0;
-}
-
 TEST_F(Postcopy, TheStreamKeepsHugePages) {
   if (!kernel::has_page_moves() || kDevice == Device::kSystem ||
       !kernel::has_transparent_huge_pages()) {
@@ -178,7 +293,7 @@ TEST_F(Postcopy, TheStreamKeepsHugePages) {
   trip.places = {{.memory = to}};
   ASSERT_TRUE(trip.succeeds());
   EXPECT_TRUE(same(to, from.bytes()));
-  EXPECT_GE(huge_kib_at(to.data()), 16 << 10);  // The kernel may be short of some.
+  EXPECT_GE(areas_in(to).huge_kib, 16 << 10);  // The kernel may be short of some.
 }
 
 TEST_F(Postcopy, AHugePageForItsNeighbourDoesNotFillASmallRegion) {

@@ -150,7 +150,9 @@ TEST(Keys, NeitherAnEavesdropperNorAnotherHolderOfTheKeyJoinsAMigration) {
   using namespace migration;
   std::mutex mutex;
   std::vector<Greeting> overheard;
+  std::vector<std::string> log;
   RelayedTrip trip(Mode::kPrecopy);
+  trip.receive_options.on_log = [&](const std::string& line) { log.push_back(line); };
   share_key(trip);
   trip.tap = [&](const Passage& it) {
     const std::size_t start = it.bytes.find(std::string_view("VRBN\0\1", 6));
@@ -173,6 +175,10 @@ TEST(Keys, NeitherAnEavesdropperNorAnotherHolderOfTheKeyJoinsAMigration) {
   };
   ASSERT_TRUE(trip.succeeds());
   EXPECT_EQ(trip.received.reconnections, 0);
+  // The sender's own earlier tries look like the first of these, after an outage.
+  using testing::HasSubstr;
+  EXPECT_THAT(log, testing::ElementsAre(HasSubstr("late or repeated"), HasSubstr("another key"),
+                                        HasSubstr("another key")));
 }
 
 TEST(Keys, AForgedNoDoesNotResumeASourceWhoseWorkloadRunsElsewhere) {
