@@ -21,6 +21,7 @@ PRECOPY_RINGS = Demo("Verbena, no direct copy", IDLE, "process_vm_readv,process_
 POSTCOPY = Demo("Verbena, postcopy", ("--mode=postcopy", *BUSY))
 AUTO = Demo("Verbena, auto", BUSY)
 RESTORE = Qemu("Verbena, send --qemu", "rdma", RESTORING, tool="qemu-round-trip")
+VERIFIED = Demo("Verbena, --verify", (*IDLE, "--verify"))
 COPY = BareMove("bare copy", "copy")
 MULTIFD = (Qemu("QEMU 10 multifd, unix", "unix", CHANNELS),
            Qemu("QEMU 10 multifd, TCP", "tcp", CHANNELS))
@@ -64,6 +65,8 @@ ENGINE = {
     "cost-cpu": Row("CPU time of both ends in precopy", PRECOPY, MULTIFD, metric="cpu_s_per_gib"),
     "cost-memory": Row("peak memory beside the workload's, emulator and all", PRECOPY, MULTIFD,
                        metric="extra_mib"),
+    "cost-verify": Row("precopy with --verify, against without", VERIFIED, (PRECOPY,)),
+    "cost-verify-pause": Row("the pause of each", VERIFIED, (PRECOPY,), metric="downtime_ms"),
     "cost-scattered": Row("a dirty page: one in 16, against neighbours",
                           DirtyPages("Verbena, scattered", 16), (DirtyPages("Verbena, dense", 1),),
                           metric="page_ns"),

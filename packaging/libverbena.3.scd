@@ -63,7 +63,8 @@ The status of a migration says who owns the workload.
 	out, and then resume or release the source.
 
 *VERBENA_INCOMPLETE*
-	In postcopy, the destination has lost the source, and lacks pages for good.
+	In postcopy, the workload runs at the destination, where some pages are
+	missing or wrong for good. The error says why.
 
 # SEE ALSO
 

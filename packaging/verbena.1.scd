@@ -68,6 +68,10 @@ have a unit, as in 30ms.
 	At the sender: the longest pause, 30ms; and the highest rate, from which
 	the pages that a fault waits for are exempt.
 
+*--verify*
+	At the sender: in the pause, compares each page with a checksum of what was
+	sent, and sends again what differs.
+
 *--max-size* _size_
 	At the receiver: the largest file or guest; 16T.
 

@@ -119,11 +119,12 @@ Finding dirty_tracking(const memory::Features& features) {
   if (features.asynchronous_protection) return found(kName, "asynchronous write protection");
   if (features.synchronous_protection) {
     return missing(kName, "only synchronous write protection, which slows the workload more",
-                   "use Linux 6.7 or later");
+                   "use Linux 6.7 or later (6.10 on arm64)");
   }
   return missing(kName, "no write protection; the application must supply a bitmap",
-                 features.userfaultfd ? "use Linux 6.7 or later, with CONFIG_PTE_MARKER_UFFD_WP"
-                                      : "allow userfaultfd");
+                 features.userfaultfd
+                     ? "use Linux 6.7 or later (6.10 on arm64), with CONFIG_PTE_MARKER_UFFD_WP"
+                     : "allow userfaultfd");
 }
 
 Finding userfaultfd(const memory::Features& features) {

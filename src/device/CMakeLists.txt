@@ -3,7 +3,7 @@ set(sources
   os/descriptors.cpp os/diagnostics.cpp os/fork.cpp os/helper.cpp os/mapping.cpp os/reactor.cpp
   os/settings.cpp os/sockets.cpp os/threads.cpp os/trace.cpp
   faults/host.cpp faults/plan.cpp
-  memory/key_table.cpp
+  memory/key_table.cpp memory/safe_copy.cpp
   link/direct_access.cpp link/input.cpp link/link.cpp link/listener.cpp link/local_stream.cpp
   link/output.cpp link/tcp_stream.cpp link/write_slot.cpp
   verbs/address_handle.cpp verbs/answers.cpp verbs/completion_queue.cpp

@@ -104,18 +104,20 @@ Result<> Door::open(std::string_view address) {
   return listen_on(VERBENA_TRY(rdma::resolve(address)).front());
 }
 
-Result<> Door::check_descriptors() {
+Result<> Door::check_room() {
   std::array<UniqueFd, 4> trial;
   for (UniqueFd& descriptor : trial) {
     descriptor.reset(eventfd(0, EFD_CLOEXEC));
     if (!descriptor) return rdma::cannot("take a sender's connection");
   }
+  constexpr std::size_t kMappedForALink = 16 << 20;
+  VERBENA_TRY(rdma::Pages::create(kMappedForALink));
   return {};
 }
 
 Result<std::variant<Caller, rdma::Request>> Door::await_sender(
     const rdma::Waiter& waiter, const rdma::RequestFilter& is_wanted) {
-  VERBENA_TRY(check_descriptors());
+  VERBENA_TRY(check_room());
   std::deque<Caller> callers;
   while (true) {
     VERBENA_TRY(waiter.check_cancelled());

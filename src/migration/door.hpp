@@ -47,10 +47,11 @@ class Door {
   [[nodiscard]] const SocketAddress& address() const { return address_; }
   [[nodiscard]] rdma::Manager& manager() const { return *manager_; }
 
-  // A device that has no descriptor for a sender's connection cannot tell us of it, so this looks.
-  static Result<> check_descriptors();
+  // A device that has no descriptor or memory for a sender's connection cannot tell us of it, so
+  // this looks.
+  static Result<> check_room();
   // A request that `is_wanted` recognises is handed over as it came. Fails only when cancelled, or
-  // at once for lack of descriptors.
+  // at once for lack of those.
   Result<std::variant<Caller, rdma::Request>> await_sender(const rdma::Waiter& waiter,
                                                            const rdma::RequestFilter& is_wanted);
   // The record from which questions about this migration are answered. The reference holds until

@@ -133,12 +133,11 @@ Result<> Reception::await_return(Error cause) {
 Result<> Reception::take_return() {
   door_.manager().poll();
   VERBENA_TRY(serve_door());
-  if (!returning_) return Door::check_descriptors();
+  if (!returning_) return Door::check_room();
   Door::Addition addition = *std::exchange(returning_, std::nullopt);
   auto control = rdma::MessageChannel::create(std::move(addition.connection), nullptr);
   // It may have given this try up already.
-  if (!control || !accept((*control)->connection(), addition.greeting))
-    return Door::check_descriptors();
+  if (!control || !accept((*control)->connection(), addition.greeting)) return Door::check_room();
   credentials_.protect(**control, Channel::kControl, link_number_);
   open_session(std::move(*control));
   return {};

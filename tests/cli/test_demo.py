@@ -41,10 +41,6 @@ def is_receiving(pid):
         return re.search(r"Rss: +[1-9].*\n(?:\w+: .*\n)*?VmFlags:.* hg", maps.read())
 
 
-def threads_named(pid, name):
-    return [task for task in Path(f"/proc/{pid}/task").glob("*/comm") if name in task.read_text()]
-
-
 def has_ended(pid):
     try:
         with open(f"/proc/{pid}/stat") as stat:
@@ -144,9 +140,10 @@ def test_without_userfaultfd_postcopy_is_refused_and_auto_says_why(demo):
 
 @pytest.mark.parametrize("victim", ["source", "destination"])
 def test_a_death_in_postcopy_is_reported_as_what_it_is(demo, victim):
-    process = demo(*ENDLESS, "--mode=postcopy", "--dirty-rate=40K", "--timeout=2s")
+    process = demo(*ENDLESS, "--mode=postcopy", "--dirty-rate=40K", "--timeout=2s",
+                   "--progress=json")
     destination, _ = destination_of(process)
-    process.wait_until(lambda: threads_named(destination, "verbena-lane"), "the stream")
+    process.says('"phase":"postcopy"')
     os.kill(process.pid if victim == "source" else destination, signal.SIGKILL)
     wait_until(lambda: has_ended(destination), "the destination's end")
     if victim == "source":
@@ -156,9 +153,9 @@ def test_a_death_in_postcopy_is_reported_as_what_it_is(demo, victim):
 
 
 def test_ctrl_c_in_postcopy_lets_it_finish_and_says_so(demo):
-    process = demo("--size=8M", "--max-bandwidth=8M", "--dirty-rate=40K", "--mode=postcopy")
-    destination, _ = destination_of(process)
-    process.wait_until(lambda: threads_named(destination, "verbena-lane"), "the stream")
+    process = demo("--size=8M", "--max-bandwidth=8M", "--dirty-rate=40K", "--mode=postcopy",
+                   "--progress=json")
+    process.says('"phase":"postcopy"')
     os.killpg(process.pid, signal.SIGINT)
     assert verified(process)["status"] == "completed"
 

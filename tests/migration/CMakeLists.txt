@@ -37,5 +37,8 @@ set(moving --gtest_filter=Each*:Regions.*:Files.*:Postcopy.*:Verify.*:Accounting
 string(REPEAT 5a 32 digits)
 verbena_test(migration_encrypted ENVIRONMENT VERBENA_TEST_KEY=verbena-key-1:${digits}
   COMMAND migration_tests ${moving}:Resume.*)
+# On the local link without the direct copy, the source's device reads the regions itself.
+verbena_test(migration_no_copy COMMAND migration_tests --gtest_filter=*Unreadable*
+  ENVIRONMENT VERBENA_DIRECT_COPY=off)
 verbena_test(migration_pinning COMMAND migration_tests ${moving} ENVIRONMENT
   VERBENA_TEST_SYSTEM_ADDRESS=127.0.0.1 LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/tests/adapter)

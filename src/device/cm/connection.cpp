@@ -403,6 +403,8 @@ void Connection::on_closed(Link& link, int error) {
     const bool never_exits = host != nullptr && host->take(faults::kDisconnect) != nullptr;
     wake_after(never_exits ? std::chrono::years(100) : kTimeWait);
     id_->post(std::make_unique<Event>(RDMA_CM_EVENT_DISCONNECTED));
+  } else if (error == ENOBUFS && state_ == State::kRequesting) {
+    on_rejected(wire::kRejectNoResources, {});
   } else if (error == ECONNREFUSED || error == ECONNRESET || error == EPIPE) {
     on_rejected(state_ == State::kRequesting ? wire::kRejectNoListener : wire::kRejectTimeout, {});
   } else {

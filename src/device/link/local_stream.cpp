@@ -10,6 +10,7 @@
 #include "device/link/direct_access.hpp"
 #include "device/link/stream.hpp"
 #include "device/link/wire.hpp"
+#include "device/memory/safe_copy.hpp"
 #include "device/os/refusal.hpp"
 
 namespace verbena::device {
@@ -20,6 +21,9 @@ constexpr std::size_t kSmallRing = 64 << 10;
 constexpr std::size_t kLargeRing = 1 << 20;
 // Published a step at a time, so that the two ends copy at once.
 constexpr std::size_t kStep = 128 << 10;
+
+// In place of any other byte on the socket, from an end that could not take the shared area.
+constexpr std::byte kNoResources{0xff};
 
 // With both ends in one process a ring has two addresses, and ThreadSanitizer would not see that
 // reading it comes after writing it.
@@ -83,12 +87,11 @@ class LocalStream final : public Stream {
     }
     const std::size_t limit = std::min(wanted, room());
     if (limit == 0) return {};
-    if (memory == Memory::kProgram && !fault_in(from, limit, false)) return {0, EFAULT};
-    for_each_piece(from, limit, [this](const std::byte* data, std::size_t size, std::size_t done) {
-      in_ring(written_ + done, size, [&](std::size_t at, std::size_t part, std::size_t offset) {
-        std::memcpy(out_bytes_ + at, data + offset, part);
-      });
-    });
+    if (memory == Memory::kOwn) {
+      copy_in(from, limit);
+    } else if (!copy_in_safely(from, limit)) {
+      return {0, EFAULT};
+    }
     show_order_to_sanitizer();
     out_->written = written_ += limit;
     post_notice();
@@ -100,11 +103,17 @@ class LocalStream final : public Stream {
   [[nodiscard]] std::uint32_t events(bool /*is_polled*/) const override { return EPOLLIN; }
 
   void on_wake() override {
-    if (in_ == nullptr && error_ == 0) receive_area();
+    try {
+      if (in_ == nullptr && error_ == 0) receive_area();
+    } catch (const Refusal&) {
+      send(fd(), &kNoResources, 1, MSG_NOSIGNAL);
+      throw;
+    }
     // Each byte stands for one flag that we raised, so a few reads take them all, and the end.
     std::array<std::byte, 256> bells;
     for (int attempt = 0; attempt < 16 && in_ != nullptr && error_ == 0; ++attempt) {
       if (!succeeded(recv(fd(), bells.data(), bells.size(), 0))) break;
+      if (bells[0] == kNoResources) error_ = ENOBUFS;
     }
   }
 
@@ -213,6 +222,22 @@ class LocalStream final : public Stream {
     if (first < size) copy(0, size - first, first);
   }
 
+  void copy_in(Pieces from, std::size_t limit) const {
+    for_each_piece(from, limit, [this](const std::byte* data, std::size_t size, std::size_t done) {
+      in_ring(written_ + done, size, [&](std::size_t at, std::size_t part, std::size_t offset) {
+        std::memcpy(out_bytes_ + at, data + offset, part);
+      });
+    });
+  }
+
+  bool copy_in_safely(Pieces from, std::size_t limit) {
+    std::array<iovec, 2> space{};
+    in_ring(written_, limit, [&](std::size_t at, std::size_t part, std::size_t offset) {
+      space[offset == 0 ? 0 : 1] = {out_bytes_ + at, part};
+    });
+    return safe_copy_(from, space);
+  }
+
   void copy_out(const std::byte* ring, std::uint64_t position, std::span<std::byte> to) const {
     in_ring(position, to.size(), [&](std::size_t at, std::size_t part, std::size_t offset) {
       std::memcpy(to.data() + offset, ring + at, part);
@@ -237,6 +262,7 @@ class LocalStream final : public Stream {
   std::byte* out_bytes_ = nullptr;
   std::uint64_t written_ = 0;
   std::uint64_t consumed_ = 0;
+  SafeCopy safe_copy_;
 };
 
 }  // namespace

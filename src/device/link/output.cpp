@@ -101,9 +101,8 @@ void Output::buffer_data(bool is_readable) {
   std::memmove(body.data() + body.size(), body.data(), later_frames);
 
   Pinned pinned;
-  if (is_readable && pin_data(pinned) && fault_in(pinned.pieces(), body.size(), false)) {
-    gather(pinned.pieces(), body);
-  } else {
+  const iovec target{body.data(), body.size()};
+  if (!is_readable || !pin_data(pinned) || !copy_(pinned.pieces(), {&target, 1})) {
     std::ranges::fill(body, std::byte{});
     fault_of(data_->kind) = true;
   }

@@ -7,6 +7,7 @@
 #include "device/link/stream.hpp"
 #include "device/link/wire.hpp"
 #include "device/memory/pinned.hpp"
+#include "device/memory/safe_copy.hpp"
 
 namespace verbena::device {
 
@@ -54,6 +55,7 @@ class Output {
   void buffer_data(bool is_readable);
   bool& fault_of(wire::Kind kind) { return faults_[kind == wire::Kind::kReadData ? 1 : 0]; }
 
+  SafeCopy copy_;
   std::vector<std::byte> buffer_;
   std::size_t sent_ = 0;
   std::size_t end_ = 0;
