@@ -27,6 +27,10 @@ struct Mapping {
   bool readable = true;
   bool writable = true;
   HugePageUse huge_pages = HugePageUse::kNotAsked;  // Only after `read_details`.
+
+  [[nodiscard]] bool is_shared() const {
+    return backing == Backing::kSharedMemory || backing == Backing::kSharedFile;
+  }
 };
 
 // This process's mappings, as they were when it was made. Without /proc all memory is kOther.

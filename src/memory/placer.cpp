@@ -103,11 +103,10 @@ Placer::Placer(Userfault userfault, std::span<const Region> regions)
     : userfault_(std::move(userfault)), regions_(regions) {
   for (const Region& region : regions) {
     if (region.grid.size != 0) by_address_.push_back(static_cast<std::uint32_t>(areas_.size()));
-    const Backing backing = region.mapping.backing;
     const Area& area = areas_.emplace_back(
         Area{reinterpret_cast<std::uintptr_t>(region.memory.data()), region.grid.all().count,
-             region.granule_pages(), backing == Backing::kAnonymous,
-             backing == Backing::kSharedMemory || backing == Backing::kSharedFile});
+             region.granule_pages(), region.mapping.backing == Backing::kAnonymous,
+             region.mapping.is_shared()});
     has_shared_ |= area.is_shared;
     settled_.emplace_back(area.pages);
     missing_ += area.pages;

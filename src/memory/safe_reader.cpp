@@ -1,6 +1,7 @@
 #include "memory/safe_reader.hpp"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 
 #include <array>
@@ -40,8 +41,22 @@ Result<bool> is_emptied_by_guard(const Region& region, std::span<std::byte> part
   return tables.is_guard(part.data());
 }
 
+// A guard belongs to one mapping, so another mapping of a shared page has none.
+bool read_second_mapping(const SafeReader& reader, const Region& region, std::span<std::byte> from,
+                         std::span<std::byte> to) {
+  const std::size_t size = region.mapping.granule;
+  const std::size_t skew = reinterpret_cast<std::uintptr_t>(from.data()) % size;
+  void* page = mremap(from.data() - skew, 0, size, MREMAP_MAYMOVE);
+  if (page == MAP_FAILED) return false;
+  const bool is_read = mprotect(page, size, PROT_READ) == 0 &&
+                       reader.copy({static_cast<std::byte*>(page) + skew, to.size()}, to);
+  munmap(page, size);
+  return is_read;
+}
+
 // For a part of one page. As a debugger does, this reads past PROT_NONE and protection keys.
-Result<> read_by_force(const Region& region, std::uint64_t offset, std::span<std::byte> to) {
+Result<> read_by_force(const SafeReader& reader, const Region& region, std::uint64_t offset,
+                       std::span<std::byte> to) {
   const std::span<std::byte> from = region.memory.subspan(offset, to.size());
   const UniqueFd memory(open("/proc/self/mem", O_RDONLY | O_CLOEXEC));
   if (!memory && is_shortage(errno)) {
@@ -49,6 +64,7 @@ Result<> read_by_force(const Region& region, std::uint64_t offset, std::span<std
   }
   const auto address = static_cast<off_t>(reinterpret_cast<std::uintptr_t>(from.data()));
   if (pread(memory.get(), to.data(), to.size(), address) == std::ssize(to)) return {};
+  if (region.mapping.is_shared() && read_second_mapping(reader, region, from, to)) return {};
   if (is_emptied_by_guard(region, from).value_or(false)) {
     std::ranges::fill(to, std::byte{});
     return {};
@@ -79,7 +95,7 @@ Result<> SafeReader::read(const Region& region, std::uint64_t offset,
         region.grid.bytes_of(region.grid.pages_touching({offset, 1})).end();
     const std::span<std::byte> part = to.first(std::min(to.size(), page_end - offset));
     if (!copy(region.memory.subspan(offset, part.size()), part)) {
-      VERBENA_TRY(read_by_force(region, offset, part));
+      VERBENA_TRY(read_by_force(*this, region, offset, part));
     }
     offset += part.size();
     to = to.subspan(part.size());

@@ -226,7 +226,7 @@ class DestinationRole {
   Result<> prepare_postcopy() {
     arrivals_.emplace(VERBENA_TRY(memory::Placer::create(holdings_->regions())));
     stand_in_ = VERBENA_TRY(memory::StandIn::create(arrivals_->placer()));
-    deputy_.emplace([this] { return across_breaks([this] { return fetch_rest(); }); });
+    deputy_.emplace([this] { return see_postcopy_through(); });
     return start_fetching();
   }
 
@@ -288,6 +288,16 @@ class DestinationRole {
     };
     call_resume(hook, options);
     return paused_at_source_ + (Clock::now() - committed_);
+  }
+
+  Result<> see_postcopy_through() {
+    Result<> outcome = across_breaks([this] { return fetch_rest(); });
+    // The caller's thread may be waiting for one of them, and would then never get the report.
+    if (const std::uint64_t missing = outcome ? 0 : arrivals_->placer().missing_pages()) {
+      meter_.notice(fmt::format(
+          "giving up on {} missing pages; a thread that touches one will wait for ever", missing));
+    }
+    return outcome;
   }
 
   Result<> fetch_rest() {

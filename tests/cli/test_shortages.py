@@ -49,3 +49,4 @@ def test_one_that_lasts_is_not_blamed_on_the_source(userfaultfd):
                     timeout_ms=1000)
     assert migrate(ordeal) == "in doubt, source whole"
     assert re.match("this host has failed.*ulimit -n", ordeal.reports[0]["error"])
+    assert re.search(r"giving up on \d+ missing pages", ordeal.logs[0])

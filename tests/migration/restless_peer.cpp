@@ -103,6 +103,11 @@ cli::Outcome arrive(test::RestlessWorkload& workload, const char* address, const
                     const Limits& limits) {
   const auto resume = [&] {
     tell_time("runs");
+    // If pages are lost, a thread in the profiler's handler waits for ever. This one must report.
+    sigset_t profiler;
+    sigemptyset(&profiler);
+    sigaddset(&profiler, SIGALRM);
+    pthread_sigmask(SIG_BLOCK, &profiler, nullptr);
     workload.allow_protection();
     workload.resume();
     if (!limits.contains("squeeze")) return;

@@ -47,12 +47,19 @@ TEST_P(Unreadable, SoDoPagesWhoseProtectionKeepsChanging) {
   EXPECT_TRUE(same(trip.to.bytes(), trip.from.bytes()));
 }
 
-TEST_P(Unreadable, AGuardInAnonymousMemoryArrivesAsZeros) {
+// That is zeros in private memory, and the old bytes in shared memory.
+TEST_P(Unreadable, AGuardArrivesAsWhatRemovingItWouldLeave) {
   if (!kernel::shows_guard_pages()) GTEST_SKIP() << "the kernel does not show guard pages";
-  at_the_start([&] { EXPECT_EQ(madvise(page, kPage, kernel::kInstallGuard), 0); });
-  ASSERT_TRUE(trip.succeeds());
-  ASSERT_EQ(madvise(page, kPage, kernel::kRemoveGuard), 0);
-  EXPECT_TRUE(same(trip.to.bytes(), trip.from.bytes()));
+  for (const Kind kind : {Kind::kAnonymous, Kind::kMemfd}) {
+    const Memory from(4 * kMiB, kind);
+    fill(from.bytes());
+    std::byte* const guard = &from.bytes()[3 * kMiB];
+    trip.source.regions = {{"ram", from.bytes()}};
+    at_the_start([&] { EXPECT_EQ(madvise(guard, kPage, kernel::kInstallGuard), 0); });
+    ASSERT_TRUE(trip.succeeds());
+    ASSERT_EQ(madvise(guard, kPage, kernel::kRemoveGuard), 0);
+    EXPECT_TRUE(same(trip.to.bytes(), from.bytes()));
+  }
 }
 
 TEST(Regions, APagePastTheEndOfItsFileFailsTheMigrationAndNotTheSource) {
