@@ -78,12 +78,11 @@ Result<bool> is_satisfied_by_the_end(Feed& feed) {
 }
 
 // QEMU does not say its version, but it is at least that in a machine type like "pc-q35-10.0".
-unsigned least_version_for(std::string_view machine) {
-  machine.remove_prefix(machine.rfind('-') + 1);
-  const char* const end = machine.data() + machine.size();
+unsigned least_version_for(const std::string& machine) {
+  const std::string version = machine.substr(machine.rfind('-') + 1);
   unsigned major = 0;
-  const char* const stop = std::from_chars(machine.data(), end, major).ptr;
-  return stop != end && *stop == '.' ? major : 0;
+  const char* stop = std::from_chars(version.data(), version.data() + version.size(), major).ptr;
+  return *stop == '.' ? major : 0;
 }
 
 }  // namespace

@@ -62,8 +62,8 @@ def test_lazy_restore_on_7_2_every_time(qemu_tool, note, link):
 def test_spinning_guest(spinning, start, verbena, saver, version, mode, extra):
     start(QEMUS[version], "--version").exits(patience=600)
     target = spinning(mode, *extra.split(), saver=saver, version=version)
-    sender = start(verbena, "send", "--qemu", f"--mode={mode}", "spin.state", target.address).exits()
-    assert ("stays connected" in sender.stderr) == (mode == "postcopy" and saver == "7.2")
+    sender = start(verbena, "send", "--qemu", f"--mode={mode}", "spin.state", target.address)
+    assert ("stays connected" in sender.exits().stderr) == (mode == "postcopy" and saver == "7.2")
     # The first look could come before QEMU has noticed the sender's leaving.
     for command in ["query-status", "stop", "cont"]:
         target.qmp(command)
