@@ -39,8 +39,8 @@ class Migration::Work {
     ((hooks = courier_.awaited(std::move(hooks))), ...);
   }
 
-  void start(std::function<Report()> migrate) {
-    thread_ = start_thread("verbena-engine", [this, migrate = std::move(migrate)] {
+  void start(std::invocable auto migrate) {
+    thread_ = start_thread("verbena-engine", [this, migrate = std::move(migrate)]() mutable {
       report_ = migrate();
       courier_.close();
     });

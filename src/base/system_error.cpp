@@ -71,7 +71,7 @@ bool has_room_for_a_stack() {
 }  // namespace
 
 std::string error_text(int error) {
-  const std::string text = std::generic_category().message(error);
+  std::string text = std::generic_category().message(error);
   switch (error) {
     case EMFILE:
       return concat(text, "; raise the limit on descriptors (RLIMIT_NOFILE, ulimit -n), which is ",

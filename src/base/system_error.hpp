@@ -5,8 +5,11 @@
 
 namespace verbena {
 
-// Whether the process or the host has run out of descriptors or memory.
-inline bool is_shortage(int error) { return error == EMFILE || error == ENFILE || error == ENOMEM; }
+// Whether the process or the host has run out of descriptors or memory. Shared memory is a file, so
+// the limit on file size counts too.
+inline bool is_shortage(int error) {
+  return error == EMFILE || error == ENFILE || error == ENOMEM || error == EFBIG;
+}
 
 // As strerror, but safe on any thread. For a shortage it goes on with the limit that was hit, its
 // value and the remedy, so the caller must add no remedy of its own.

@@ -1,12 +1,14 @@
 #include "memory/pins.hpp"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 #include <cinttypes>
 #include <filesystem>
+#include <set>
 #include <sstream>
 #include <thread>
 
@@ -19,8 +21,10 @@
 namespace verbena::memory {
 namespace {
 
+constexpr std::string_view kRingName = "anon_inode:[io_uring]";
 // A ring that is in use at that moment leaves its lists out.
 constexpr int kLooksAtABusyRing = 100;
+constexpr std::size_t kLongestMapsPrefix = 128;  // The columns before a mapping's name.
 
 std::uint64_t number_after(const std::string& label, const std::string& text) {
   const std::size_t at = text.find(label);
@@ -88,7 +92,22 @@ class Survey {
         if (status.st_size != 0) return {};
         [[fallthrough]];
       default:
-        return look_at_name(fd);
+        return look_at_name(fd, status.st_ino);
+    }
+  }
+
+  // A ring stays in use after its descriptor has been registered and closed. For a process with
+  // CAP_IPC_LOCK, its buffers may be missing from VmPin too.
+  void look_for_closed_rings(const std::string& maps) {
+    for (std::size_t at = maps.find(kRingName); at != std::string::npos;
+         at = maps.find(kRingName, at + 1)) {
+      std::istringstream line(maps.substr(maps.rfind('\n', at) + 1, kLongestMapsPrefix));
+      std::string skipped;
+      ino_t inode = 0;
+      line >> skipped >> skipped >> skipped >> skipped >> inode;
+      if (rings_.contains(inode)) continue;
+      signs_.push_back({"an io_uring has no descriptor through which to list its buffers"});
+      return;
     }
   }
 
@@ -109,11 +128,14 @@ class Survey {
     }
   }
 
-  Result<> look_at_name(int fd) {
+  Result<> look_at_name(int fd, ino_t inode) {
     std::error_code closed;
     const std::string name =
         std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", fd), closed).string();
-    if (name == "anon_inode:[io_uring]") return look_at_ring(fd);
+    if (name == kRingName) {
+      rings_.insert(inode);
+      return look_at_ring(fd);
+    }
     // VFIO counts its pins as locked memory, not as pinned.
     if (name.starts_with("/dev/vfio/")) {
       signs_.push_back({fmt::format("descriptor {} gives a device access through VFIO", fd)});
@@ -139,18 +161,27 @@ class Survey {
           "the io_uring at descriptor {} has registered files, which may use O_DIRECT", fd)});
     }
     for (const std::span<const std::byte> buffer : ring->buffers) {
-      signs_.push_back(
-          {fmt::format("the io_uring at descriptor {} has registered buffers", fd), buffer});
-      // The kernel counts the whole of each huge page that a buffer touches.
-      explained_ += PageRun{reinterpret_cast<std::uintptr_t>(buffer.data()), buffer.size()}
-                        .widened(kHugePage)
-                        .count;
+      const PageRun bytes =
+          PageRun{reinterpret_cast<std::uintptr_t>(buffer.data()), buffer.size()}.widened(
+              page_size());
+      // The kernel counts the whole of a huge page. That is left unexplained, since allowing for it
+      // would let a few small buffers hide any other pin.
+      explained_ += bytes.count;
+      // After mremap, the ring still gives the old address.
+      if (msync(reinterpret_cast<void*>(bytes.first), bytes.count, MS_ASYNC) == 0) {
+        signs_.push_back(
+            {fmt::format("the io_uring at descriptor {} has registered buffers", fd), buffer});
+      } else {
+        signs_.push_back(
+            {fmt::format("the io_uring at descriptor {} has a buffer that moved", fd)});
+      }
     }
     return {};
   }
 
   std::vector<PinSign> signs_;
-  std::uint64_t explained_ = 0;  // The most that the buffers found so far add to VmPin.
+  std::set<ino_t> rings_;
+  std::uint64_t explained_ = 0;  // What the buffers found so far add to VmPin.
 };
 
 }  // namespace
@@ -166,6 +197,7 @@ Result<std::vector<PinSign>> find_pin_signs(const std::function<std::uint64_t()>
   Survey survey;
   const auto table_size = static_cast<int>(number_after("\nFDSize:", status));
   for (int fd = 0; fd < table_size; ++fd) VERBENA_TRY(survey.look_at(fd));
+  survey.look_for_closed_rings(VERBENA_TRY(read_proc("/proc/thread-self/maps")));
   return std::move(survey).conclude(pinned - std::min(pinned, own));
 }
 

@@ -316,14 +316,18 @@ Result<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Ha
     const std::span<std::byte> target = addresses_of({spot.area, run});
     const std::span<std::byte> source =
         bytes.subspan((run.first - spot.pages.first) * page_size(), target.size());
-    const Userfault::Filled filled =
+    Userfault::Filled filled =
         moves ? userfault_.move(target, source) : userfault_.copy(target, source);
     run.count = filled.bytes / page_size();
     if (!run.empty()) settle({spot.area, run});
     shared.unlock();
     if (filled.error == EEXIST && run.empty()) {
-      run.count = area.granule;
-      note_existing({spot.area, run}, source.first(run.count * page_size()));
+      const Spot existing{spot.area, {run.first, area.granule}};
+      if (VERBENA_TRY(note_existing(existing, source.first(area.granule * page_size())))) {
+        run = existing.pages;
+      } else {
+        filled.error = EAGAIN;
+      }
     }
 
     rest = PageRun::between(run.end(), rest.end());
@@ -343,13 +347,49 @@ Result<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Ha
   return {};
 }
 
+// Shared memory keeps its data behind a guard, so the page goes in through a second mapping.
+// Returns zero, EEXIST if the file has the page already, or EAGAIN if a discard must be heard of
+// first.
+Result<int> Placer::place_behind_guard(const Spot& spot, std::span<const std::byte> bytes) {
+  void* const address = mremap(addresses_of(spot).data(), 0, bytes.size(), MREMAP_MAYMOVE);
+  if (address == MAP_FAILED) {
+    if (!is_shortage(errno)) return EEXIST;  // It is hugetlb memory, which has no guards.
+    return fail(ErrorCode::kSystem, "cannot place a page: " + error_text());
+  }
+  const std::span alias(static_cast<std::byte*>(address), bytes.size());
+  const Result<> watched = userfault_.watch(alias, UFFDIO_REGISTER_MODE_MISSING);
+  const int error = watched ? userfault_.copy(alias, bytes).error : 0;
+  munmap(address, alias.size());
+  VERBENA_TRY(watched);
+  if (error == 0 || error == EEXIST || error == EAGAIN) return error;
+  return fail(ErrorCode::kSystem, "cannot place a page: " + error_text(error));
+}
+
+// In private memory a guard empties its page. The guard may have been removed again by now.
+bool Placer::is_emptied_by_guard(const Spot& spot) const {
+  if (!tables_) return false;
+  bool is_empty = tables_->is_guard(addresses_of(spot).data());
+  std::ignore = tables_->classify(addresses_of(spot), [&](auto, PageTables::State state) {
+    is_empty |= state == PageTables::State::kAbsent;
+  });
+  return is_empty;
+}
+
 // Usually another thread has just placed it, and the lock waits for that thread to say so. If not,
-// it came into being without a fault that we saw.
-void Placer::note_existing(const Spot& spot, std::span<const std::byte> bytes) {
+// a guard is in the way, or the page came into being without a fault that we saw. False if it
+// must be tried again.
+Result<bool> Placer::note_existing(const Spot& spot, std::span<const std::byte> bytes) {
   const std::scoped_lock exclusive(order_);
-  if (first_missing(spot).empty()) return;
-  const bool is_guard = tables_ && tables_->is_guard(addresses_of(spot).data());
-  if (!is_zero(bytes) && !(is_guard && areas_[spot.area].takes_moves)) {
+  if (first_missing(spot).empty()) return true;
+  bool is_right = is_zero(bytes);
+  if (!is_right && areas_[spot.area].is_shared) {
+    const int error = VERBENA_TRY(place_behind_guard(spot, bytes));
+    if (error == EAGAIN) return false;
+    is_right = error == 0;
+  } else if (!is_right) {
+    is_right = is_emptied_by_guard(spot);
+  }
+  if (!is_right) {
     const std::scoped_lock lock(mutex_);
     damage_ = {damage_.pages + spot.pages.count,
                "were touched before they arrived, through another mapping or before the state was "
@@ -357,6 +397,7 @@ void Placer::note_existing(const Spot& spot, std::span<const std::byte> bytes) {
   }
   settle(spot);
   userfault_.wake(addresses_of(spot));
+  return true;
 }
 
 // Empty `bytes` are zeros.

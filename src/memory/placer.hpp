@@ -101,7 +101,9 @@ class Placer {
   void note_fault(std::uintptr_t address, std::vector<Spot>& absent);
   // `removes` says whether shared memory loses its data.
   void note_discard(std::uintptr_t start, std::uintptr_t end, std::optional<bool> removes);
-  void note_existing(const Spot& spot, std::span<const std::byte> bytes);
+  Result<bool> note_existing(const Spot& spot, std::span<const std::byte> bytes);
+  Result<int> place_behind_guard(const Spot& spot, std::span<const std::byte> bytes);
+  [[nodiscard]] bool is_emptied_by_guard(const Spot& spot) const;
   Result<> fill_with_zeros(const Spot& spot);
   Result<> place_granules(const Spot& spot, std::span<std::byte> bytes, Handing handing);
   Result<> assemble(const Spot& spot, std::span<const std::byte> bytes);

@@ -64,8 +64,10 @@ void Convergence::estimate(const Measures& round) {
 // Whether the pause is too long through its fixed costs, and not through the workload's writes.
 bool Convergence::is_at_floor(double remaining) const {
   const Seconds fixed = pause_.fixed();
+  const bool can_throttle = remedies_.throttle && share_ > kLeastShare;
   const Seconds allowance =
-      std::max(fixed >= max_downtime_ ? max_downtime_ : Seconds(), kShareOfFixedCosts * fixed);
+      std::max(fixed >= max_downtime_ && !can_throttle ? max_downtime_ : Seconds(),
+               kShareOfFixedCosts * fixed);
   return pause_.total() > max_downtime_ && pause_.transfer <= allowance &&
          remaining <= std::max(first_moved_ / 2, kTinyRest);
 }

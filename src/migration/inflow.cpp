@@ -187,7 +187,8 @@ void Inflow::announce_data(const Offer& offer) {
     const memory::ByteRange bytes = holdings_.regions()[region].grid.bytes_of(extent->pages);
     if (extent->kind == Extent::Kind::kData) data.push_back(bytes);
     end = std::max(end, bytes.end());
-    if (++extent != offer.extents.end() && extent->region == region) continue;
+    ++extent;
+    if (extent != offer.extents.end() && extent->region == region) continue;
     holdings_.huge_pages().expect(region, data, std::exchange(end, 0));
     data.clear();
   }

@@ -114,7 +114,7 @@ Result<> Reception::rejoin(Error error, const std::function<std::uint64_t()>& le
 
 Result<> Reception::await_return(Error cause) {
   while (true) {
-    const Result<> tried = guarded([this] { return take_return(); });
+    Result<> tried = guarded([this] { return take_return(); });
     if (session_) return {};
     if (!tried && tried.error().code != ErrorCode::kSystem) return tried;
     if (!tried) reconnection_.handle_doubt_of_death();

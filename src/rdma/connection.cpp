@@ -139,7 +139,7 @@ void Connection::handle_event(const rdma_cm_event& event) {
         why_closed_ = {ErrorCode::kPeerFailed,
                        peer_.text() +
                            " has no descriptor or memory left for the connection; see "
-                           "the receiver's limits"};
+                           "the receiver's limits on those and on file size"};
       } else {
         why_closed_ = {ErrorCode::kUnreachable,
                        "nobody is listening on " + peer_.text() + "; start the receiver first"};

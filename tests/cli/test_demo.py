@@ -6,7 +6,6 @@ import pty
 import re
 import select
 import signal
-from pathlib import Path
 
 import pytest
 

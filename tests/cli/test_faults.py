@@ -26,6 +26,14 @@ def unclosed(trace):
     return json.loads(trace.read_text().removesuffix(",\n") + "]")
 
 
+def test_a_limit_on_file_size_is_named_and_raises_no_signal(start, run):
+    where = ["-a", "127.0.0.1", "-p", free_port(), "-C", 1]
+    start(*run, "--", "rping", "-s", *where).listens(where[3])
+    client = start(*run, "--check", "--", "prlimit", "--fsize=65536", "rping", "-c", *where)
+    assert client.popen.wait(60) not in (0, 128 + signal.SIGXFSZ, -signal.SIGXFSZ)
+    assert "ulimit -f), which is 65536 bytes" in client.stderr
+
+
 def test_a_mistyped_fault_is_refused_before_the_command_starts(start, run, folder):
     start(*run, "--fault", "delay=1ms", "--fault", "cut,nht=3", "--", "touch",
           "started").fails("'nht' is no condition; choose from on, qp, nth", status=2)

@@ -27,7 +27,8 @@ def test_postcopy_completes_or_fails_before_the_commit_and_names_the_limit(userf
         if outcome != "verified at the destination":
             said = str(ordeal.reports) + str(ordeal.logs)
             # A receiver whose device could not take the connection never hears of it.
-            assert re.search(rf"{LIMITS[limit]}\), which is \d+|the receiver's limits", said), ordeal
+            named = rf"{LIMITS[limit]}\), which is \d+|the receiver's limits"
+            assert re.search(named, said), ordeal
         return outcome
 
     with ThreadPoolExecutor(8) as pool:
@@ -38,15 +39,15 @@ def test_postcopy_completes_or_fails_before_the_commit_and_names_the_limit(userf
 @pytest.mark.parametrize("link", [{}, {"VERBENA_LINK": "tcp"}], ids=["local", "tcp"])
 def test_a_shortage_after_the_commit_is_waited_out_and_named(userfaultfd, link):
     # Longer than a peer on this host that seems to have died is waited for.
-    ordeal = Ordeal(link, ["cut,on=read,nth=2,times=1", ""], "postcopy", words=[["squeeze=2500"], []],
-                    timeout_ms=20_000)
+    ordeal = Ordeal(link, ["cut,on=read,nth=2,times=1", ""], "postcopy",
+                    words=[["squeeze=2500"], []], timeout_ms=20_000)
     assert migrate(ordeal) == "verified at the destination"
     assert "ulimit -n), which is 3" in ordeal.logs[0]
 
 
 def test_one_that_lasts_is_not_blamed_on_the_source(userfaultfd):
-    ordeal = Ordeal({}, ["cut,on=read,nth=2,times=1", ""], "postcopy", words=[["squeeze=2500"], []],
-                    timeout_ms=1000)
+    ordeal = Ordeal({}, ["cut,on=read,nth=2,times=1", ""], "postcopy",
+                    words=[["squeeze=2500"], []], timeout_ms=1000)
     assert migrate(ordeal) == "in doubt, source whole"
     assert re.match("this host has failed.*ulimit -n", ordeal.reports[0]["error"])
     assert re.search(r"giving up on \d+ missing pages", ordeal.logs[0])

@@ -20,7 +20,8 @@ def userfaultfd_features(flags=USER_MODE_ONLY):
     if descriptor < 0:
         return None
     with contextlib.closing(os.fdopen(descriptor, "rb")) as file:
-        return struct.unpack("QQQ", fcntl.ioctl(file, UFFDIO_API, struct.pack("QQQ", 0xAA, 0, 0)))[1]
+        answer = fcntl.ioctl(file, UFFDIO_API, struct.pack("QQQ", 0xAA, 0, 0))
+        return struct.unpack("QQQ", answer)[1]
 
 
 def sees_kernel_faults():

@@ -235,6 +235,13 @@ TEST(Convergence, NorDoTheyExcuseAWorkloadThatIsTooFast) {
   EXPECT_EQ(simulation.run(), Verdict::kGiveUp);
 }
 
+TEST(Convergence, NorAreTheyAReasonToLeaveTheThrottleUnused) {
+  Simulation simulation{2e9, 1e9, 29e6, 1e9, {.throttle = true}};
+  simulation.scan = 31ms;
+  EXPECT_EQ(simulation.run(), Verdict::kPause);
+  EXPECT_LT(simulation.remaining, 8e6);  // A quarter of the scan, at this bandwidth.
+}
+
 TEST(Convergence, RoundsGoOnWhileEachHalvesThePause) {
   Simulation simulation{.size = 2e9, .bandwidth = 1e10, .dirty_set = 2e9, .dirty_rate = 1e9};
   EXPECT_EQ(simulation.run(), Verdict::kPause);

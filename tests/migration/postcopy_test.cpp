@@ -125,6 +125,24 @@ TEST_F(Postcopy, SharedMemoryKeepsItsDataThroughDontneedAndLosesItToRemove) {
   }
 }
 
+TEST_F(Postcopy, SharedMemoryKeepsItsDataBehindAGuardAndPrivateMemoryLosesIt) {
+  if (!kernel::shows_guard_pages()) GTEST_SKIP() << "the kernel does not show guard pages";
+  for (const Kind kind : {Kind::kShared, Kind::kMemfd, Kind::kAnonymous}) {
+    const Memory to(4 * kMiB, kind);
+    Trip trip(Mode::kPostcopy);
+    trip.places = {{.memory = to.bytes()}};
+    std::byte* const guard = &to.bytes()[kMiB];
+    trip.destination.load_state = [&](auto) {
+      EXPECT_EQ(madvise(guard, 3 * kPage, kernel::kInstallGuard), 0);
+      return Result<>();
+    };
+    ASSERT_TRUE(trip.succeeds());
+    ASSERT_EQ(madvise(guard, 3 * kPage, kernel::kRemoveGuard), 0);
+    if (kind == Kind::kAnonymous) std::memset(&trip.from.bytes()[kMiB], 0, 3 * kPage);
+    EXPECT_TRUE(same(to.bytes(), trip.from.bytes()));
+  }
+}
+
 TEST_F(Postcopy, APageThatAnotherMappingCreatesIsReportedAndNotPassedOver) {
   const Memory to(4 * kMiB, Kind::kMemfd);
   Trip trip(Mode::kPostcopy);

@@ -1,6 +1,9 @@
 // Changes that write protection does not show, and the checksums that find them.
 
 #include <liburing.h>
+#include <linux/capability.h>
+#include <sched.h>
+#include <sys/syscall.h>
 
 #include "migration/trip.hpp"
 
@@ -120,6 +123,11 @@ class Pinned : public Tracked {
   void SetUp() override {
     if (!ring.is_open()) GTEST_SKIP() << "the kernel forbids io_uring";
     Tracked::SetUp();
+    // VmPin would count the whole of a huge page.
+    for (const int advice : {MADV_NOHUGEPAGE, MADV_DONTNEED}) {
+      ASSERT_EQ(madvise(trip.from.bytes().data(), trip.from.bytes().size(), advice), 0);
+    }
+    fill(trip.from.bytes());
     trip.source.pause = [this] { return ring.read_into(buffer.first(3 * kPage)), Result<>(); };
   }
 
@@ -151,11 +159,77 @@ TEST_P(Pinned, SoIsOneThatIsRegisteredOnTheWay) {
 
 TEST_P(Pinned, ABufferOutsideTheRegionsCostsNothing) {
   const Memory other(kMiB);
+  ASSERT_EQ(madvise(other.bytes().data(), kMiB, MADV_NOHUGEPAGE), 0);
   ring.register_buffer(other.bytes());
   trip.source.pause = nullptr;
   ASSERT_TRUE(trip.succeeds());
   EXPECT_EQ(trip.sent.verification.compared, 0);
   EXPECT_THAT(log, Not(HasSubstr("pinned")));
+}
+
+// Runs `work` on a thread whose new descriptors no other thread sees, and whose pins are counted.
+void with_hidden_descriptors(const std::function<void()>& work) {
+  std::jthread([&] {
+    ASSERT_EQ(unshare(CLONE_FILES), 0);
+    __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3};
+    std::array<__user_cap_data_struct, 2> none{};
+    ASSERT_EQ(syscall(SYS_capset, &header, none.data()), 0);
+    work();
+  }).join();
+}
+
+// Holds what `pin` has made, on such a thread, for as long as the migration takes.
+void migrate_beside(Trip& trip, const std::function<void(const std::function<void()>&)>& pin) {
+  std::promise<void> pinned;
+  std::promise<void> migrated;
+  const std::jthread holder([&] {
+    with_hidden_descriptors(
+        [&] { pin([&] { pinned.set_value(), migrated.get_future().wait(); }); });
+  });
+  pinned.get_future().wait();
+  EXPECT_TRUE(trip.succeeds());
+  migrated.set_value();
+}
+
+TEST_P(Pinned, ARingWithoutADescriptorHasEverythingVerified) {
+  trip.source.pause = nullptr;
+  migrate_beside(trip, [](const auto& hold) {
+    const Ring hidden;
+    hold();
+  });
+  EXPECT_EQ(trip.sent.verification.compared, trip.from.bytes().size() / kPage);
+  EXPECT_THAT(log, HasSubstr("has no descriptor"));
+}
+
+TEST_P(Pinned, ASmallBufferDoesNotExplainALargerPin) {
+  const Memory small(kPage);
+  ring.register_buffer(small.bytes());
+  trip.source.pause = nullptr;
+  migrate_beside(trip, [&](const auto& hold) {
+    io_uring_params parameters{};
+    const UniqueFd unmapped(static_cast<int>(syscall(SYS_io_uring_setup, 1, &parameters)));
+    const iovec pin{buffer.data(), buffer.size()};
+    EXPECT_EQ(syscall(SYS_io_uring_register, unmapped.get(), IORING_REGISTER_BUFFERS, &pin, 1), 0);
+    hold();
+    syscall(SYS_io_uring_register, unmapped.get(), IORING_UNREGISTER_BUFFERS, nullptr, 0);
+  });
+  EXPECT_EQ(trip.sent.verification.compared, trip.from.bytes().size() / kPage);
+  EXPECT_THAT(log, HasSubstr("VmPin"));
+}
+
+TEST_P(Pinned, NorDoesOneThatHasMovedSayWhereItIs) {
+  // Far from where the kernel puts new mappings, so that the old address stays free.
+  void* const far =
+      reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(buffer.data()) - 16384 * kMiB);
+  void* const old = mmap(far, kMiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  ring.register_buffer({static_cast<std::byte*>(old), kMiB});
+  ASSERT_EQ(mremap(old, kMiB, kMiB, MREMAP_MAYMOVE | MREMAP_FIXED, buffer.data()), buffer.data());
+  trip.source.pause = [&] {
+    return ring.read_into({static_cast<std::byte*>(old), kPage}), Result<>();
+  };
+  ASSERT_TRUE(trip.succeeds());
+  EXPECT_TRUE(same(trip.to.bytes(), trip.from.bytes()));
+  EXPECT_EQ(trip.sent.verification.mismatched, 1);
 }
 
 TEST_P(Pinned, AnApplicationThatReportsItsWritesIsNotVerified) {

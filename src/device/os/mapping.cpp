@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -12,6 +13,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/concat.hpp"
 #include "base/system_error.hpp"
 #include "device/os/refusal.hpp"
 
@@ -71,6 +73,10 @@ bool read_rights(std::FILE* maps, std::uintptr_t at, std::uintptr_t end, bool wr
 }  // namespace
 
 PrivateFd make_sealed_file(std::size_t size) {
+  // Past the limit, ftruncate would also raise SIGXFSZ, which ends the program.
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) {
+    refuse(EFBIG, concat("cannot make ", size, " bytes of shared memory: ", error_text(EFBIG)));
+  }
   PrivateFd file = PrivateFd::using_reserve(
       [] { return memfd_create("verbena0", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
   checked(file.get(), "cannot make shared memory");

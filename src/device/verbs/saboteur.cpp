@@ -193,6 +193,9 @@ bool Saboteur::holds_back(std::uint32_t position, const Completion& completion) 
 }
 
 void Saboteur::on_received() {
+  // What the last receive set free is late enough. On a busy host the timer may come much later,
+  // and a program that goes on meanwhile would fill its send queue.
+  release_completions(last_receive_ + kAfterReply);
   last_receive_ = Clock::now();
   for (Held& held : held_) held.due = std::min(held.due, last_receive_ + kAfterReply);
   if (!held_.empty()) owner_.wake_at(held_.front().due);
