@@ -30,7 +30,8 @@ def test_a_limit_on_file_size_is_named_and_raises_no_signal(start, run):
     where = ["-a", "127.0.0.1", "-p", free_port(), "-C", 1]
     start(*run, "--", "rping", "-s", *where).listens(where[3])
     client = start(*run, "--check", "--", "prlimit", "--fsize=65536", "rping", "-c", *where)
-    assert client.popen.wait(60) not in (0, 128 + signal.SIGXFSZ, -signal.SIGXFSZ)
+    # After this, rping waits for its own thread for ever.
+    client.says("rdma_connect: File too large")
     assert "ulimit -f), which is 65536 bytes" in client.stderr
 
 
