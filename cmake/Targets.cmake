@@ -18,6 +18,11 @@ add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion
 if(VERBENA_SANITIZE)
   add_compile_options(-fsanitize=${VERBENA_SANITIZE} -fno-sanitize-recover=all
     -fno-omit-frame-pointer)
+  # UBSan opens a pipe to check a vptr, and reports a false error in the tests that use up every
+  # descriptor.
+  if(VERBENA_SANITIZE MATCHES undefined)
+    add_compile_options(-fno-sanitize=vptr)
+  endif()
   # GCC's manual says that sanitizers make this warning misfire. The plain build keeps it.
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   add_link_options(-fsanitize=${VERBENA_SANITIZE})

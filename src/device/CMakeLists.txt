@@ -29,8 +29,6 @@ target_compile_definitions(verbena_device PRIVATE VERBENA_VERSION="${PROJECT_VER
 # The verbs structures overlay one another, and their enumerations hold whatever a program put there.
 target_compile_options(verbena_device PRIVATE
   -fno-strict-aliasing -fno-sanitize=enum -fno-semantic-interposition -fno-plt)
-# UBSan opens a pipe to check a vptr, and reports an error if the process has no descriptor left.
-target_compile_options(verbena_device PRIVATE -fno-sanitize=vptr)
 # A short message passes through a hundred small functions, and GCC's limits leave most as calls.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT VERBENA_SANITIZE AND NOT CMAKE_UNITY_BUILD)
   target_compile_options(verbena_device PRIVATE --param=inline-unit-growth=200

@@ -21,8 +21,6 @@ verbena_test(conformance.tcp COMMAND ${on_device} ENVIRONMENT VERBENA_LINK=tcp)
 verbena_test_program(fault_tests
   SOURCES check_test.cpp descriptors_test.cpp faults_test.cpp fault_spec_test.cpp
   USES verbena_base verbena_device verbena_fault_spec)
-# As in the device: some of these tests leave UBSan no descriptor for that check.
-target_compile_options(fault_tests PRIVATE -fno-sanitize=vptr)
 verbena_test(device.faults COMMAND fault_tests)
 verbena_test(device.faults_tcp COMMAND fault_tests ENVIRONMENT VERBENA_LINK=tcp)
 
