@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cinttypes>
@@ -73,9 +74,12 @@ std::optional<Ring> parse_ring(const std::string& fdinfo) {
 class Survey {
  public:
   Result<> look_at(int fd) {
-    struct stat status{};
-    if (fstat(fd, &status) != 0) return {};
-    switch (status.st_mode & S_IFMT) {
+    // Other threads open and close these meanwhile. That is harmless, but ThreadSanitizer would
+    // report it in the application if this used fstat or the C library's getsockopt.
+    struct statx status{};
+    constexpr unsigned kWanted = STATX_TYPE | STATX_SIZE | STATX_INO;
+    if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, kWanted, &status) != 0) return {};
+    switch (status.stx_mode & S_IFMT) {
       case S_IFSOCK:
         look_at_socket(fd);
         return {};
@@ -89,10 +93,10 @@ class Survey {
             flags >= 0 && (flags & O_DIRECT) != 0 && (flags & O_ACCMODE) != O_WRONLY) {
           signs_.push_back({fmt::format("descriptor {} is open with O_DIRECT", fd)});
         }
-        if (status.st_size != 0) return {};
+        if (status.stx_size != 0) return {};
         [[fallthrough]];
       default:
-        return look_at_name(fd, status.st_ino);
+        return look_at_name(fd, status.stx_ino);
     }
   }
 
@@ -123,7 +127,8 @@ class Survey {
   void look_at_socket(int fd) {
     int family = 0;
     socklen_t size = sizeof family;
-    if (getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &size) == 0 && family == AF_XDP) {
+    if (syscall(SYS_getsockopt, fd, SOL_SOCKET, SO_DOMAIN, &family, &size) == 0 &&
+        family == AF_XDP) {
       signs_.push_back({fmt::format("descriptor {} is an AF_XDP socket", fd)});
     }
   }
