@@ -1,11 +1,11 @@
 // The public functions: they check the options, and choose the protocol.
 
-#include "account/guarded.hpp"
-#include "account/meter.hpp"
 #include "api/listener.hpp"
 #include "base/try.hpp"
+#include "errors/guarded.hpp"
 #include "migration/roles.hpp"
 #include "qemu/roles.hpp"
+#include "stats/stats.hpp"
 #include "verbena/verbena.hpp"
 
 namespace verbena {

@@ -1,9 +1,9 @@
 // The functions of the C API. No exception leaves them: with no memory even for a message, they
 // abort.
 
-#include "account/guarded.hpp"
 #include "api/c_structures.hpp"
 #include "base/try.hpp"
+#include "errors/guarded.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming): the C API names its handles.
 struct verbena_receiver {

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "migration/door.hpp"
+#include "migration/acceptor.hpp"
 #include "verbena/destination.hpp"
 
 namespace verbena {

@@ -4,11 +4,11 @@
 
 #include <thread>
 
-#include "account/guarded.hpp"
-#include "api/courier.hpp"
+#include "api/hook_queue.hpp"
 #include "api/listener.hpp"
 #include "base/thread.hpp"
 #include "base/try.hpp"
+#include "errors/guarded.hpp"
 
 namespace verbena {
 

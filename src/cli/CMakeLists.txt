@@ -2,16 +2,18 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # What is tested apart from the program.
-verbena_layer(cli SOURCES demo/workload.cpp json.cpp
+verbena_layer(cli SOURCES demo/workload.cpp output/json.cpp
   USES verbena_api nlohmann_json::nlohmann_json)
 
-add_executable(verbena
-  chart.cpp child.cpp command_line.cpp console.cpp doctor.cpp findings.cpp interrupt.cpp keygen.cpp
-  main.cpp outcome.cpp output_file.cpp receive.cpp report_page.cpp run.cpp send.cpp supervisor.cpp
+add_executable(verbena command_line.cpp main.cpp
+  commands/child.cpp commands/doctor.cpp commands/host_checks.cpp commands/interrupt.cpp
+  commands/keygen.cpp commands/receive.cpp commands/reporting.cpp commands/run.cpp
+  commands/send.cpp commands/supervisor.cpp
+  output/chart.cpp output/console.cpp output/output_file.cpp output/report_page.cpp
   demo/demo.cpp demo/destination.cpp demo/destination_process.cpp demo/memory.cpp demo/source.cpp)
 target_link_libraries(verbena PRIVATE verbena_cli verbena_fault_spec CLI11::CLI11)
 target_compile_definitions(verbena PRIVATE VERBENA_VERSION="${PROJECT_VERSION}")
 add_dependencies(verbena verbena_device)
 set_target_properties(verbena PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # These run once, and optimising their libraries' templates would double the time of a build.
-set_source_files_properties(command_line.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(command_line.cpp output/json.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -11,10 +11,10 @@
 
 #include "base/socket_address.hpp"
 #include "base/units.hpp"
-#include "cli/commands.hpp"
-#include "cli/console.hpp"
 #include "cli/demo/destination_process.hpp"
+#include "cli/output/console.hpp"
 #include "cli/process.hpp"
+#include "cli/settings.hpp"
 #include "device/faults/spec.hpp"
 
 namespace verbena::cli {

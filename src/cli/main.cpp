@@ -3,9 +3,9 @@
 
 #include <exception>
 
-#include "cli/commands.hpp"
-#include "cli/console.hpp"
+#include "cli/output/console.hpp"
 #include "cli/process.hpp"
+#include "cli/settings.hpp"
 
 namespace {
 

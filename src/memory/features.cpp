@@ -29,8 +29,8 @@ Features probe_features() {
     const std::uint64_t available = userfault->available_features();
     features.userfaultfd = true;
     features.kernel_faults = userfault->sees_kernel_faults();
-    features.asynchronous_protection = (available & kernel::kProtectAsynchronous) != 0;
-    features.page_moves = (available & kernel::kMovePages) != 0;
+    features.asynchronous_protection = (available & UFFD_FEATURE_WP_ASYNC) != 0;
+    features.page_moves = (available & UFFD_FEATURE_MOVE) != 0;
     features.synchronous_protection = (available & UFFD_FEATURE_PAGEFAULT_FLAG_WP) != 0;
   }
   return features;

@@ -1,12 +1,11 @@
 #pragma once
 
-// Parts of the kernel's interface that are newer than the headers we build against. The names are
-// our own, so that they do not collide with newer headers.
+// Parts of the kernel's interface that may be newer than the headers we build against.
 
+#include <linux/fs.h>
+#include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
-
-#include <cstdint>
 
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23  // Linux 5.14.
@@ -15,63 +14,70 @@
 #define MADV_DONTNEED_LOCKED 24  // Linux 5.18.
 #endif
 
-namespace verbena::memory::kernel {
+#ifndef UFFD_USER_MODE_ONLY
+#define UFFD_USER_MODE_ONLY 1  // Linux 5.11.
+#endif
+#ifndef UFFD_FEATURE_WP_HUGETLBFS_SHMEM
+#define UFFD_FEATURE_WP_HUGETLBFS_SHMEM (1 << 12)  // Linux 5.19.
+#endif
+#ifndef USERFAULTFD_IOC_NEW
+#define USERFAULTFD_IOC_NEW _IO(0xAA, 0)  // Linux 6.1.
+#endif
+#ifndef UFFD_FEATURE_WP_UNPOPULATED
+#define UFFD_FEATURE_WP_UNPOPULATED (1 << 13)  // Linux 6.4.
+#endif
+#ifndef UFFD_FEATURE_WP_ASYNC
+#define UFFD_FEATURE_WP_ASYNC (1 << 15)  // Linux 6.7.
+#endif
 
-constexpr int kUserModeOnly = 1;                         // A flag of userfaultfd(); Linux 5.11.
-constexpr unsigned long kNewUserfaultfd = _IO(0xAA, 0);  // On /dev/userfaultfd; Linux 6.1.
-
-// Features of userfaultfd.
-constexpr std::uint64_t kProtectShared = 1 << 12;        // Linux 5.19.
-constexpr std::uint64_t kProtectUnpopulated = 1 << 13;   // Linux 6.4.
-constexpr std::uint64_t kProtectAsynchronous = 1 << 15;  // Linux 6.7.
-constexpr std::uint64_t kMovePages = 1 << 16;            // Linux 6.8.
-
-// UFFDIO_MOVE; Linux 6.8.
-struct MoveRequest {
-  std::uint64_t target;
-  std::uint64_t source;
-  std::uint64_t length;
-  std::uint64_t mode;
-  std::int64_t moved;
+// NOLINTBEGIN(readability-identifier-naming)
+#ifndef UFFDIO_MOVE  // Linux 6.8.
+struct uffdio_move {
+  __u64 dst;
+  __u64 src;
+  __u64 len;
+  __u64 mode;
+  __s64 move;
 };
-constexpr unsigned long kMove = _IOWR(0xAA, 5, MoveRequest);
+#define UFFDIO_MOVE _IOWR(UFFDIO, 5, uffdio_move)
+#define UFFD_FEATURE_MOVE (1 << 16)
+#endif
 
-// Bits of an entry in /proc/self/pagemap.
-constexpr std::uint64_t kEntryProtected = 1ULL << 57;
-constexpr std::uint64_t kEntryGuard = 1ULL << 58;  // Linux 6.15.
-constexpr std::uint64_t kEntrySwapped = 1ULL << 62;
-constexpr std::uint64_t kEntryPresent = 1ULL << 63;
-
-// The PAGEMAP_SCAN request on /proc/self/pagemap; Linux 6.7.
-struct ScanRange {
-  std::uint64_t start;
-  std::uint64_t end;
-  std::uint64_t categories;
+#ifndef PAGEMAP_SCAN  // Linux 6.7.
+struct page_region {
+  __u64 start;
+  __u64 end;
+  __u64 categories;
 };
-
-struct ScanRequest {
-  std::uint64_t size = sizeof(ScanRequest);
-  std::uint64_t flags = 0;
-  std::uint64_t start = 0;
-  std::uint64_t end = 0;
-  std::uint64_t walk_end = 0;
-  std::uint64_t ranges = 0;
-  std::uint64_t range_count = 0;
-  std::uint64_t max_pages = 0;
-  std::uint64_t inverted = 0;
-  std::uint64_t all_of = 0;
-  std::uint64_t any_of = 0;
-  std::uint64_t reported = 0;
+struct pm_scan_arg {
+  __u64 size;
+  __u64 flags;
+  __u64 start;
+  __u64 end;
+  __u64 walk_end;
+  __u64 vec;
+  __u64 vec_len;
+  __u64 max_pages;
+  __u64 category_inverted;
+  __u64 category_mask;
+  __u64 category_anyof_mask;
+  __u64 return_mask;
 };
+#define PAGEMAP_SCAN _IOWR('f', 16, pm_scan_arg)
+#define PM_SCAN_WP_MATCHING (1 << 0)
+#define PM_SCAN_CHECK_WPASYNC (1 << 1)
+#define PAGE_IS_WRITTEN (1 << 1)
+#define PAGE_IS_PRESENT (1 << 3)
+#define PAGE_IS_SWAPPED (1 << 4)
+#define PAGE_IS_PFNZERO (1 << 5)
+#endif
+// NOLINTEND(readability-identifier-naming)
+#ifndef PAGE_IS_GUARD
+#define PAGE_IS_GUARD (1 << 8)  // Linux 6.15.
+#endif
 
-constexpr unsigned long kScan = _IOWR('f', 16, ScanRequest);
-constexpr std::uint64_t kScanProtectMatching = 1 << 0;
-constexpr std::uint64_t kScanRequireAsynchronous = 1 << 1;
-
-constexpr std::uint64_t kPageWritten = 1 << 1;
-constexpr std::uint64_t kPagePresent = 1 << 3;
-constexpr std::uint64_t kPageSwapped = 1 << 4;
-constexpr std::uint64_t kPageZero = 1 << 5;
-constexpr std::uint64_t kPageGuard = 1 << 8;  // Linux 6.15.
-
-}  // namespace verbena::memory::kernel
+// Bits of an entry in /proc/self/pagemap, which no header exports.
+#define PM_UFFD_WP (1ULL << 57)
+#define PM_GUARD_REGION (1ULL << 58)  // Linux 6.15.
+#define PM_SWAP (1ULL << 62)
+#define PM_PRESENT (1ULL << 63)

@@ -34,66 +34,66 @@ Result<PageTables> PageTables::open(Method method) {
   PageTables tables;
   tables.pagemap_.reset(::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
   if (!tables.pagemap_) return unreadable();
-  kernel::ScanRequest nothing;
+  pm_scan_arg nothing{.size = sizeof nothing};
   tables.can_scan_ =
-      method == Method::kScan && ioctl(tables.pagemap_.get(), kernel::kScan, &nothing) == 0;
-  kernel::ScanRequest guards{.reported = kernel::kPageGuard};
-  if (tables.can_scan_ && ioctl(tables.pagemap_.get(), kernel::kScan, &guards) == 0) {
-    tables.guard_category_ = kernel::kPageGuard;
+      method == Method::kScan && ioctl(tables.pagemap_.get(), PAGEMAP_SCAN, &nothing) == 0;
+  pm_scan_arg guards{.size = sizeof guards, .return_mask = PAGE_IS_GUARD};
+  if (tables.can_scan_ && ioctl(tables.pagemap_.get(), PAGEMAP_SCAN, &guards) == 0) {
+    tables.guard_category_ = PAGE_IS_GUARD;
   }
   return tables;
 }
 
 Result<> PageTables::classify(std::span<std::byte> pages,
                               const std::function<void(std::span<std::byte>, State)>& visit) const {
-  using namespace kernel;
   if (!can_scan_) return read_entries(pages, visit);
-  const ScanRequest written_or_not_present{
-      .inverted = kPagePresent,
-      .any_of = kPageWritten | kPagePresent,
-      .reported = kPageWritten | kPagePresent | kPageSwapped | kPageZero | guard_category_};
+  const pm_scan_arg written_or_not_present{.category_inverted = PAGE_IS_PRESENT,
+                                           .category_anyof_mask = PAGE_IS_WRITTEN | PAGE_IS_PRESENT,
+                                           .return_mask = PAGE_IS_WRITTEN | PAGE_IS_PRESENT |
+                                                          PAGE_IS_SWAPPED | PAGE_IS_PFNZERO |
+                                                          guard_category_};
   return scan(pages, written_or_not_present, [&](std::span<std::byte> run, std::uint64_t found) {
-    if ((found & kPageGuard) != 0) return visit(run, State::kAbsent);
-    if ((found & kPageZero) != 0) return visit(run, State::kZeroPage);
-    const bool is_present = (found & kPagePresent) != 0;
-    const bool is_swapped = (found & kPageSwapped) != 0;
+    if ((found & PAGE_IS_GUARD) != 0) return visit(run, State::kAbsent);
+    if ((found & PAGE_IS_PFNZERO) != 0) return visit(run, State::kZeroPage);
+    const bool is_present = (found & PAGE_IS_PRESENT) != 0;
+    const bool is_swapped = (found & PAGE_IS_SWAPPED) != 0;
     // Kernels differ on whether a page with no entry counts as written.
-    const bool is_protected = !is_present && is_swapped && (found & kPageWritten) == 0;
+    const bool is_protected = !is_present && is_swapped && (found & PAGE_IS_WRITTEN) == 0;
     visit(run, *state_of(is_present, is_swapped, is_protected));
   });
 }
 
 Result<> PageTables::protect_writable(
     std::span<std::byte> pages, const std::function<void(std::span<std::byte>)>& visit) const {
-  using namespace kernel;
   // Holes are left out, since protecting them would build their page tables.
-  const ScanRequest request{.flags = kScanProtectMatching | kScanRequireAsynchronous,
-                            .inverted = kPageZero | guard_category_,
-                            .all_of = kPageWritten | kPageZero | guard_category_,
-                            .any_of = kPagePresent | kPageSwapped,
-                            .reported = kPageWritten};
+  const pm_scan_arg request{.flags = PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC,
+                            .category_inverted = PAGE_IS_PFNZERO | guard_category_,
+                            .category_mask = PAGE_IS_WRITTEN | PAGE_IS_PFNZERO | guard_category_,
+                            .category_anyof_mask = PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
+                            .return_mask = PAGE_IS_WRITTEN};
   return scan(pages, request, [&](std::span<std::byte> run, std::uint64_t) { visit(run); });
 }
 
 bool PageTables::is_guard(const std::byte* page) const {
   std::uint64_t entry = 0;
   return pread(pagemap_.get(), &entry, sizeof entry, position_of(page)) == sizeof entry &&
-         (entry & kernel::kEntryGuard) != 0;
+         (entry & PM_GUARD_REGION) != 0;
 }
 
 Result<> PageTables::scan(
-    std::span<std::byte> pages, kernel::ScanRequest request,
+    std::span<std::byte> pages, pm_scan_arg request,
     const std::function<void(std::span<std::byte>, std::uint64_t)>& visit) const {
   // No longer than the kernel's own buffer: past that, some kernels report a stale `walk_end`.
-  std::array<kernel::ScanRange, 512> ranges;
+  std::array<page_region, 512> ranges;
+  request.size = sizeof request;
   request.start = reinterpret_cast<std::uintptr_t>(pages.data());
   request.end = request.start + pages.size();
-  request.ranges = reinterpret_cast<std::uintptr_t>(ranges.data());
-  request.range_count = ranges.size();
+  request.vec = reinterpret_cast<std::uintptr_t>(ranges.data());
+  request.vec_len = ranges.size();
   for (; request.start < request.end; request.start = request.walk_end) {
-    const int count = ioctl(pagemap_.get(), kernel::kScan, &request);
+    const int count = ioctl(pagemap_.get(), PAGEMAP_SCAN, &request);
     if (count < 0) return unreadable();
-    for (const kernel::ScanRange& range : std::span(ranges).first(count)) {
+    for (const page_region& range : std::span(ranges).first(count)) {
       visit({reinterpret_cast<std::byte*>(range.start), range.end - range.start}, range.categories);
     }
   }
@@ -114,8 +114,7 @@ Result<> PageTables::read_entries(
     if (got <= 0) return unreadable();
     for (const std::uint64_t entry : std::span(entries).first(got / 8)) {
       const std::optional<State> state =
-          state_of((entry & kernel::kEntryPresent) != 0, (entry & kernel::kEntrySwapped) != 0,
-                   (entry & kernel::kEntryProtected) != 0);
+          state_of((entry & PM_PRESENT) != 0, (entry & PM_SWAP) != 0, (entry & PM_UFFD_WP) != 0);
       if (state != current) {
         if (current) visit({start, page}, *current);
         current = state;

@@ -41,7 +41,7 @@ class PageTables {
 
  private:
   PageTables() = default;
-  Result<> scan(std::span<std::byte> pages, kernel::ScanRequest request,
+  Result<> scan(std::span<std::byte> pages, pm_scan_arg request,
                 const std::function<void(std::span<std::byte>, std::uint64_t)>& visit) const;
   Result<> read_entries(std::span<std::byte> pages,
                         const std::function<void(std::span<std::byte>, State)>& visit) const;

@@ -19,7 +19,7 @@ UniqueFd by_system_call(int flags) {
 // An administrator can grant kernel faults to a user through this file's permissions.
 UniqueFd by_device_file() {
   const UniqueFd device(::open("/dev/userfaultfd", O_RDWR | O_CLOEXEC));
-  return UniqueFd(device ? ioctl(device.get(), kernel::kNewUserfaultfd, kFlags) : -1);
+  return UniqueFd(device ? ioctl(device.get(), USERFAULTFD_IOC_NEW, kFlags) : -1);
 }
 
 uffdio_range range_of(std::span<std::byte> pages) {
@@ -43,7 +43,7 @@ Result<Userfault> Userfault::open(std::uint64_t features) {
   Userfault result;
   result.fd_ = by_system_call(kFlags);
   if (!result.fd_ && errno == EPERM) {
-    result.fd_ = by_system_call(kFlags | kernel::kUserModeOnly);
+    result.fd_ = by_system_call(kFlags | UFFD_USER_MODE_ONLY);
     // Only a lack of privilege is made up for; a policy that forbids the call is respected.
     UniqueFd granted = result.fd_ ? by_device_file() : UniqueFd();
     result.sees_kernel_faults_ = static_cast<bool>(granted);
@@ -95,9 +95,8 @@ Userfault::Filled Userfault::copy(std::span<std::byte> pages,
 }
 
 Userfault::Filled Userfault::move(std::span<std::byte> pages, std::span<std::byte> from) const {
-  return fill(fd(), kernel::kMove,
-              kernel::MoveRequest{address_of(pages), address_of(from), pages.size()},
-              &kernel::MoveRequest::moved);
+  return fill(fd(), UFFDIO_MOVE, uffdio_move{address_of(pages), address_of(from), pages.size()},
+              &uffdio_move::move);
 }
 
 Userfault::Filled Userfault::zero(std::span<std::byte> pages) const {

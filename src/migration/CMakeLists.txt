@@ -1,8 +1,11 @@
 verbena_layer(migration
-  SOURCES arguments.cpp backfill.cpp bounds.cpp convergence.cpp credentials.cpp dialer.cpp door.cpp
-    handover.cpp holdings.cpp inflow.cpp lanes.cpp messages.cpp offer_maker.cpp opener.cpp
-    outflow.cpp pager.cpp precopy.cpp receive.cpp reception.cpp sealers.cpp send.cpp session.cpp
-    supplier.cpp switchover.cpp tallies.cpp
-  USES verbena_account verbena_memory verbena_rdma)
+  SOURCES acceptor.cpp arguments.cpp connection_group.cpp credentials.cpp incoming_session.cpp
+    outgoing_session.cpp destination/fault_handler.cpp destination/postcopy_receiver.cpp
+    destination/precopy_receiver.cpp destination/receive.cpp destination/received_pages.cpp
+    protocol/bounds.cpp protocol/convergence.cpp protocol/handover.cpp protocol/messages.cpp
+    source/postcopy_sender.cpp source/precopy_rounds.cpp source/precopy_sender.cpp source/send.cpp
+    source/switchover.cpp transfer/decryptor.cpp transfer/encoder_pool.cpp transfer/lane_pool.cpp
+    transfer/offer_builder.cpp transfer/tallies.cpp
+  USES verbena_stats)
 # The largest layer keeps two cores busy.
 set_target_properties(verbena_migration PROPERTIES UNITY_BUILD_BATCH_SIZE 13)

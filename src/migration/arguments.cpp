@@ -6,10 +6,10 @@
 
 #include <fmt/format.h>
 
-#include "account/text.hpp"
+#include "base/text.hpp"
 #include "base/try.hpp"
 #include "memory/file.hpp"
-#include "memory/placer.hpp"
+#include "memory/postcopy/placer.hpp"
 
 namespace verbena::migration {
 namespace {

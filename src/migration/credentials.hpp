@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "crypto/tls.hpp"
-#include "migration/messages.hpp"
+#include "migration/protocol/messages.hpp"
 #include "rdma/message_channel.hpp"
 #include "verbena/options.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "migration/door.hpp"
+#include "migration/acceptor.hpp"
 #include "verbena/destination.hpp"
 
 namespace verbena::migration {

@@ -1,5 +1,6 @@
 verbena_layer(qemu
-  SOURCES channel.cpp ending.cpp feed.cpp file_writer.cpp page_server.cpp parser.cpp peer.cpp
-    ram_block.cpp ram_writer.cpp read_ahead.cpp restore.cpp save.cpp saved_guest.cpp scout.cpp
-    stream.cpp window.cpp
-  USES verbena_account verbena_memory verbena_rdma)
+  SOURCES format/header_prefetcher.cpp format/parser.cpp format/saved_guest.cpp format/stream.cpp
+    rdma/channel.cpp rdma/peer.cpp restore/hang_up.cpp restore/page_server.cpp
+    restore/ram_writer.cpp restore/read_ahead.cpp restore/restore.cpp restore/stream_writer.cpp
+    save/file_writer.cpp save/ram_block.cpp save/registration.cpp save/save.cpp
+  USES verbena_stats)

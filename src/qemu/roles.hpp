@@ -5,7 +5,7 @@
 #include <functional>
 #include <optional>
 
-#include "rdma/manager.hpp"
+#include "rdma/connection_manager.hpp"
 #include "rdma/waiter.hpp"
 #include "verbena/destination.hpp"
 

@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "base/socket_address.hpp"
-#include "rdma/library.hpp"
-#include "verbena/options.hpp"
+#include "verbena/error.hpp"
 
 namespace verbena::rdma {
 
@@ -21,11 +20,5 @@ Result<HostAndPort> parse_address(std::string_view text);
 
 // Never empty. IPv4 comes first, so that both ends take the same address for the same name.
 Result<std::vector<SocketAddress>> resolve(std::string_view text);
-
-// Fails if `address` lies beyond loopback, and the options give neither a key nor `insecure`.
-Result<> check_exposure(const SocketAddress& address, const Options& options, Protocol protocol);
-
-// The library with which to listen on `address`, or to reach it.
-Result<const Library*> choose_library(Device device, const SocketAddress& address);
 
 }  // namespace verbena::rdma

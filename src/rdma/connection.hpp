@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "rdma/domain.hpp"
-#include "rdma/manager.hpp"
+#include "rdma/connection_manager.hpp"
+#include "rdma/protection_domain.hpp"
 #include "rdma/waiter.hpp"
 
 namespace verbena::rdma {

@@ -1,18 +1,15 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <memory>
 #include <span>
 #include <stop_token>
 
+#include "base/clock.hpp"
 #include "base/unique_fd.hpp"
 #include "verbena/error.hpp"
 
 namespace verbena::rdma {
-
-using Clock = std::chrono::steady_clock;
-using Time = Clock::time_point;
 
 // Where one thread sleeps. Any thread may wake it, and so does a request to stop.
 class Waiter {

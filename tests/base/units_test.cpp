@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
-#include "account/text.hpp"
+#include "base/text.hpp"
 
 namespace verbena {
 namespace {

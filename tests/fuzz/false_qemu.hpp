@@ -1,7 +1,7 @@
 #pragma once
 
 #include "fuzz/target.hpp"
-#include "qemu/peer.hpp"
+#include "qemu/rdma/peer.hpp"
 #include "rdma/address.hpp"
 
 namespace verbena::fuzz {

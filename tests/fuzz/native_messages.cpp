@@ -1,7 +1,7 @@
 // The messages and private data of the native protocol.
 
 #include "fuzz/target.hpp"
-#include "migration/messages.hpp"
+#include "migration/protocol/messages.hpp"
 
 namespace verbena::fuzz::native_messages {
 namespace {

@@ -1,8 +1,8 @@
 // A migration file. Its index must agree with reading the stream from end to end.
 
 #include "fuzz/qemu_streams.hpp"
-#include "qemu/parser.hpp"
-#include "qemu/saved_guest.hpp"
+#include "qemu/format/parser.hpp"
+#include "qemu/format/saved_guest.hpp"
 
 namespace verbena::fuzz::qemu_file {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "fuzz/false_qemu.hpp"
 #include "fuzz/qemu_streams.hpp"
-#include "qemu/saved_guest.hpp"
+#include "qemu/format/saved_guest.hpp"
 
 namespace verbena::fuzz::qemu_source {
 namespace {

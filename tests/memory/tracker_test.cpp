@@ -1,4 +1,4 @@
-#include "memory/tracker.hpp"
+#include "memory/tracking/tracker.hpp"
 
 #include "memory/workload.hpp"
 

@@ -1,6 +1,7 @@
 #include "migration/trip.hpp"
 #include "rdma/address.hpp"
 #include "rdma/connection.hpp"
+#include "rdma/device_choice.hpp"
 
 namespace verbena::test {
 namespace {
@@ -12,8 +13,7 @@ class Tap {
     const SocketAddress peer = rdma::resolve(address).value().front();
     manager_ = rdma::Manager::open(*rdma::choose_library(kDevice, peer).value()).value();
     const auto waiter = rdma::Waiter::create({}).value();
-    connection_ =
-        rdma::Connection::towards(*manager_, peer, *waiter, rdma::Clock::now() + 10s).value();
+    connection_ = rdma::Connection::towards(*manager_, peer, *waiter, Clock::now() + 10s).value();
     EXPECT_TRUE(connection_->create_queues(nullptr, 1, 1));
     // The connection manager gives everyone in a process the same context.
     original = std::exchange(operations().post_send, count_and_post);

@@ -5,10 +5,10 @@
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
 
-#include "account/pacer.hpp"
-#include "migration/convergence.hpp"
-#include "migration/handover.hpp"
+#include "migration/protocol/convergence.hpp"
+#include "migration/protocol/handover.hpp"
 #include "migration/reconnection.hpp"
+#include "stats/rate_limiter.hpp"
 
 namespace verbena::migration {
 namespace {

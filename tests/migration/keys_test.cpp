@@ -4,7 +4,7 @@
 #include <rapidcheck.h>
 
 #include "crypto/tls.hpp"
-#include "migration/page_cipher.hpp"
+#include "migration/transfer/page_cipher.hpp"
 
 namespace verbena::migration {
 namespace {

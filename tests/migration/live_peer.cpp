@@ -9,7 +9,7 @@
 #include <iostream>
 
 #include "cli/demo/workload.hpp"
-#include "cli/json.hpp"
+#include "cli/output/json.hpp"
 #include "rdma/test_device.hpp"
 #include "verbena/verbena.hpp"
 

@@ -1,9 +1,9 @@
-#include "migration/messages.hpp"
+#include "migration/protocol/messages.hpp"
 
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
 
-#include "account/text.hpp"
+#include "base/text.hpp"
 #include "rdma/message_channel.hpp"
 
 namespace verbena::migration {

@@ -15,7 +15,7 @@
 #include <fstream>
 #include <map>
 
-#include "cli/json.hpp"
+#include "cli/output/json.hpp"
 #include "migration/restless_workload.hpp"
 #include "rdma/library.hpp"
 #include "rdma/test_device.hpp"

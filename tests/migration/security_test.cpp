@@ -139,7 +139,7 @@ migration::Answer answer_to(const std::string& address, std::span<const std::byt
   const SocketAddress peer = rdma::resolve(address).value().front();
   const auto manager = rdma::Manager::open(*rdma::soft_library().value()).value();
   const auto waiter = rdma::Waiter::create({}).value();
-  const auto deadline = rdma::Clock::now() + 10s;
+  const auto deadline = Clock::now() + 10s;
   const auto caller = rdma::Connection::towards(*manager, peer, *waiter, deadline).value();
   EXPECT_TRUE(caller->create_queues(nullptr, 1, 1));
   std::ignore = caller->connect(greeting, *waiter, deadline);

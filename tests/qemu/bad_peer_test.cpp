@@ -1,6 +1,6 @@
 // A source that starts as QEMU does, and then says something else.
 
-#include "qemu/peer.hpp"
+#include "qemu/rdma/peer.hpp"
 #include "qemu/support.hpp"
 #include "rdma/address.hpp"
 

@@ -1,6 +1,6 @@
 // A destination that takes a guest as QEMU does, and then ends in some way of its own.
 
-#include "qemu/peer.hpp"
+#include "qemu/rdma/peer.hpp"
 #include "qemu/support.hpp"
 #include "rdma/address.hpp"
 

@@ -10,7 +10,7 @@
 #include <gmock/gmock.h>
 
 #include "base/unique_fd.hpp"
-#include "qemu/stream.hpp"
+#include "qemu/format/stream.hpp"
 #include "verbena/verbena.hpp"
 
 namespace verbena::qemu::test {

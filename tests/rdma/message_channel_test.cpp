@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "rdma/address.hpp"
+#include "rdma/device_choice.hpp"
 #include "rdma/test_device.hpp"
 
 namespace verbena::rdma {

@@ -12,12 +12,12 @@
 #include <fmt/format.h>
 
 #include "base/socket_address.hpp"
-#include "cli/console.hpp"
+#include "cli/commands/interrupt.hpp"
 #include "cli/demo/destination_process.hpp"
 #include "cli/demo/memory.hpp"
 #include "cli/demo/roles.hpp"
 #include "cli/demo/workload.hpp"
-#include "cli/interrupt.hpp"
+#include "cli/output/console.hpp"
 #include "cli/process.hpp"
 
 namespace verbena::cli::demo {

@@ -8,8 +8,8 @@
 
 #include <fmt/format.h>
 
-#include "account/text.hpp"
 #include "base/system_error.hpp"
+#include "base/text.hpp"
 #include "memory/pages.hpp"
 
 namespace verbena::cli::demo {

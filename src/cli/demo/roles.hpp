@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cli/commands.hpp"
+#include "cli/settings.hpp"
 
 namespace verbena::cli::demo {
 

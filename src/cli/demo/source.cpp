@@ -6,14 +6,14 @@
 
 #include <fmt/format.h>
 
-#include "account/text.hpp"
+#include "base/text.hpp"
 #include "base/try.hpp"
-#include "cli/console.hpp"
+#include "cli/commands/reporting.hpp"
 #include "cli/demo/destination_process.hpp"
 #include "cli/demo/memory.hpp"
 #include "cli/demo/roles.hpp"
 #include "cli/demo/workload.hpp"
-#include "cli/outcome.hpp"
+#include "cli/output/console.hpp"
 
 namespace verbena::cli::demo {
 namespace {

@@ -13,7 +13,7 @@
 #include "base/cores.hpp"
 #include "base/thread.hpp"
 #include "cli/demo/pattern.hpp"
-#include "memory/fault_times.hpp"
+#include "memory/postcopy/fault_times.hpp"
 
 namespace verbena::cli::demo {
 namespace {

@@ -9,8 +9,8 @@
 #include <thread>
 #include <vector>
 
-#include "cli/commands.hpp"
 #include "cli/demo/walk.hpp"
+#include "cli/settings.hpp"
 
 namespace verbena::cli::demo {
 

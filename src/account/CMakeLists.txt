@@ -1,1 +1,0 @@
-verbena_layer(account SOURCES meter.cpp text.cpp USES verbena_rdma)

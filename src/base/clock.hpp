@@ -1,0 +1,10 @@
+#pragma once
+
+#include <chrono>
+
+namespace verbena {
+
+using Clock = std::chrono::steady_clock;
+using Time = Clock::time_point;
+
+}  // namespace verbena

@@ -1,0 +1,133 @@
+// `verbena send`: a file at rest goes to a `verbena receive`, or a saved guest to a QEMU.
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <fmt/format.h>
+
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "base/unique_fd.hpp"
+#include "cli/commands/child.hpp"
+#include "cli/commands/file_state.hpp"
+#include "cli/commands/reporting.hpp"
+#include "cli/output/console.hpp"
+#include "cli/process.hpp"
+#include "qemu/restore/hang_up.hpp"
+#include "qemu/roles.hpp"
+
+namespace verbena::cli {
+namespace {
+
+struct InputFile {
+  std::string path;
+  UniqueFd fd;
+  struct stat opened{};  // As it was then.
+  std::uint64_t size = 0;
+};
+
+Result<InputFile> open_input(const std::string& path) {
+  const auto refuse = [&](std::string_view why) {
+    return fail(ErrorCode::kSystem, fmt::format("cannot send {}: {}", path, why));
+  };
+  // Without O_NONBLOCK, opening a named pipe would wait for its writer.
+  InputFile file{path, UniqueFd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY))};
+  if (!file.fd || fstat(file.fd.get(), &file.opened) != 0) return refuse(error_text());
+  if (S_ISDIR(file.opened.st_mode)) return refuse("it is a directory; pack it into one file");
+  if (!S_ISREG(file.opened.st_mode) && !S_ISBLK(file.opened.st_mode)) {
+    return refuse("it is a stream, not a file at rest; save it to a file first");
+  }
+  const off_t end = lseek(file.fd.get(), 0, SEEK_END);
+  if (end < 0) return refuse("its size is unknown; copy it to an ordinary file first");
+  file.size = end;
+  return file;
+}
+
+Result<> check_unchanged(const InputFile& file) {
+  const auto complain = [&](std::string_view what) {
+    return fail(ErrorCode::kApplication,
+                fmt::format("{} {} while it was being sent; stop what writes to it, or send a copy",
+                            file.path, what));
+  };
+  struct stat now{};
+  if (fstat(file.fd.get(), &now) != 0) return complain("became unreadable");
+  if (now.st_size < file.opened.st_size) return complain("shrank");
+  // Reading also catches the files of /proc, which all claim to be empty.
+  char beyond = 0;
+  if (pread(file.fd.get(), &beyond, 1, static_cast<off_t>(file.size)) > 0) return complain("grew");
+  if (now.st_mtim.tv_sec != file.opened.st_mtim.tv_sec ||
+      now.st_mtim.tv_nsec != file.opened.st_mtim.tv_nsec) {
+    return complain("changed");
+  }
+  return {};
+}
+
+Report send_file(const InputFile& file, const std::string& address, SendOptions options) {
+  if (options.mode == Mode::kAuto) options.mode = Mode::kPrecopy;  // Nothing runs on a file.
+  Source source{.tracking = Tracking::kNone};
+  source.regions = {{.name = std::string(kFileRegion), .file = {file.fd.get(), 0, file.size}}};
+  // The engine reads nothing after it has asked for the state, so this check covers every byte.
+  source.save_state = [&] {
+    return check_unchanged(file).map([&] { return encode_file_state(file.opened.st_mode); });
+  };
+  Report report = send(source, address, options);
+
+  if (report.status == Status::kFailed) {
+    // A read that failed half way is a symptom; name the cause.
+    if (const Result<> unchanged = check_unchanged(file); !unchanged) {
+      report.error = unchanged.error();
+    }
+  } else if (report.status == Status::kInDoubt) {
+    report.error->message = "the receiver did not confirm; see there whether the file has arrived";
+  }
+  return report;
+}
+
+Report send_either(const SendCommand& command, const SendOptions& options,
+                   std::optional<qemu::HeldConnections>& held) {
+  const Result<InputFile> file = open_input(command.file);
+  if (!file) return failure_report(file.error());
+
+  Report report = command.qemu ? qemu::restore(file->fd.get(), command.address, options, &held)
+                               : send_file(*file, command.address, options);
+  if (command.qemu && report.error) {
+    report.error->message =
+        fmt::format("cannot restore {}: {}", command.file, report.error->message);
+  }
+  if (report.status == Status::kCompleted) {
+    console::success(
+        fmt::format("Sent {} ({}) to {}", command.file, size_text(file->size), command.address));
+    summarize(report);
+  } else if (report.status == Status::kCancelled) {
+    console::note(fmt::format(
+        "{} is still whole here, and {}", command.file,
+        command.qemu ? "QEMU has no guest that can run" : "the receiver keeps nothing of it"));
+  }
+  return report;
+}
+
+ExitStatus send_and_report(const SendCommand& command, const Detach& detach) {
+  std::optional<qemu::HeldConnections> held;
+  const ExitStatus status = run_and_report(
+      command, [&](const auto& options) { return Outcome{send_either(command, options, held)}; });
+  if (!held) return status;
+  console::note(
+      fmt::format("QEMU has not hung up, and 7.2 aborts if it is left first, so process {} stays "
+                  "connected until it does; `stop` and `cont` make it hang up",
+                  getpid()));
+  detach(status);
+  held->await_hang_up();
+  return status;
+}
+
+}  // namespace
+
+ExitStatus execute(const SendCommand& command) {
+  choose_link(command.link);
+  if (!command.qemu || command.options.mode != Mode::kPostcopy) return send_and_report(command, {});
+  // The connections of a lazy restore may have to outlive the command, and cannot be passed on.
+  return end_as_child(
+      run_child([&](const Detach& detach) { return send_and_report(command, detach); }));
+}
+
+}  // namespace verbena::cli

@@ -1,0 +1,141 @@
+// The only file that sees nlohmann/json, which is slow to compile.
+
+#include "cli/output/json.hpp"
+
+#include <cmath>
+
+#include <nlohmann/json.hpp>
+
+namespace verbena::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// Raised when a field goes or changes its meaning, not when one is added.
+constexpr int kFormatVersion = 1;
+
+double milliseconds(std::chrono::nanoseconds time) {
+  return static_cast<double>(std::chrono::round<std::chrono::microseconds>(time).count()) / 1000;
+}
+
+Json latencies(const Faults& faults) {
+  const auto microseconds = [](auto time) { return static_cast<double>(time.count()) / 1000; };
+  Json histogram = Json::array();
+  for (const Faults::Bucket& bucket : faults.histogram) {
+    histogram.push_back({{"below", microseconds(bucket.below)}, {"count", bucket.count}});
+  }
+  return {{"p50", microseconds(faults.percentile(0.5))},
+          {"p99", microseconds(faults.percentile(0.99))},
+          {"histogram", histogram}};
+}
+
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+// Pure ASCII, so that no peer's text can steer a terminal.
+std::string dump(const Json& json) {
+  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+}
+
+}  // namespace
+
+const char* name_of(Status status) {
+  switch (status) {
+    case Status::kCompleted:
+      return "completed";
+    case Status::kCancelled:
+      return "cancelled";
+    case Status::kInDoubt:
+      return "in-doubt";
+    case Status::kFailed:
+    case Status::kIncomplete:
+      break;
+  }
+  return "failed";
+}
+
+const char* name_of(Security security) {
+  if (security == Security::kNone) return "none";
+  return security == Security::kEncrypted ? "encrypted" : "authenticated";
+}
+
+std::string json_text(const Progress& progress) {
+  return dump({{"version", kFormatVersion},
+               {"phase", progress.is_postcopy ? "postcopy" : "precopy"},
+               {"elapsed_ms", milliseconds(progress.elapsed)},
+               {"payload", progress.payload},
+               {"round", progress.round},
+               {"round_size", progress.round_size},
+               {"round_done", progress.round_done},
+               {"rate", std::llround(progress.rate)},
+               {"dirty_rate", std::llround(progress.dirty_rate)},
+               {"time_left_ms", progress.time_left ? Json(progress.time_left->count()) : Json()}});
+}
+
+std::string last_update_text(const Report& report) {
+  return dump({{"version", kFormatVersion},
+               {"phase", "ended"},
+               {"elapsed_ms", milliseconds(report.total)},
+               {"payload", report.bytes.payload},
+               {"round", report.rounds},
+               {"status", name_of(report.status)}});
+}
+
+std::string json_text(const Outcome& outcome) {
+  const Report& report = outcome.report;
+  Json json{
+      {"version", kFormatVersion},
+      {"status", name_of(report.status)},
+      {"error", report.error ? Json(report.error->message) : Json()},
+      {"protocol", report.protocol == Protocol::kQemu ? "qemu" : "verbena"},
+      {"security", name_of(report.security)},
+      {"mode", report.mode == Mode::kPostcopy ? "postcopy" : "precopy"},
+      {"device", text_or_null(report.device)},
+      {"link", text_or_null(report.link)},
+      {"tracker", text_or_null(report.tracker)},
+      {"total_ms", milliseconds(report.total)},
+      {"downtime_ms", milliseconds(report.downtime)},
+      {"phases_ms",
+       {{"setup", milliseconds(report.phases.setup)},
+        {"precopy", milliseconds(report.phases.precopy)},
+        {"handover", milliseconds(report.phases.handover)},
+        {"postcopy", milliseconds(report.phases.postcopy)}}},
+      {"rounds", report.rounds},
+      {"page_size", report.page_size},
+      {"pages",
+       {{"normal", report.pages.normal},
+        {"zero", report.pages.zero},
+        {"requested", report.pages.requested},
+        {"missing", report.pages.missing}}},
+      {"bytes",
+       {{"payload", report.bytes.payload},
+        {"control", report.bytes.control},
+        {"total", report.bytes.total()},
+        {"resent", report.bytes.resent}}},
+      {"reconnections", report.reconnections},
+      {"verification",
+       {{"compared", report.verification.compared},
+        {"mismatched", report.verification.mismatched}}},
+  };
+  // QEMU keeps the times of its guest's faults to itself.
+  if (report.mode == Mode::kPostcopy && report.protocol == Protocol::kVerbena) {
+    json["fault_us"] = latencies(report.faults);
+    json["faults"] = report.faults.count();
+    json["blocked_ms"] = milliseconds(report.faults.blocked);
+  }
+  if (outcome.verified) json["verified"] = *outcome.verified;
+  if (outcome.source_intact) json["source_intact"] = *outcome.source_intact;
+  return dump(json);
+}
+
+std::string json_text(std::span<const Finding> findings, bool usable) {
+  Json checks = Json::array();
+  for (const Finding& finding : findings) {
+    checks.push_back({{"name", finding.name},
+                      {"ok", finding.ok},
+                      {"detail", finding.detail},
+                      {"remedy", text_or_null(finding.remedy)}});
+  }
+  return dump({{"version", kFormatVersion}, {"usable", usable}, {"checks", checks}});
+}
+
+}  // namespace verbena::cli

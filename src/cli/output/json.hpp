@@ -1,0 +1,20 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "cli/output/results.hpp"
+
+namespace verbena::cli {
+
+// Each is one object on one line. docs/command.md lists the fields.
+std::string json_text(const Outcome& outcome);
+std::string json_text(std::span<const Finding> findings, bool usable);
+std::string json_text(const Progress& progress);
+std::string last_update_text(const Report& report);
+
+// As those objects call it.
+const char* name_of(Status status);
+const char* name_of(Security security);
+
+}  // namespace verbena::cli

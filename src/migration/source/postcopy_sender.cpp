@@ -1,0 +1,216 @@
+#include "migration/source/postcopy_sender.hpp"
+
+#include "base/try.hpp"
+#include "migration/protocol/bounds.hpp"
+
+namespace verbena::migration {
+namespace {
+
+using memory::PageRun;
+
+// Few, so that the stream can turn to where the faults are, and a request finds staging free.
+constexpr std::size_t kStreamWindow = 6;
+constexpr std::size_t kMaxHints = 256;
+constexpr std::size_t kMaxOpenRequests = 256;
+constexpr std::uint64_t kSamples = 16;
+constexpr std::size_t kKeysAtOnce = 32;
+
+}  // namespace
+
+Supplier::Supplier(Session& session, Meter& meter, memory::Tracker& tracker,
+                   std::span<const memory::Region> regions, std::uint64_t max_bandwidth)
+    : session_(session),
+      meter_(meter),
+      tracker_(tracker),
+      regions_(regions),
+      offers_(session, tracker, regions, max_bandwidth),
+      pacer_(max_bandwidth) {
+  offers_.trust_all();
+}
+
+// Left until it is needed, so that it does not lengthen the pause.
+Result<> Supplier::find_holes() {
+  if (std::exchange(has_found_holes_, true) || tracker_.expects_writes()) return {};
+  return tracker_.collect();
+}
+
+Result<> Supplier::start_streaming(bool pin_all, bool has_had_break) {
+  VERBENA_TRY(find_holes());
+  is_wary_ = has_had_break;
+  is_streaming_ = true;
+  // On a device that pins, a key costs locked memory, so a chunk gets one only after a request.
+  const bool gives_keys = !session_.page_key() && (pin_all || !session_.domain()->device().pins);
+  if (!gives_keys) key_cursor_.region = UINT32_MAX;
+  meter_.begin_postcopy(tracker_.dirty_pages() * memory::page_size());
+  return {};
+}
+
+Result<std::optional<Message>> Supplier::serve(Time until) {
+  VERBENA_TRY(answer_requests());
+  bool has_more = false;
+  if (is_streaming_) {
+    VERBENA_TRY(give_keys());
+    has_more = VERBENA_TRY(offer_next()) || key_cursor_.region < regions_.size();
+    until = std::min({until, meter_.show_progress(), paced_until_.value_or(Time::max())});
+  }
+  std::optional<Message> message = VERBENA_TRY(session_.receive(has_more ? Time() : until));
+  if (message && VERBENA_TRY(take(*message))) message.reset();
+  return message;
+}
+
+Result<bool> Supplier::take(const Message& message) {
+  if (const auto* ack = std::get_if<Ack>(&message)) {
+    for (const std::uint64_t number : ack->offers) {
+      meter_.landed(VERBENA_TRY(offers_.acknowledge(number)));
+    }
+    return true;
+  }
+  const auto* request = std::get_if<Request>(&message);
+  const auto* hint = std::get_if<Hint>(&message);
+  if (request == nullptr && hint == nullptr) return false;
+  const Place& place = request != nullptr ? request->place : hint->place;
+  VERBENA_TRY(check_within(regions_, place.region, place.pages));
+  if (hints_.size() == kMaxHints) hints_.pop_front();
+  hints_.push_back(place);
+  if (request == nullptr) return true;
+  if (place.pages.count > regions_[place.region].granule_pages()) {
+    return violation("a request for more than a page");
+  }
+  // Only the latest can still be open: the stream has answered the others.
+  if (requests_.size() == kMaxOpenRequests) requests_.pop_front();
+  requests_.push_back(place);
+  return true;
+}
+
+// The pages stay owed, since before the commit the source may yet resume. The destination skips
+// them.
+Result<> Supplier::answer_requests() {
+  while (!requests_.empty()) {
+    VERBENA_TRY(find_holes());
+    if (!offers_.has_room()) break;
+    Place& place = requests_.front();
+    VERBENA_TRY(offers_.add(place.region, place.pages));
+    session_.send_on_return_path(VERBENA_TRY(offers_.take_now()));
+    if (!place.pages.empty()) continue;
+    if (is_streaming_ && !session_.page_key()) {
+      const PageRun chunk = offers_.chunk_around(place.region, place.pages.first - 1);
+      if (const auto key = key_for(place.region, chunk)) session_.send_on_return_path(Keys{{*key}});
+    }
+    requests_.pop_front();
+  }
+  return {};
+}
+
+Result<> Supplier::give_keys() {
+  Keys keys;
+  for (std::size_t count = 0; count < kKeysAtOnce && key_cursor_.region < regions_.size();
+       ++count) {
+    const std::uint32_t region = key_cursor_.region;
+    const std::uint64_t end = regions_[region].grid.all().end();
+    const std::uint64_t data =
+        tracker_.data(region).first_member(PageRun::between(key_cursor_.pages.first, end));
+    const std::uint64_t owed = tracker_.dirty(region).first_member(PageRun::between(data, end));
+    if (owed >= end) {
+      key_cursor_ = {region + 1};
+      continue;
+    }
+    const PageRun chunk = offers_.chunk_around(region, owed);
+    key_cursor_.pages.first = chunk.end();
+    if (const auto extent = key_for(region, chunk)) keys.extents.push_back(*extent);
+  }
+  if (!keys.extents.empty()) session_.send_on_return_path(keys);
+  return {};
+}
+
+// With a key the destination reads without asking: a page of zeros too, and a hole, which in shared
+// memory would be allocated.
+std::optional<Extent> Supplier::key_for(std::uint32_t index, PageRun chunk) {
+  const memory::Region& region = regions_[index];
+  const memory::PageSet& data = tracker_.data(index);
+  const bool may_read_holes =
+      region.mapping.backing == memory::Backing::kAnonymous && !session_.domain()->device().pins;
+  if (!may_read_holes && !data.contains(chunk)) return std::nullopt;
+  std::uint64_t zeros = 0;
+  for (std::uint64_t sample = 0; sample < kSamples; ++sample) {
+    // The odd offset keeps the samples from falling in step with a pattern.
+    const PageRun page{chunk.first + (sample * chunk.count / kSamples + sample) % chunk.count, 1};
+    const auto runs = zeros_.scan(region, data.first_run(page), 1);
+    zeros += runs.empty() || runs.front().is_zero ? 1 : 0;
+  }
+  // Reading a page that the workload had made unreadable may be what broke the last link.
+  if (zeros >= kSamples / 4 || (is_wary_ && !is_readable(index, chunk))) return std::nullopt;
+  return offers_.key_for(index, chunk);
+}
+
+bool Supplier::is_readable(std::uint32_t index, PageRun pages) {
+  while (!pages.empty()) {
+    const auto runs = zeros_.scan(regions_[index], pages, SIZE_MAX);
+    if (runs.empty()) return false;
+    pages = PageRun::between(runs.back().pages.end(), pages.end());
+  }
+  return true;
+}
+
+Result<> Supplier::send_ready() {
+  if (paced_until_ && Clock::now() < *paced_until_) return {};
+  paced_until_.reset();
+  while (const std::optional<Offer> offer = VERBENA_TRY(offers_.take_ready()))
+    session_.send(*offer);
+  return {};
+}
+
+// True if there may be more to do at once.
+Result<bool> Supplier::offer_next() {
+  VERBENA_TRY(send_ready());
+  if (paced_until_ || offers_.in_flight() >= kStreamWindow || !offers_.has_room()) return false;
+  const std::optional<Place> stretch = next_stretch();
+  if (!stretch) return false;
+  VERBENA_TRY(fill_offer(*stretch));
+  paced_until_ = pacer_.schedule(offers_.payload(), Clock::now());
+  offers_.queue();
+  VERBENA_TRY(send_ready());
+  return !paced_until_;
+}
+
+// A stretch with data gets an offer of its own, so that no huge page is divided between two.
+Result<> Supplier::fill_offer(Place place) {
+  memory::PageSet& owed = tracker_.dirty(place.region);
+  const memory::PageSet& data = tracker_.data(place.region);
+  if (data.first_run(place.pages).empty()) {
+    place.pages = data.first_gap(
+        PageRun::between(place.pages.first, regions_[place.region].grid.all().end()));
+  }
+  for (PageRun run = owed.first_run(place.pages); !run.empty() && !offers_.is_full();
+       run = owed.first_run(PageRun::between(run.first, place.pages.end()))) {
+    const std::uint64_t first = run.first;
+    VERBENA_TRY(offers_.add(place.region, run));
+    owed.remove(PageRun::between(first, run.first));
+  }
+  return {};
+}
+
+Place Supplier::stretch_around(const Place& place) const {
+  const PageRun stretch = PageRun{place.pages.first, 1}.widened(kStretch / memory::page_size());
+  return {place.region, stretch.within(regions_[place.region].grid.all())};
+}
+
+// Around the latest fault, and else onwards from there, once round.
+std::optional<Place> Supplier::next_stretch() {
+  for (; !hints_.empty(); hints_.pop_back()) {
+    stream_cursor_ = stretch_around(hints_.back());
+    if (!tracker_.dirty(stream_cursor_.region).first_run(stream_cursor_.pages).empty()) {
+      return stream_cursor_;
+    }
+  }
+  for (std::size_t tried = 0; tried <= regions_.size() && !regions_.empty(); ++tried) {
+    const std::uint32_t region = stream_cursor_.region;
+    const std::uint64_t end = regions_[region].grid.all().end();
+    const std::uint64_t owed =
+        tracker_.dirty(region).first_member(PageRun::between(stream_cursor_.pages.first, end));
+    if (owed < end) return stream_cursor_ = stretch_around({region, {owed, 1}});
+    stream_cursor_ = {static_cast<std::uint32_t>((region + 1) % regions_.size())};
+  }
+  return std::nullopt;
+}
+
+}  // namespace verbena::migration

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "migration/source/precopy_sender.hpp"
+
+namespace verbena::migration {
+
+// The source's way from precopy into postcopy, on one link: it has the destination drop its stale
+// copies. Most are dropped while the workload still runs, so that the pause is short.
+class Switchover {
+ public:
+  Switchover(Session& session, Outflow& outflow, memory::Tracker& tracker,
+             std::span<const memory::Region> regions);
+
+  Result<> before_pause();
+  Result<> during_pause();
+
+ private:
+  void owe_busy_blocks(std::uint32_t region);
+  Result<> collect_last(std::uint32_t region);
+  Result<> declare_stale();
+
+  Session& session_;
+  Outflow& outflow_;
+  memory::Tracker& tracker_;
+  const std::span<const memory::Region> regions_;
+  std::vector<memory::PageSet> declared_;
+};
+
+}  // namespace verbena::migration

@@ -1,0 +1,106 @@
+#include "migration/transfer/encoder_pool.hpp"
+
+#include "base/cores.hpp"
+#include "base/thread.hpp"
+#include "errors/guarded.hpp"
+#include "migration/transfer/staging.hpp"
+
+namespace verbena::migration {
+namespace {
+
+// Enough to make the system call cheap, and little enough to stay in the cache.
+constexpr std::size_t kPlainSize = 256 << 10;
+static_assert(kPlainSize >= std::max<std::size_t>(kMaxSealed, kMaxPageSize));
+
+// The pages of the first extent, and of those that follow on from it, as far as they fit.
+memory::PageRun pages_to_read(std::span<const Extent> extents) {
+  memory::PageRun pages = extents.front().pages;
+  for (const Extent& next : extents.subspan(1)) {
+    if (!next.seal || next.region != extents.front().region || next.pages.first != pages.end() ||
+        (pages.count + next.pages.count) * memory::page_size() > kPlainSize) {
+      break;
+    }
+    pages.count += next.pages.count;
+  }
+  return pages;
+}
+
+}  // namespace
+
+Sealers::Sealers(const Key& key, const rdma::Waiter& owner, const memory::SafeReader& reader,
+                 std::span<const memory::Region> regions)
+    : owner_(owner),
+      reader_(reader),
+      regions_(regions),
+      owners_tools_{PageCipher(key), std::vector<std::byte>(kPlainSize)} {
+  while (threads_.size() < std::min(usable_cores(), Staging::kSlots)) {
+    Tools tools{PageCipher(key), std::vector<std::byte>(kPlainSize)};
+    threads_.push_back(start_thread(
+        "verbena-sealer",
+        [this, own = std::move(tools)](const std::stop_token& stop) mutable { work(stop, own); }));
+  }
+}
+
+Result<> Sealers::seal_all(Job& job, Tools& tools) const {
+  auto copy = job.plain.begin();
+  std::span<std::byte> read_ahead;
+  for (std::span<Extent> rest = job.offer.extents; !rest.empty(); rest = rest.subspan(1)) {
+    Extent& extent = rest.front();
+    if (!extent.seal) continue;
+    const memory::Region& region = regions_[extent.region];
+    const std::size_t size = region.grid.bytes_of(extent.pages).size;
+    std::span<const std::byte> plain = *copy++;
+    if (!plain.empty()) {
+      read_ahead = {};
+    } else {
+      if (read_ahead.empty()) {
+        const memory::ByteRange bytes = region.grid.bytes_of(pages_to_read(rest));
+        read_ahead = std::span(tools.plain).first(bytes.size);
+        VERBENA_TRY(reader_.read(region, bytes.offset, read_ahead));
+      }
+      plain = read_ahead.first(size);
+      read_ahead = read_ahead.subspan(size);
+    }
+    VERBENA_TRY(
+        tools.cipher.seal(extent, plain, {reinterpret_cast<std::byte*>(extent.address), size}));
+  }
+  return {};
+}
+
+void Sealers::submit(Job job) {
+  {
+    const std::scoped_lock lock(mutex_);
+    entries_.push_back({std::move(job)});
+  }
+  has_work_.notify_one();
+}
+
+Result<std::optional<Offer>> Sealers::take_sealed() {
+  const std::scoped_lock lock(mutex_);
+  if (entries_.empty() || !entries_.front().outcome) return std::nullopt;
+  Entry entry = std::move(entries_.front());
+  entries_.pop_front();
+  --begun_;
+  VERBENA_TRY(entry.outcome.value());
+  return std::move(entry.job.offer);
+}
+
+Result<Offer> Sealers::seal_now(Job job) {
+  VERBENA_TRY(seal_all(job, owners_tools_));
+  return std::move(job.offer);
+}
+
+void Sealers::work(const std::stop_token& stop, Tools& tools) {
+  std::unique_lock lock(mutex_);
+  while (has_work_.wait(lock, stop, [this] { return begun_ < entries_.size(); }) &&
+         !stop.stop_requested()) {
+    Entry& entry = entries_[begun_++];
+    lock.unlock();
+    Result<> outcome = guarded([&] { return seal_all(entry.job, tools); });
+    lock.lock();
+    entry.outcome = std::move(outcome);
+    owner_.wake();
+  }
+}
+
+}  // namespace verbena::migration

@@ -1,0 +1,81 @@
+#include "migration/transfer/lane_pool.hpp"
+
+#include <algorithm>
+
+#include "base/cores.hpp"
+#include "base/thread.hpp"
+#include "base/try.hpp"
+#include "errors/guarded.hpp"
+
+namespace verbena::migration {
+
+Lanes::~Lanes() { stop_.request_stop(); }
+
+// With two, one keeps the link busy while the other is between offers. In postcopy they share the
+// cores with the workload, which is at risk until they are done, so they claim a larger part.
+std::uint8_t Lanes::suitable_count(bool for_postcopy) {
+  const std::size_t wanted = usable_cores() * (for_postcopy ? 2 : 1);
+  return static_cast<std::uint8_t>(std::clamp<std::size_t>(wanted, 2, kMaxLanes));
+}
+
+Result<> Lanes::start(std::chrono::milliseconds timeout,
+                      const std::function<Result<std::unique_ptr<Lane>>()>& make_lane) {
+  landed_.reserve(kMaxOffersInFlight);  // So that a lane can always say that it has failed.
+  for (const auto& connection : session_.lanes()) {
+    auto waiter = VERBENA_TRY(rdma::Waiter::create(stop_.get_token()));
+    const rdma::Reader reader(*connection, *waiter, timeout);
+    auto lane = VERBENA_TRY(make_lane());
+    Worker& worker = workers_.emplace_back(Worker{std::move(waiter), reader, std::move(lane)});
+    const bool is_spare = workers_.size() >= std::max<std::size_t>(usable_cores(), 2);
+    threads_.push_back(
+        start_thread("verbena-lane", [this, &worker, is_spare] { work(worker, is_spare); }));
+  }
+  return {};
+}
+
+void Lanes::submit(Offer offer) {
+  {
+    const std::scoped_lock lock(mutex_);
+    waiting_.push_back(std::move(offer));
+  }
+  has_work_.notify_one();
+}
+
+Result<std::vector<std::uint64_t>> Lanes::acknowledge_landed() {
+  std::unique_lock lock(mutex_);
+  VERBENA_TRY(session_.blame_link(health_));
+  const Ack ack{landed_};
+  landed_.clear();
+  lock.unlock();
+  if (!ack.offers.empty()) session_.send(ack);
+  return ack.offers;
+}
+
+void Lanes::work(Worker& worker, bool is_spare) {
+  const std::stop_token stop = stop_.get_token();
+  std::unique_lock lock(mutex_);
+  while (has_work_.wait(lock, stop, [&] { return !waiting_.empty(); }) && health_ &&
+         !stop.stop_requested()) {
+    if (is_spare && must_spare_a_core_ && must_spare_a_core_()) {
+      lock.unlock();
+      has_work_.notify_one();  // The call was meant for a lane that works.
+      worker.waiter->wait({}, Clock::now() + kRest);
+      lock.lock();
+      continue;
+    }
+    const Offer offer = std::move(waiting_.front());
+    waiting_.pop_front();
+    lock.unlock();
+    Result<> outcome = guarded([&] { return worker.lane->land(offer, worker.reader); });
+    lock.lock();
+    if (health_) health_ = std::move(outcome);
+    landed_.push_back(offer.number);
+    // Waking costs the lanes a core for a moment, so with plenty to do they report in batches.
+    const bool is_due = !health_ || waiting_.size() < kMaxOffersInFlight / 2;
+    lock.unlock();
+    if (is_due) owner_.wake();
+    lock.lock();
+  }
+}
+
+}  // namespace verbena::migration

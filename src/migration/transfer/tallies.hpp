@@ -1,0 +1,19 @@
+#pragma once
+
+// Between the protocol's messages and the accounts.
+
+#include <span>
+
+#include "memory/region.hpp"
+#include "migration/protocol/messages.hpp"
+#include "stats/stats.hpp"
+
+namespace verbena::migration {
+
+Tally tally_of(const Offer& offer, std::span<const memory::Region> regions);
+
+// Only the destination sees what happens in postcopy, and tells the source at the end.
+Complete summary_of(const Report& report);
+void take_summary(const Complete& summary, Report& report);
+
+}  // namespace verbena::migration

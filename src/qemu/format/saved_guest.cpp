@@ -1,0 +1,207 @@
+#include "qemu/format/saved_guest.hpp"
+
+#include <fcntl.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "base/system_error.hpp"
+#include "base/try.hpp"
+#include "qemu/format/header_prefetcher.hpp"
+#include "qemu/format/parser.hpp"
+
+namespace verbena::qemu {
+namespace {
+
+using memory::PageRun;
+
+constexpr std::uint64_t kTableLength = 256;
+// After a page, little more than the next header is worth reading.
+constexpr std::size_t kShortestLook = 64;
+constexpr std::size_t kLongestLook = 64 << 10;
+// Pages that are closer in the file than this are read in one call.
+constexpr std::size_t kLongestGap = 512;
+
+tl::unexpected<Error> truncated() {
+  return fail(ErrorCode::kRefused,
+              "the file is truncated; save the guest again, and wait until its migration has "
+              "completed");
+}
+
+Result<> read_exactly(int fd, std::span<iovec> pieces, std::uint64_t position) {
+  while (!pieces.empty()) {
+    const ssize_t result =
+        preadv(fd, pieces.data(), static_cast<int>(pieces.size()), static_cast<off_t>(position));
+    if (result < 0 && errno == EINTR) continue;
+    if (result < 0) return fail(ErrorCode::kSystem, "cannot read the file: " + error_text());
+    if (result == 0) return truncated();
+    position += result;
+    auto size = static_cast<std::size_t>(result);
+    for (; !pieces.empty() && size >= pieces[0].iov_len; pieces = pieces.subspan(1)) {
+      size -= pieces[0].iov_len;
+    }
+    if (size != 0) {
+      pieces[0] = {static_cast<std::byte*>(pieces[0].iov_base) + size, pieces[0].iov_len - size};
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+class SavedGuest::Indexer : public StreamReader {
+ public:
+  Indexer(SavedGuest& guest, std::uint64_t file_size, const std::function<Result<>()>& go_on)
+      : guest_(guest), file_size_(file_size), go_on_(go_on) {}
+
+  Result<> run() {
+    VERBENA_TRY(parse_stream(*this, guest_.outline_));
+    if (data_records_ == 0 && zero_records_ < outline().total_size() / outline().page_size) {
+      return fail(ErrorCode::kRefused,
+                  "the guest's RAM is not in the file, as happens with QEMU's multifd; save it "
+                  "again after `migrate_set_capability multifd off`");
+    }
+    if (file_size_ - position_ > kMaxDeviceState) {
+      return fail(ErrorCode::kRefused, "the device state is longer than the 1 GiB allowed");
+    }
+    guest_.tail_.resize(file_size_ - position_);
+    VERBENA_TRY(read(guest_.tail_));
+    const std::optional<std::size_t> eof = find_end(guest_.tail_);
+    if (!eof) return truncated();
+    guest_.eof_ = *eof;
+    return check_page_size(outline(), guest_.ending());
+  }
+
+ private:
+  [[nodiscard]] const Outline& outline() const { return guest_.outline_; }
+
+  Result<View> look() override {
+    if (!unread_.empty()) return unread_;
+    if (position_ >= file_size_) return truncated();
+    VERBENA_TRY(go_on_());
+    iovec piece{buffer_.data(), std::min<std::uint64_t>(next_look_, file_size_ - position_)};
+    unread_ = View(buffer_).first(piece.iov_len);
+    next_look_ = std::min(next_look_ * 4, kLongestLook);
+    VERBENA_TRY(read_exactly(guest_.fd_, {&piece, 1}, position_));
+    return unread_;
+  }
+
+  void consume(std::size_t size) override {
+    position_ += size;
+    unread_ = unread_.subspan(std::min(size, unread_.size()));
+  }
+
+  Result<> on_blocks() override {
+    guest_.positions_.resize(outline().blocks.size());
+    return {};
+  }
+
+  Result<> on_data_page(std::size_t block, std::uint64_t page) override {
+    const std::pair key(block, page / kTableLength);
+    if (table_ == nullptr || key != table_key_) table_ = &guest_.positions_[block][key.second];
+    table_key_ = key;
+    (*table_)[page % kTableLength] = position_;
+    ++data_records_;
+    consume(outline().page_size);
+    next_look_ = kShortestLook;
+    if (position_ >= file_size_) return truncated();
+    unread_ = scout_.word_at(position_, sizeof(Be64) + outline().page_size);
+    return go_on_();
+  }
+
+  void on_zero_page(std::size_t block, std::uint64_t page) override {
+    Tables& tables = guest_.positions_[block];
+    const auto table = tables.find(page / kTableLength);
+    if (table != tables.end()) table->second[page % kTableLength] = 0;
+    ++zero_records_;
+  }
+
+  SavedGuest& guest_;
+  const std::uint64_t file_size_;
+  const std::function<Result<>()>& go_on_;
+  Bytes buffer_ = Bytes(kLongestLook);
+  Scout scout_{guest_.fd_, file_size_};
+  View unread_;  // It starts at `position_` in the file.
+  std::uint64_t position_ = 0;
+  std::size_t next_look_ = kShortestLook;
+  Table* table_ = nullptr;  // The last that was written.
+  std::pair<std::size_t, std::uint64_t> table_key_;
+  std::uint64_t data_records_ = 0;
+  std::uint64_t zero_records_ = 0;
+};
+
+Result<SavedGuest> SavedGuest::index(int fd, const std::function<Result<>()>& go_on) {
+  SavedGuest guest;
+  guest.fd_ = fd;
+  if (fstat(fd, &guest.status_) != 0 || !S_ISREG(guest.status_.st_mode)) {
+    return fail(ErrorCode::kInvalidArgument, "a saved guest must be in an ordinary file");
+  }
+  posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
+  VERBENA_TRY(Indexer(guest, guest.status_.st_size, go_on).run());
+  return guest;
+}
+
+SavedGuest::Stretch SavedGuest::first_stretch(std::size_t block, PageRun within) const {
+  const Tables& tables = positions_[block];
+  std::optional<bool> has_data;
+  std::uint64_t page = within.first;
+  for (auto table = tables.lower_bound(page / kTableLength); page < within.end();) {
+    const bool has_table = table != tables.end() && table->first == page / kTableLength;
+    const bool is_data = has_table && table->second[page % kTableLength] != 0;
+    if (has_data.value_or(is_data) != is_data) break;
+    has_data = is_data;
+    if (!has_table) {
+      page = table != tables.end() ? table->first * kTableLength : within.end();
+    } else if (++page % kTableLength == 0) {
+      ++table;
+    }
+  }
+  return {PageRun::between(within.first, page).within(within), has_data.value_or(false)};
+}
+
+std::vector<SavedGuest::Stretch> SavedGuest::stretches(std::size_t block, PageRun within) const {
+  std::vector<Stretch> all;
+  while (!within.empty()) {
+    all.push_back(first_stretch(block, within));
+    within = PageRun::between(all.back().pages.end(), within.end());
+  }
+  return all;
+}
+
+Result<> SavedGuest::read(std::size_t block, PageRun pages, std::byte* target,
+                          std::size_t stride) const {
+  std::array<std::byte, kLongestGap> unwanted;
+  std::array<iovec, IOV_MAX> pieces;
+  std::size_t count = 0;
+  std::uint64_t start = 0;
+  std::uint64_t end = 0;
+  auto table = positions_[block].find(pages.first / kTableLength);
+  for (std::uint64_t page = pages.first; page < pages.end(); ++page, target += stride) {
+    if (table->first != page / kTableLength) ++table;
+    const std::uint64_t position = table->second[page % kTableLength];
+    if (count != 0 && position > end && position - end <= kLongestGap && count + 2 <= IOV_MAX) {
+      pieces[count++] = {unwanted.data(), position - end};
+    } else {
+      VERBENA_TRY(read_exactly(fd_, std::span(pieces).first(std::exchange(count, 0)), start));
+      start = position;
+    }
+    pieces[count++] = {target, outline_.page_size};
+    end = position + outline_.page_size;
+  }
+  return read_exactly(fd_, std::span(pieces).first(count), start);
+}
+
+Result<> SavedGuest::check_unchanged() const {
+  struct stat now{};
+  if (fstat(fd_, &now) == 0 && now.st_size == status_.st_size &&
+      now.st_mtim.tv_sec == status_.st_mtim.tv_sec &&
+      now.st_mtim.tv_nsec == status_.st_mtim.tv_nsec) {
+    return {};
+  }
+  return fail(ErrorCode::kApplication,
+              "the file changed while it was being sent; stop what writes to it, or send a copy");
+}
+
+}  // namespace verbena::qemu

@@ -1,0 +1,137 @@
+#include "qemu/restore/hang_up.hpp"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "base/try.hpp"
+
+namespace verbena::qemu {
+namespace {
+
+// A QEMU that nothing holds up takes about 60 ms.
+constexpr std::chrono::seconds kHangUpPatience(1);
+// Of the versions that are tested.
+constexpr unsigned kFirstToSurviveLeaving = 10;
+
+bool is_verbena(const Channel& channel) {
+  const auto acceptance = record_at<Acceptance>(channel.connection().answer());
+  return acceptance && acceptance->mark == Acceptance::kMark;
+}
+
+Result<> await_delivery(Peer& peer) {
+  return peer.await([&] { return peer.main().completed() == peer.main().posted(); });
+}
+
+// Whether the peer asks for more after the message that was just sent. If not, it has taken it.
+Result<bool> wants_more(Peer& peer) {
+  Channel& channel = peer.main();
+  VERBENA_TRY(await_delivery(peer));
+  const bool always_hangs_up = is_verbena(channel);
+  const Result<> asked = peer.await([&] { return channel.is_peer_ready(); },
+                                    always_hangs_up ? peer.timeout() : kHangUpPatience);
+  if (asked) return true;
+  if (asked.error().code == ErrorCode::kPeerFailed) return false;
+  if (asked.error().code != ErrorCode::kTimedOut || always_hangs_up) {
+    return tl::unexpected(asked.error());
+  }
+  // QEMU has one receive, which it posts again when it takes a message.
+  channel.probe();
+  const Result<> landed = await_delivery(peer);
+  if (landed || landed.error().code == ErrorCode::kTimedOut) {
+    return landed.map([] { return false; });
+  }
+  if (peer.hangs_up_within(peer.timeout())) return false;
+  return fail(ErrorCode::kTimedOut,
+              "QEMU was slow to read the end of the stream, and has not hung up");
+}
+
+Bytes description_for(const SavedGuest& guest) {
+  const View saved = guest.ending().subspan(1);
+  if (!saved.empty()) return {saved.begin(), saved.end()};
+  constexpr std::string_view kEmpty = "{}";
+  Encoder out(guest.outline());
+  out.put(Tag::kDescription);
+  out.put(std::uint32_t{kEmpty.size()});
+  out.put(std::as_bytes(std::span(kEmpty)));
+  return {out.bytes().begin(), out.bytes().end()};
+}
+
+// A QEMU that expects other device state reads on into the description, and then exits or waits.
+// The last byte goes by itself, so that neither looks like the silence of a QEMU that is done.
+Result<bool> is_satisfied_by_the_end(Feed& feed) {
+  feed.out().put(Tag::kEof);
+  VERBENA_TRY(feed.flush());
+  // With suppress-vmdesc it reads no description.
+  if (!VERBENA_TRY(wants_more(feed.peer()))) return true;
+
+  const Bytes description = description_for(feed.guest());
+  feed.out().put(View(description).first(description.size() - 1));
+  VERBENA_TRY(feed.flush_and_confirm());
+  feed.out().put(View(description).last(1));
+  VERBENA_TRY(feed.flush());
+  return !VERBENA_TRY(wants_more(feed.peer()));
+}
+
+// QEMU does not say its version, but it is at least that in a machine type like "pc-q35-10.0".
+unsigned least_version_for(const std::string& machine) {
+  const std::string version = machine.substr(machine.rfind('-') + 1);
+  unsigned major = 0;
+  const char* stop = std::from_chars(version.data(), version.data() + version.size(), major).ptr;
+  return *stop == '.' ? major : 0;
+}
+
+}  // namespace
+
+Result<> end_stream(Feed& feed) {
+  const Result<bool> is_satisfied = is_satisfied_by_the_end(feed);
+  if (feed.peer().main().has_reported_error()) {
+    return fail(ErrorCode::kRefused,
+                "QEMU failed at the very end of the stream; its own messages say more");
+  }
+  if (!is_satisfied) return tl::unexpected(is_satisfied.error());
+  if (*is_satisfied) return {};
+  return fail(ErrorCode::kRefused,
+              "QEMU expects more device state than the file has; start the same version or a later "
+              "one, with the same devices and -cpu as the guest was saved with");
+}
+
+bool may_leave(Peer& peer, const Outline& outline) {
+  return peer.hangs_up_within(kHangUpPatience) ||
+         least_version_for(outline.machine) >= kFirstToSurviveLeaving;
+}
+
+Result<> leave_regardless(Peer& peer, const Meter& meter) {
+  meter.notice(
+      fmt::format("the guest runs, but QEMU has not hung up, and 7.2 aborts if it is left first; "
+                  "give it `stop` and `cont` within {}",
+                  duration_text(peer.timeout())));
+  peer.heed_cancel();
+  if (peer.hangs_up_within(peer.timeout())) return {};
+
+  peer.ignore_cancel();
+  peer.close_return_path();
+  if (!peer.hangs_up_within(kHangUpPatience)) {
+    // A process that is still dumping core keeps its connections, but the software device in it
+    // no longer answers.
+    peer.main().probe();
+    if (await_delivery(peer)) return {};
+  }
+  return fail(ErrorCode::kRefused,
+              "QEMU did not hang up, and ended when it was left, as 7.2 does while an emulated "
+              "guest spins with interrupts off; restore by precopy, or in QEMU 10");
+}
+
+void HeldConnections::await_hang_up() {
+  const auto is_closed = [](const auto& channel) { return channel->connection().is_closed(); };
+  for (manager_->poll(); std::ranges::none_of(channels_, is_closed); manager_->poll()) {
+    pollfd events{.fd = manager_->fd(), .events = POLLIN};
+    poll(&events, 1, -1);
+  }
+}
+
+}  // namespace verbena::qemu

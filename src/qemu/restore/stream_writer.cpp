@@ -1,0 +1,75 @@
+#include "qemu/restore/stream_writer.hpp"
+
+#include "base/try.hpp"
+
+namespace verbena::qemu {
+
+using memory::PageRun;
+
+Feed::Feed(Peer& peer, const SavedGuest& guest, Meter& meter, std::uint64_t max_bandwidth)
+    : peer_(peer), guest_(guest), meter_(meter), pacer_(max_bandwidth), out_(guest.outline()) {
+  for (std::size_t block = 0; block < guest.outline().blocks.size(); ++block) {
+    sent_.emplace_back(guest.outline().pages_in(block));
+  }
+}
+
+Result<> Feed::flush() {
+  // Divided from the end, so that a hook stays whole and last in its message.
+  for (View rest = out_.bytes(); !rest.empty();) {
+    const std::size_t size = (rest.size() - 1) % kMaxPayload + 1;
+    VERBENA_TRY(peer_.send(peer_.main(), Type::kStream, rest.first(size)));
+    rest = rest.subspan(size);
+  }
+  out_.clear();
+  return {};
+}
+
+Result<> Feed::flush_and_confirm() {
+  VERBENA_TRY(flush());
+  return peer_.await([&] { return peer_.main().is_peer_ready(); });
+}
+
+void Feed::mark_sent(std::size_t block, SavedGuest::Stretch stretch, bool is_requested) {
+  sent_[block].add(stretch.pages);
+  Tally tally{.covered = stretch.pages.count * guest_.outline().page_size};
+  (stretch.has_data ? tally.pages.normal : tally.pages.zero) = stretch.pages.count;
+  if (is_requested) tally.pages.requested = stretch.pages.count;
+  if (stretch.has_data) {
+    tally.payload = tally.covered;
+    next_turn_ = pacer_.schedule(tally.payload, Clock::now());
+  }
+  meter_.landed(tally);
+}
+
+Result<std::uint64_t> Feed::add_pages(std::size_t block, PageRun pages, std::size_t limit,
+                                      bool is_requested) {
+  const std::uint64_t page_size = guest_.outline().page_size;
+  while (out_.size() < limit) {
+    pages = PageRun::between(sent_[block].first_missing(pages), pages.end());
+    if (pages.empty()) break;
+    const PageRun fitting = pages.within({pages.first, (limit - out_.size()) / page_size + 1});
+    const SavedGuest::Stretch stretch =
+        guest_.first_stretch(block, sent_[block].first_gap(fitting));
+    VERBENA_TRY(add_stretch(block, stretch));
+    mark_sent(block, stretch, is_requested);
+    pages = PageRun::between(stretch.pages.end(), pages.end());
+  }
+  return pages.first;
+}
+
+Result<> Feed::add_stretch(std::size_t block, SavedGuest::Stretch stretch) {
+  const PageRun pages = stretch.pages;
+  if (!stretch.has_data) {
+    for (std::uint64_t page = pages.first; page < pages.end(); ++page) out_.zero_page(block, page);
+    return {};
+  }
+  // Only the first record can carry a name, so the pages lie evenly apart.
+  const std::size_t first = out_.data_page(block, pages.first);
+  for (std::uint64_t page = pages.first + 1; page < pages.end(); ++page)
+    out_.data_page(block, page);
+  const std::uint64_t page_size = guest_.outline().page_size;
+  payload_in_stream_ += pages.count * page_size;
+  return guest_.read(block, pages, out_.at(first), sizeof(Be64) + page_size);
+}
+
+}  // namespace verbena::qemu

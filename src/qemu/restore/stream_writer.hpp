@@ -1,0 +1,49 @@
+#pragma once
+
+#include "qemu/format/saved_guest.hpp"
+#include "qemu/rdma/peer.hpp"
+#include "stats/rate_limiter.hpp"
+
+namespace verbena::qemu {
+
+// The stream that a QEMU destination reads, and the account of the pages that it has been sent.
+class Feed {
+ public:
+  Feed(Peer& peer, const SavedGuest& guest, Meter& meter, std::uint64_t max_bandwidth);
+
+  [[nodiscard]] Peer& peer() const { return peer_; }
+  [[nodiscard]] const SavedGuest& guest() const { return guest_; }
+  [[nodiscard]] Encoder& out() { return out_; }
+
+  // Sends what `out` holds.
+  Result<> flush();
+  // Then also waits until QEMU has read it all and wants more, which shows that it has no
+  // objection.
+  Result<> flush_and_confirm();
+
+  [[nodiscard]] const memory::PageSet& sent(std::size_t block) const { return sent_[block]; }
+  void mark_sent(std::size_t block, SavedGuest::Stretch stretch, bool is_requested = false);
+  // When the bandwidth limit allows more.
+  [[nodiscard]] Time next_turn() const { return next_turn_; }
+  // Of the pages that travelled inside messages.
+  [[nodiscard]] std::uint64_t payload_in_stream() const { return payload_in_stream_; }
+
+  // Adds records for those of `pages` that are not sent yet, until `out` holds `limit` bytes.
+  // Returns the first page that it did not get to.
+  Result<std::uint64_t> add_pages(std::size_t block, memory::PageRun pages, std::size_t limit,
+                                  bool is_requested = false);
+
+ private:
+  Result<> add_stretch(std::size_t block, SavedGuest::Stretch stretch);
+
+  Peer& peer_;
+  const SavedGuest& guest_;
+  Meter& meter_;
+  Pacer pacer_;
+  Time next_turn_;
+  Encoder out_;
+  std::vector<memory::PageSet> sent_;
+  std::uint64_t payload_in_stream_ = 0;
+};
+
+}  // namespace verbena::qemu

@@ -1,0 +1,286 @@
+// The destination of a QEMU: its guest becomes a migration file.
+
+#include <fmt/format.h>
+
+#include "base/try.hpp"
+#include "errors/guarded.hpp"
+#include "memory/size_limit.hpp"
+#include "qemu/format/parser.hpp"
+#include "qemu/roles.hpp"
+#include "qemu/save/file_writer.hpp"
+#include "qemu/save/registration.hpp"
+
+namespace verbena::qemu {
+namespace {
+
+// A caller that has sent no stream by then gives way to any other.
+constexpr std::chrono::seconds kFirstWord(5);
+
+class Save : public StreamReader {
+ public:
+  Save(rdma::Manager& manager, const rdma::Waiter& waiter, const Destination& destination,
+       const Options& options, std::function<void()> turn_others_away)
+      : manager_(manager),
+        waiter_(waiter),
+        file_(destination.qemu.value()),
+        max_size_(destination.max_size),
+        options_(options),
+        turn_others_away_(std::move(turn_others_away)) {}
+
+  std::optional<Report> run(rdma::Request request) {
+    const SocketAddress caller = request.peer;
+    Result<> outcome = guarded([&] { return meet(std::move(request)); });
+    if (outcome) outcome = guarded([&] { return take_guest(); });
+    // 7.2 with return-path leaves by itself, before or just after its first bytes.
+    if (!outcome && outcome.error().code != ErrorCode::kCancelled &&
+        (!has_begun_ || lacks_return_path())) {
+      const std::string cause = printable(outcome.error().message);
+      meter_.notice(
+          outcome.error().code == ErrorCode::kSystem
+              ? fmt::format("turned away {}: {}", caller.text(), cause)
+              : fmt::format(
+                    "turned away {}: it spoke like a QEMU, but sent no guest ({}); 7.2 does "
+                    "that until `migrate_set_capability return-path off` and `multifd off`",
+                    caller.text(), cause));
+      return std::nullopt;
+    }
+    if (!outcome) outcome = tl::unexpected(give_up(outcome.error()));
+    Report& report = meter_.report();
+    report.bytes = {report.pages.normal * outline_.page_size, peer_.bytes_carried()};
+    return meter_.conclude(outcome ? Status::kCompleted : Status::kFailed, outcome);
+  }
+
+ private:
+  [[nodiscard]] bool lacks_return_path() const {
+    return uses_return_path_ && !peer_.has_return_path();
+  }
+
+  Result<> meet(rdma::Request request) {
+    const Time start = Clock::now();
+    VERBENA_TRY(accept(std::move(request)));
+    Channel& main = peer_.main();
+    VERBENA_TRY(await_caller([&] { return main.connection().is_established(); }));
+    main.send(Type::kReady);
+    VERBENA_TRY(await_caller([&] { return main.has_message(); }));
+    VERBENA_TRY(take_stream_bytes(main.take_message()));
+    has_begun_ = true;
+    meter_.report().protocol = Protocol::kQemu;
+    meter_.connected(main.connection(), start);
+    if (options_.pin_all && !pin_all_) {
+      meter_.notice("registering on demand: only QEMU can ask for pin-all, with rdma-pin-all");
+    }
+    return {};
+  }
+
+  Result<> await_caller(const std::function<bool()>& has_spoken) {
+    VERBENA_TRY(peer_.sleep_until(
+        Clock::now() + std::min<Clock::duration>(kFirstWord, options_.timeout / 2), has_spoken));
+    VERBENA_TRY(peer_.await([&] { return has_spoken() || manager_.has_requests(); }));
+    if (!has_spoken()) return fail(ErrorCode::kTimedOut, "another sender is waiting");
+    return {};
+  }
+
+  Result<> accept(rdma::Request request) {
+    pin_all_ = record_at<Handshake>(request.private_data)->pins_all();
+    auto channel = VERBENA_TRY(
+        Channel::create(rdma::Connection::adopt(manager_, std::move(request)), domain_));
+    domain_ = channel->connection().domain();
+    VERBENA_TRY(channel->connection().accept(bytes_of(Acceptance{Handshake::with(pin_all_)})));
+    peer_.add(std::move(channel));
+    return {};
+  }
+
+  // Nothing announces the return path: it is the same host's next request, before any stream.
+  void serve_requests() {
+    if (has_begun_) return turn_others_away_();
+    if (peer_.has_return_path()) return;
+    const std::string host = peer_.main().connection().peer().ip_text();
+    std::optional<rdma::Request> second = manager_.take_request([&](const rdma::Request& request) {
+      return is_qemu(request) && request.peer.ip_text() == host;
+    });
+    if (!second) return;
+    // QEMU sees a failure as a refusal.
+    if (const Result<> accepted = accept(std::move(*second)); !accepted) {
+      meter_.notice("turned away QEMU's return path: " + printable(accepted.error().message));
+    }
+  }
+
+  Result<> take_guest() {
+    VERBENA_TRY(parse_stream(*this, outline_));
+    const Bytes tail = VERBENA_TRY(take_tail());
+    has_whole_stream_ = true;
+    VERBENA_TRY(check_page_size(outline_, View(tail).subspan(find_end(tail).value())));
+    VERBENA_TRY(write_tail(file_.fd, outline_, tail));
+    if (file_.keep) VERBENA_TRY(file_.keep());
+    meter_.report().downtime = meter_.time_paused();
+    meter_.stop();
+    peer_.ignore_cancel();
+    if (uses_return_path_ && !shut(0)) {
+      meter_.notice("the file is whole, but QEMU did not hear so; its guest may be running again");
+    }
+    return {};
+  }
+
+  // The device state has no length: the description ends it, or else QEMU's leaving.
+  Result<Bytes> take_tail() {
+    Bytes tail;
+    while (!find_described_end(tail)) {
+      const Result<View> more = look();
+      if (!more && find_end(tail)) {
+        if (!uses_return_path_ && more.error().code == ErrorCode::kPeerFailed) break;
+        if (more.error().code == ErrorCode::kTimedOut) {
+          return fail(ErrorCode::kRefused,
+                      "the stream's end cannot be told without its description; start QEMU with "
+                      "-machine suppress-vmdesc=off, or turn return-path off");
+        }
+      }
+      if (!more) return tl::unexpected(more.error());
+      if (more->size() > kMaxDeviceState - tail.size()) {
+        return fail(ErrorCode::kRefused, "the device state is longer than the 1 GiB allowed");
+      }
+      tail.insert(tail.end(), more->begin(), more->end());
+      consume(more->size());
+    }
+    return tail;
+  }
+
+  Result<> reply(Reply kind, View payload = {}) {
+    Encoder out(outline_);
+    out.put(static_cast<std::uint16_t>(kind));
+    out.put(static_cast<std::uint16_t>(payload.size()));
+    out.put(payload);
+    return peer_.send(peer_.return_path(), Type::kStream, out.bytes());
+  }
+
+  Result<> shut(std::uint32_t status) {
+    VERBENA_TRY(reply(Reply::kShut, bytes_of(Be32(status))));
+    // QEMU fails if it sees the connection end before it has read this, so it leaves first.
+    const Result<> left = peer_.await([] { return false; });
+    return left.error().code == ErrorCode::kPeerFailed ? Result<>() : left;
+  }
+
+  Error give_up(Error error) {
+    peer_.give_up();
+    if (error.code == ErrorCode::kPeerFailed) {
+      error.message = fmt::format(
+          "QEMU left before the guest was whole ({}): its migration was cancelled or failed, or it "
+          "was killed; see its `info migrate`",
+          error.message);
+    } else if (has_whole_stream_ && !uses_return_path_) {
+      error.message +=
+          "; QEMU says completed all the same, but still has the guest: tell it `cont`";
+    }
+    return error;
+  }
+
+  Result<> take_stream_bytes(Message message) {
+    if (message.type != Type::kStream || message.payload.empty()) {
+      return violation("something else where the stream should go on");
+    }
+    message_ = std::move(message.payload);
+    unread_ = message_;
+    return {};
+  }
+
+  Result<View> look() override {
+    if (unread_.empty()) VERBENA_TRY(take_stream_bytes(VERBENA_TRY(peer_.receive())));
+    return unread_;
+  }
+
+  void consume(std::size_t size) override { unread_ = unread_.subspan(size); }
+
+  Result<> on_return_path() override {
+    uses_return_path_ = true;
+    return {};
+  }
+
+  // Not checked sooner, since postcopy also opens a return path, and has the better message.
+  Result<> on_blocks() override {
+    if (lacks_return_path()) return fail(ErrorCode::kRefused, "it has made no return path");
+    VERBENA_TRY(check_size(outline_.total_size(), max_size_));
+    if (pin_all_) VERBENA_TRY(domain_->check_pin_all(outline_.total_size()));
+    // With switchover-ack QEMU waits for this, and nothing in the stream says so.
+    if (uses_return_path_) VERBENA_TRY(reply(Reply::kSwitchoverAck));
+    for (const Block& block : outline_.blocks) {
+      ram_.push_back(VERBENA_TRY(RamBlock::create(*domain_, block.size)));
+    }
+    meter_.report().page_size = outline_.page_size;
+    meter_.begin_round(outline_.total_size());
+    return {};
+  }
+
+  Result<> on_data_page(std::size_t block, std::uint64_t page) override {
+    return read(ram_[block].open_for_writing({page * outline_.page_size, outline_.page_size}));
+  }
+
+  void on_zero_page(std::size_t block, std::uint64_t page) override {
+    ram_[block].clear({page * outline_.page_size, outline_.page_size});
+  }
+
+  Result<> on_hook(Tag section) override {
+    if (!unread_.empty()) return violation("stream bytes after a hook");
+    if (section == Tag::kEnd) note_pause();
+    VERBENA_TRY(serve_window(peer_, ram_, pin_all_, meter_));
+    if (section != Tag::kPart) return {};
+    for (RamBlock& block : ram_) {
+      const std::uint64_t arrived = block.sweep();
+      meter_.landed({.payload = arrived, .covered = arrived});
+    }
+    return {};
+  }
+
+  // QEMU cannot finish while we ask for nothing, so a full disk still leaves its guest running.
+  Result<> on_ram_complete() override {
+    note_pause();
+    meter_.report().pages = VERBENA_TRY(
+        write_ram(file_.fd, outline_, ram_, [this] { return waiter_.check_cancelled(); }));
+    return {};
+  }
+
+  // QEMU lets its guest change a page as soon as the WRITE is posted.
+  Result<> on_ram_without_end() override {
+    return fail(ErrorCode::kRefused,
+                "a background snapshot cannot be taken over RDMA; migrate again after "
+                "`migrate_set_capability background-snapshot off`");
+  }
+
+  void note_pause() {
+    if (!std::exchange(is_paused_, true)) meter_.paused();
+  }
+
+  rdma::Manager& manager_;
+  const rdma::Waiter& waiter_;
+  const QemuFile& file_;
+  const std::uint64_t max_size_;
+  const Options& options_;
+  const std::function<void()> turn_others_away_;
+  Meter meter_{options_};
+  Outline outline_;
+  Bytes message_;
+  View unread_;  // Of `message_`.
+  bool pin_all_ = false;
+  bool has_begun_ = false;
+  bool uses_return_path_ = false;
+  bool is_paused_ = false;
+  bool has_whole_stream_ = false;
+
+  // Members die bottom-up, so QEMU loses its connections before the memory goes.
+  std::shared_ptr<rdma::Domain> domain_;
+  std::vector<RamBlock> ram_;
+  Peer peer_{manager_, waiter_, meter_, options_.timeout, [this] { serve_requests(); }};
+};
+
+}  // namespace
+
+bool is_qemu(const rdma::Request& request) {
+  const std::optional<Handshake> handshake = record_at<Handshake>(request.private_data);
+  return handshake && handshake->version == Handshake::kVersion;
+}
+
+std::optional<Report> save(rdma::Manager& manager, const rdma::Waiter& waiter,
+                           rdma::Request request, const Destination& destination,
+                           const Options& options, const std::function<void()>& turn_others_away) {
+  return Save(manager, waiter, destination, options, turn_others_away).run(std::move(request));
+}
+
+}  // namespace verbena::qemu

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "base/socket_address.hpp"
+#include "rdma/library.hpp"
+#include "verbena/options.hpp"
+
+namespace verbena::rdma {
+
+// The library with which to listen on `address`, or to reach it.
+Result<const Library*> choose_library(Device device, const SocketAddress& address);
+
+}  // namespace verbena::rdma
