@@ -26,7 +26,7 @@ Report report_of(const std::function<Result<Report>()>& migrate) {
   Result<Report> report = guarded(migrate);
   if (report) return std::move(*report);
   const Options none;
-  return Meter(none).conclude(Status::kFailed, tl::unexpected(report.error()));
+  return Stats(none).conclude(Status::kFailed, tl::unexpected(report.error()));
 }
 
 }  // namespace
@@ -44,7 +44,7 @@ Report send_to_qemu(int fd, std::string_view address, const SendOptions& options
 }
 
 Result<> Receiver::Listener::open(std::string_view address) {
-  return door_.open(address).map([this] { release(); });
+  return acceptor_.open(address).map([this] { release(); });
 }
 
 std::string Receiver::Listener::address() const {
@@ -57,22 +57,22 @@ Result<Options> Receiver::Listener::claim() {
   if (is_claimed_) {
     return fail(ErrorCode::kInvalidArgument, "the receiver has a migration; wait for that first");
   }
-  Options options = door_.options();
+  Options options = acceptor_.options();
   is_claimed_ = true;
   return options;
 }
 
-// An outage may have moved the door.
+// An outage may have moved the acceptor.
 void Receiver::Listener::release() {
   const std::scoped_lock lock(mutex_);
   is_claimed_ = false;
-  address_ = door_.address().text();
+  address_ = acceptor_.address().text();
 }
 
 Report Receiver::Listener::receive(const Destination& destination, Options options) {
-  Options receivers_own = door_.exchange_options(std::move(options));
+  Options receivers_own = acceptor_.exchange_options(std::move(options));
   Report report = report_of([&] { return await_and_take(destination); });
-  door_.exchange_options(std::move(receivers_own));
+  acceptor_.exchange_options(std::move(receivers_own));
   release();
   return report;
 }
@@ -81,18 +81,18 @@ Result<Report> Receiver::Listener::await_and_take(const Destination& destination
   if (!destination.place && !destination.qemu) {
     return fail(ErrorCode::kInvalidArgument, "Destination::place is not set");
   }
-  const auto waiter = VERBENA_TRY(rdma::Waiter::create(door_.options().cancel));
+  const auto waiter = VERBENA_TRY(rdma::Waiter::create(acceptor_.options().cancel));
   const auto is_welcome_qemu = [&](const rdma::Request& request) {
-    return destination.qemu && !door_.options().key && qemu::is_qemu(request);
+    return destination.qemu && !acceptor_.options().key && qemu::is_qemu(request);
   };
   while (true) {
-    auto sender = VERBENA_TRY(door_.await_sender(*waiter, is_welcome_qemu));
-    if (auto* caller = std::get_if<migration::Caller>(&sender)) {
-      return migration::receive(door_, *waiter, std::move(*caller), destination);
+    auto sender = VERBENA_TRY(acceptor_.await_sender(*waiter, is_welcome_qemu));
+    if (auto* caller = std::get_if<migration::PendingConnection>(&sender)) {
+      return migration::receive(acceptor_, *waiter, std::move(*caller), destination);
     }
     std::optional<Report> saved =
-        qemu::save(door_.manager(), *waiter, std::get<rdma::Request>(std::move(sender)),
-                   destination, door_.options(), [&] { door_.serve({}); });
+        qemu::save(acceptor_.manager(), *waiter, std::get<rdma::Request>(std::move(sender)),
+                   destination, acceptor_.options(), [&] { acceptor_.serve({}); });
     if (saved) return std::move(*saved);
   }
 }

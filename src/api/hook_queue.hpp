@@ -12,9 +12,9 @@
 namespace verbena {
 
 // Carries calls of hooks from the engine's threads to the application's.
-class Courier {
+class HookQueue {
  public:
-  explicit Courier(UniqueFd event) : event_(std::move(event)) {}
+  explicit HookQueue(UniqueFd event) : event_(std::move(event)) {}
 
   // Readable while a call waits.
   [[nodiscard]] int fd() const { return event_.get(); }

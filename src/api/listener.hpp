@@ -7,10 +7,10 @@
 
 namespace verbena {
 
-// The door of a Receiver, and whose turn it is to use it.
+// The acceptor of a Receiver, and whose turn it is to use it.
 class Receiver::Listener {
  public:
-  explicit Listener(Options options) : door_(std::move(options)) {}
+  explicit Listener(Options options) : acceptor_(std::move(options)) {}
   Result<> open(std::string_view address);
   [[nodiscard]] std::string address() const;
 
@@ -24,8 +24,8 @@ class Receiver::Listener {
  private:
   Result<Report> await_and_take(const Destination& destination);
 
-  migration::Door door_;      // It belongs to whoever has the turn.
-  mutable std::mutex mutex_;  // Guards the rest.
+  migration::Acceptor acceptor_;  // It belongs to whoever has the turn.
+  mutable std::mutex mutex_;      // Guards the rest.
   bool is_claimed_ = false;
   std::string address_;
 };

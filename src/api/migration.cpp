@@ -21,50 +21,50 @@ class Migration::Work {
   }
 
   Work(UniqueFd event, const std::stop_token& callers_cancel)
-      : courier_(std::move(event)), on_callers_cancel_(callers_cancel, [this] { cancel(); }) {}
+      : hook_queue_(std::move(event)), on_callers_cancel_(callers_cancel, [this] { cancel(); }) {}
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;
   ~Work() {
     cancel();
-    if (thread_.joinable()) finish(Courier::Scope::kOnlyAwaited);
+    if (thread_.joinable()) finish(HookQueue::Scope::kOnlyAwaited);
   }
 
   void relay(Options& options) {
     options.cancel = stop_.get_token();
-    options.on_progress = courier_.posted(std::move(options.on_progress));
-    options.on_log = courier_.posted(std::move(options.on_log));
+    options.on_progress = hook_queue_.posted(std::move(options.on_progress));
+    options.on_log = hook_queue_.posted(std::move(options.on_log));
   }
   template <class... Hooks>
   void relay_hooks(Hooks&... hooks) {
-    ((hooks = courier_.awaited(std::move(hooks))), ...);
+    ((hooks = hook_queue_.awaited(std::move(hooks))), ...);
   }
 
   void start(std::invocable auto migrate) {
     thread_ = start_thread("verbena-engine", [this, migrate = std::move(migrate)]() mutable {
       report_ = migrate();
-      courier_.close();
+      hook_queue_.close();
     });
   }
 
-  [[nodiscard]] int fd() const { return courier_.fd(); }
+  [[nodiscard]] int fd() const { return hook_queue_.fd(); }
   void cancel() { stop_.request_stop(); }
 
   std::optional<Report> poll() {
-    return courier_.deliver(Courier::Scope::kAll) ? std::optional(report_) : std::nullopt;
+    return hook_queue_.deliver(HookQueue::Scope::kAll) ? std::optional(report_) : std::nullopt;
   }
 
-  const Report& finish(Courier::Scope scope) {
-    for (pollfd event{.fd = fd(), .events = POLLIN}; !courier_.deliver(scope);) {
+  const Report& finish(HookQueue::Scope scope) {
+    for (pollfd event{.fd = fd(), .events = POLLIN}; !hook_queue_.deliver(scope);) {
       ::poll(&event, 1, -1);
     }
     return report_;
   }
 
  private:
-  Courier courier_;
+  HookQueue hook_queue_;
   std::stop_source stop_;
   std::stop_callback<std::function<void()>> on_callers_cancel_;
-  Report report_;  // The thread's, until it closes the courier.
+  Report report_;  // The thread's, until it closes the hook queue.
   std::jthread thread_;
 };
 
@@ -105,7 +105,7 @@ Migration::~Migration() = default;
 
 int Migration::fd() const { return work_->fd(); }
 std::optional<Report> Migration::poll() { return work_->poll(); }
-Report Migration::wait() { return work_->finish(Courier::Scope::kAll); }
+Report Migration::wait() { return work_->finish(HookQueue::Scope::kAll); }
 void Migration::cancel() const { work_->cancel(); }
 
 }  // namespace verbena

@@ -47,7 +47,7 @@ Result<> check_loopback_is_private(const SocketAddress& local, const Options& op
                           local.ip_text()));
 }
 
-Result<> take_introduction(Caller& caller, const Message& message) {
+Result<> take_introduction(PendingConnection& caller, const Message& message) {
   if (const auto* hello = std::get_if<Hello>(&message); hello != nullptr && !caller.hello) {
     caller.hello = *hello;
     return {};
@@ -67,7 +67,7 @@ Result<> take_introduction(Caller& caller, const Message& message) {
 }
 
 // True once the introduction is complete.
-Result<bool> hear(Caller& caller, std::chrono::milliseconds timeout) {
+Result<bool> hear(PendingConnection& caller, std::chrono::milliseconds timeout) {
   if (caller.handshake) {
     if (const auto own = VERBENA_TRY(caller.handshake->advance(*caller.control))) {
       caller.credentials = *own;
@@ -90,12 +90,12 @@ Result<bool> hear(Caller& caller, std::chrono::milliseconds timeout) {
 
 }  // namespace
 
-Result<> Door::open(std::string_view address) {
+Result<> Acceptor::open(std::string_view address) {
   const auto listen_on = [&](const SocketAddress& local) -> Result<> {
     VERBENA_TRY(rdma::check_exposure(local, options_, Protocol::kVerbena));
     if (local.is_loopback()) VERBENA_TRY(check_loopback_is_private(local, options_));
     const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_.device, local));
-    auto manager = VERBENA_TRY(rdma::Manager::open(*library));
+    auto manager = VERBENA_TRY(rdma::ConnectionManager::open(*library));
     address_ = VERBENA_TRY(manager->listen(local));
     manager_ = std::move(manager);
     return {};
@@ -106,7 +106,7 @@ Result<> Door::open(std::string_view address) {
   return listen_on(VERBENA_TRY(rdma::resolve(address)).front());
 }
 
-Result<> Door::check_room() {
+Result<> Acceptor::check_room() {
   std::array<UniqueFd, 4> trial;
   for (UniqueFd& descriptor : trial) {
     descriptor.reset(eventfd(0, EFD_CLOEXEC));
@@ -117,30 +117,30 @@ Result<> Door::check_room() {
   return {};
 }
 
-Result<std::variant<Caller, rdma::Request>> Door::await_sender(
+Result<std::variant<PendingConnection, rdma::Request>> Acceptor::await_sender(
     const rdma::Waiter& waiter, const rdma::RequestFilter& is_wanted) {
   VERBENA_TRY(check_room());
-  std::deque<Caller> callers;
+  std::deque<PendingConnection> callers;
   while (true) {
     VERBENA_TRY(waiter.check_cancelled());
     manager_->poll();
-    // One visitor to a turn, so that a crowd cannot push a sender out before it is heard.
-    std::optional<Visitor> visitor = next_visitor(std::not_fn(is_wanted));
-    const bool had_visitor = visitor.has_value();
-    if (had_visitor) admit(std::move(*visitor), callers);
-    if (std::optional<Caller> sender = listen_to(callers)) return std::move(*sender);
+    // One request to a turn, so that a crowd cannot push a sender out before it is heard.
+    std::optional<ConnectRequest> newcomer = next_request(std::not_fn(is_wanted));
+    const bool had_request = newcomer.has_value();
+    if (had_request) admit(std::move(*newcomer), callers);
+    if (std::optional<PendingConnection> sender = listen_to(callers)) return std::move(*sender);
     if (auto request = manager_->take_request(is_wanted)) return std::move(*request);
-    if (had_visitor) continue;
+    if (had_request) continue;
 
     std::vector<int> descriptors{manager_->fd()};
-    for (const Caller& it : callers)
+    for (const PendingConnection& it : callers)
       descriptors.push_back(it.control->connection().completion_fd());
     waiter.wait(descriptors,
                 callers.empty() ? Time::max() : callers.front().since + options_.timeout);
   }
 }
 
-std::optional<Caller> Door::listen_to(std::deque<Caller>& callers) {
+std::optional<PendingConnection> Acceptor::listen_to(std::deque<PendingConnection>& callers) {
   for (auto caller = callers.begin(); caller != callers.end();) {
     const Result<bool> is_complete = hear(*caller, options_.timeout);
     if (!is_complete) {
@@ -149,9 +149,9 @@ std::optional<Caller> Door::listen_to(std::deque<Caller>& callers) {
     } else if (!*is_complete) {
       ++caller;
     } else {
-      Caller sender = std::move(*caller);
+      PendingConnection sender = std::move(*caller);
       callers.erase(caller);
-      for (const Caller& other : callers) {
+      for (const PendingConnection& other : callers) {
         if (other.handshake) continue;
         other.control->send_last(
             encode(Abort{Abort::Reason::kRefused, "it is busy with another migration"}));
@@ -162,18 +162,18 @@ std::optional<Caller> Door::listen_to(std::deque<Caller>& callers) {
   return std::nullopt;
 }
 
-void Door::admit(Visitor visitor, std::deque<Caller>& callers) {
-  const Greeting greeting = visitor.greeting;
+void Acceptor::admit(ConnectRequest request, std::deque<PendingConnection>& callers) {
+  const Greeting greeting = request.greeting;
   // A record must never be begun again: it may have refused a commit.
   if (greeting.purpose != Purpose::kControl || find_record(greeting.migration) != nullptr ||
-      std::ranges::count(callers, greeting.migration, &Caller::migration) != 0) {
-    return turn_away(std::move(visitor), Answer::kUnknownMigration);
+      std::ranges::count(callers, greeting.migration, &PendingConnection::migration) != 0) {
+    return turn_away(std::move(request), Answer::kUnknownMigration);
   }
   if (callers.size() == kMaxCallers) callers.pop_front();
-  const SocketAddress peer = visitor.request.peer;
-  Caller caller{.migration = greeting.migration, .since = Clock::now()};
+  const SocketAddress peer = request.request.peer;
+  PendingConnection caller{.migration = greeting.migration, .since = Clock::now()};
   const Result<> accepted =
-      rdma::MessageChannel::create(rdma::Connection::adopt(*manager_, std::move(visitor.request)),
+      rdma::MessageChannel::create(rdma::Connection::adopt(*manager_, std::move(request.request)),
                                    nullptr)
           .and_then([&](std::unique_ptr<rdma::MessageChannel> control) {
             caller.control = std::move(control);
@@ -185,47 +185,48 @@ void Door::admit(Visitor visitor, std::deque<Caller>& callers) {
   callers.push_back(std::move(caller));
 }
 
-std::optional<Door::Addition> Door::serve(const MigrationId& current) {
-  while (std::optional<Visitor> visitor = next_visitor()) {
-    if (visitor->greeting.migration == current && visitor->greeting.purpose != Purpose::kControl) {
-      return Addition{visitor->greeting,
-                      rdma::Connection::adopt(*manager_, std::move(visitor->request))};
+std::optional<Acceptor::Addition> Acceptor::serve(const MigrationId& current) {
+  while (std::optional<ConnectRequest> request = next_request()) {
+    if (request->greeting.migration == current && request->greeting.purpose != Purpose::kControl) {
+      return Addition{request->greeting,
+                      rdma::Connection::adopt(*manager_, std::move(request->request))};
     }
-    turn_away(std::move(*visitor), Answer::kBusy);
+    turn_away(std::move(*request), Answer::kBusy);
   }
   return std::nullopt;
 }
 
 // Strangers and questions are dealt with on the way.
-std::optional<Door::Visitor> Door::next_visitor(const rdma::RequestFilter& is_eligible) {
-  while (std::optional<rdma::Request> request = manager_->take_request(is_eligible)) {
-    const Result<Greeting> greeting = decode_greeting(request->private_data);
+std::optional<Acceptor::ConnectRequest> Acceptor::next_request(
+    const rdma::RequestFilter& is_eligible) {
+  while (std::optional<rdma::Request> raw = manager_->take_request(is_eligible)) {
+    const Result<Greeting> greeting = decode_greeting(raw->private_data);
     if (!greeting) {
       const bool may_be_qemu = options_.key && greeting.error().code == ErrorCode::kRefused;
-      notice(request->peer,
+      notice(raw->peer,
              greeting.error().message +
                  (may_be_qemu ? "; a QEMU can use no key, and needs --insecure instead" : ""));
-      manager_->reject(std::move(*request), encode(Reply{Answer::kOtherVersion}));
+      manager_->reject(std::move(*raw), encode(Reply{Answer::kOtherVersion}));
       continue;
     }
-    Visitor visitor{*greeting, std::move(*request)};
+    ConnectRequest request{*greeting, std::move(*raw)};
     if (const std::optional<Answer> objection = objection_to(*greeting)) {
-      turn_away(std::move(visitor), *objection);
+      turn_away(std::move(request), *objection);
     } else if (is_repeated(*greeting)) {
-      notice(visitor.request.peer,
+      notice(request.request.peer,
              "its request is a late or repeated one, and the sender has made a newer one since");
-      reject(std::move(visitor), Answer::kWrongKey);
+      reject(std::move(request), Answer::kWrongKey);
     } else if (const std::optional<Answer> answer = answer_to(*greeting)) {
-      reject(std::move(visitor), *answer);
+      reject(std::move(request), *answer);
     } else {
-      return visitor;
+      return request;
     }
   }
   return std::nullopt;
 }
 
 // What names an unknown migration cannot be checked, and is refused later in any case.
-std::optional<Answer> Door::objection_to(const Greeting& greeting) {
+std::optional<Answer> Acceptor::objection_to(const Greeting& greeting) {
   if (const std::optional<Answer> mismatch = shared_.mismatch_with(greeting)) return mismatch;
   const bool is_first = greeting.purpose == Purpose::kControl;
   const Record* record = is_first ? nullptr : find_record(greeting.migration);
@@ -235,7 +236,7 @@ std::optional<Answer> Door::objection_to(const Greeting& greeting) {
 }
 
 // For a greeting that is proven. After an outage, the sender's earlier tries may arrive late.
-bool Door::is_repeated(const Greeting& greeting) {
+bool Acceptor::is_repeated(const Greeting& greeting) {
   Record* record = find_record(greeting.migration);
   if (!options_.key || greeting.purpose == Purpose::kControl || record == nullptr) return false;
   if (greeting.serial <= record->last_serial) return true;
@@ -243,13 +244,13 @@ bool Door::is_repeated(const Greeting& greeting) {
   return false;
 }
 
-const Credentials& Door::credentials_for(const Greeting& greeting) {
+const Credentials& Acceptor::credentials_for(const Greeting& greeting) {
   const Record* record = find_record(greeting.migration);
   return record != nullptr && greeting.purpose != Purpose::kControl ? record->credentials : shared_;
 }
 
 // A source that comes back to a migration that is complete needs only to hear that.
-std::optional<Answer> Door::answer_to(const Greeting& greeting) {
+std::optional<Answer> Acceptor::answer_to(const Greeting& greeting) {
   Record* record = find_record(greeting.migration);
   if (greeting.purpose == Purpose::kResume && record != nullptr && record->handover.is_complete()) {
     return record->handover.handle_question(0);
@@ -259,29 +260,29 @@ std::optional<Answer> Door::answer_to(const Greeting& greeting) {
                            : Answer::kUnknownMigration;
 }
 
-DestinationHandover& Door::open_record(const MigrationId& migration,
-                                       const Credentials& credentials) {
+DestinationHandover& Acceptor::open_record(const MigrationId& migration,
+                                           const Credentials& credentials) {
   if (records_.size() == kMaxRecords) records_.pop_front();
   records_.push_back({migration, credentials});
   return records_.back().handover;
 }
 
-Door::Record* Door::find_record(const MigrationId& migration) {
+Acceptor::Record* Acceptor::find_record(const MigrationId& migration) {
   const auto record = std::ranges::find(records_, migration, &Record::migration);
   return record != records_.end() ? &*record : nullptr;
 }
 
-void Door::reject(Visitor visitor, Answer answer) {
-  const Reply reply = credentials_for(visitor.greeting).reply_to(visitor.greeting, answer);
-  manager_->reject(std::move(visitor.request), encode(reply));
+void Acceptor::reject(ConnectRequest request, Answer answer) {
+  const Reply reply = credentials_for(request.greeting).reply_to(request.greeting, answer);
+  manager_->reject(std::move(request.request), encode(reply));
 }
 
-void Door::turn_away(Visitor visitor, Answer answer) {
-  notice(visitor.request.peer, complaint_for(answer));
-  reject(std::move(visitor), answer);
+void Acceptor::turn_away(ConnectRequest request, Answer answer) {
+  notice(request.request.peer, complaint_for(answer));
+  reject(std::move(request), answer);
 }
 
-void Door::notice(const SocketAddress& peer, std::string_view why) const {
+void Acceptor::notice(const SocketAddress& peer, std::string_view why) const {
   if (options_.on_log) options_.on_log(fmt::format("turned away {}: {}", peer.text(), why));
 }
 

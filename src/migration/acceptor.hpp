@@ -15,7 +15,7 @@
 namespace verbena::migration {
 
 // A connection that is saying who it is. It becomes the sender once it has listed its regions.
-struct Caller {
+struct PendingConnection {
   MigrationId migration{};
   Time since;
   std::unique_ptr<rdma::MessageChannel> control;
@@ -28,7 +28,7 @@ struct Caller {
 
 // The listening address. It lets one sender in at a time, turns everyone else away, and answers
 // questions about recent handovers. Nothing that a stranger does makes it fail or wait.
-class Door {
+class Acceptor {
  public:
   // A further connection of the migration in hand, which has proved that it is one.
   struct Addition {
@@ -36,7 +36,7 @@ class Door {
     std::unique_ptr<rdma::Connection> connection;
   };
 
-  explicit Door(Options options) : options_(std::move(options)) {}
+  explicit Acceptor(Options options) : options_(std::move(options)) {}
   // It may be opened again elsewhere, while it has no connection. A failure changes nothing.
   Result<> open(std::string_view address);
 
@@ -45,15 +45,15 @@ class Door {
 
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] const SocketAddress& address() const { return address_; }
-  [[nodiscard]] rdma::Manager& manager() const { return *manager_; }
+  [[nodiscard]] rdma::ConnectionManager& manager() const { return *manager_; }
 
   // A device that has no descriptor or memory for a sender's connection cannot tell us of it, so
   // this looks.
   static Result<> check_room();
   // A request that `is_wanted` recognises is handed over as it came. Fails only when cancelled, or
   // at once for lack of those.
-  Result<std::variant<Caller, rdma::Request>> await_sender(const rdma::Waiter& waiter,
-                                                           const rdma::RequestFilter& is_wanted);
+  Result<std::variant<PendingConnection, rdma::Request>> await_sender(
+      const rdma::Waiter& waiter, const rdma::RequestFilter& is_wanted);
   // The record from which questions about this migration are answered. The reference holds until
   // the next call.
   DestinationHandover& open_record(const MigrationId& migration,
@@ -69,26 +69,26 @@ class Door {
     DestinationHandover handover;
     std::uint32_t last_serial = 0;
   };
-  struct Visitor {
+  struct ConnectRequest {
     Greeting greeting;
     rdma::Request request;
   };
 
-  std::optional<Visitor> next_visitor(const rdma::RequestFilter& is_eligible = {});
+  std::optional<ConnectRequest> next_request(const rdma::RequestFilter& is_eligible = {});
   std::optional<Answer> objection_to(const Greeting& greeting);
   bool is_repeated(const Greeting& greeting);
   std::optional<Answer> answer_to(const Greeting& greeting);
   Record* find_record(const MigrationId& migration);
-  void admit(Visitor visitor, std::deque<Caller>& callers);
-  std::optional<Caller> listen_to(std::deque<Caller>& callers);
+  void admit(ConnectRequest request, std::deque<PendingConnection>& callers);
+  std::optional<PendingConnection> listen_to(std::deque<PendingConnection>& callers);
   const Credentials& credentials_for(const Greeting& greeting);
-  void reject(Visitor visitor, Answer answer);
-  void turn_away(Visitor visitor, Answer answer);
+  void reject(ConnectRequest request, Answer answer);
+  void turn_away(ConnectRequest request, Answer answer);
   void notice(const SocketAddress& peer, std::string_view why) const;
 
   Options options_;
   const Credentials shared_{End::kDestination, options_};
-  std::unique_ptr<rdma::Manager> manager_;
+  std::unique_ptr<rdma::ConnectionManager> manager_;
   SocketAddress address_;
   std::deque<Record> records_;
 };

@@ -128,11 +128,12 @@ Result<std::vector<Region>> destination_regions(std::span<const DestinationRegio
   return regions;
 }
 
-Result<> check_pin_all(const Session& session, std::span<const Region> regions) {
-  if (session.page_key()) return {};  // Sealed pages pass through staging, and none is registered.
+Result<> check_pin_all(const ConnectionGroup& connections, std::span<const Region> regions) {
+  if (connections.page_key())
+    return {};  // Sealed pages pass through staging, and none is registered.
   std::uint64_t size = 0;
   for (const Region& region : regions) size += region.memory.size();
-  return session.domain()->check_pin_all(size);
+  return connections.domain()->check_pin_all(size);
 }
 
 Result<> check_postcopy_source(std::span<const Region> regions) {

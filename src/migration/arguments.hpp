@@ -19,7 +19,7 @@ Result<std::vector<memory::Region>> destination_regions(std::span<const Destinat
                                                         std::uint32_t page_size);
 
 // Fails if the locked-memory limit rules out registering all of the regions.
-Result<> check_pin_all(const Session& session, std::span<const memory::Region> regions);
+Result<> check_pin_all(const ConnectionGroup& connections, std::span<const memory::Region> regions);
 
 // Both say why this end cannot take part in postcopy, and what would let it.
 Result<> check_postcopy_source(std::span<const memory::Region> regions);

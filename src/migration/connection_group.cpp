@@ -26,9 +26,10 @@ bool takes_return_path(const Message& message) {
 
 }  // namespace
 
-Session::Session(rdma::Manager& manager, const rdma::Waiter& waiter,
-                 std::unique_ptr<rdma::MessageChannel> control, std::string_view peer_role,
-                 std::chrono::milliseconds timeout, std::optional<Key> page_key)
+ConnectionGroup::ConnectionGroup(rdma::ConnectionManager& manager, const rdma::Waiter& waiter,
+                                 std::unique_ptr<rdma::MessageChannel> control,
+                                 std::string_view peer_role, std::chrono::milliseconds timeout,
+                                 std::optional<Key> page_key)
     : manager_(manager),
       waiter_(waiter),
       peer_name_(fmt::format("the {} at {}", peer_role, control->connection().peer().text())),
@@ -36,57 +37,57 @@ Session::Session(rdma::Manager& manager, const rdma::Waiter& waiter,
       heartbeat_(std::min<Clock::duration>(kSlowestHeartbeat, Clock::duration(timeout) / 8)),
       page_key_(std::move(page_key)) {
   channels_.push_back(std::move(control));
-  keeper_ =
+  heartbeat_thread_ =
       start_thread("verbena-keeper", [this](const std::stop_token& stop) { keep_alive(stop); });
 }
 
-void Session::add_return_path(std::unique_ptr<rdma::MessageChannel> channel) {
+void ConnectionGroup::add_return_path(std::unique_ptr<rdma::MessageChannel> channel) {
   const std::scoped_lock lock(mutex_);
   channels_.push_back(std::move(channel));
 }
 
-bool Session::any_connection(bool (*test)(const rdma::Connection&)) const {
+bool ConnectionGroup::any_connection(bool (*test)(const rdma::Connection&)) const {
   return std::ranges::any_of(channels_, [&](const auto& it) { return test(it->connection()); }) ||
          std::ranges::any_of(lanes_, [&](const auto& lane) { return test(*lane); });
 }
 
-bool Session::is_established() const {
+bool ConnectionGroup::is_established() const {
   return !any_connection([](const rdma::Connection& it) { return !it.is_established(); });
 }
 
-void Session::send(const Message& message) {
+void ConnectionGroup::send(const Message& message) {
   const std::scoped_lock lock(mutex_);
   (takes_return_path(message) ? own_channels().back() : channels_.front())->send(encode(message));
 }
 
-void Session::send_on_return_path(const Message& message) {
+void ConnectionGroup::send_on_return_path(const Message& message) {
   const std::scoped_lock lock(mutex_);
   channels_.back()->send(encode(message));
 }
 
-rdma::MessageChannel& Session::lend_return_path() {
+rdma::MessageChannel& ConnectionGroup::lend_return_path() {
   const std::scoped_lock lock(mutex_);
   has_lent_return_path_ = true;
   return *channels_.back();
 }
 
-std::span<const std::unique_ptr<rdma::MessageChannel>> Session::own_channels() const {
+std::span<const std::unique_ptr<rdma::MessageChannel>> ConnectionGroup::own_channels() const {
   return std::span(channels_).first(has_lent_return_path_ ? 1 : channels_.size());
 }
 
-std::size_t Session::backlog() {
+std::size_t ConnectionGroup::backlog() {
   const std::scoped_lock lock(mutex_);
   return channels_.front()->backlog();
 }
 
-std::uint64_t Session::bytes_carried() {
+std::uint64_t ConnectionGroup::bytes_carried() {
   const std::scoped_lock lock(mutex_);
   std::uint64_t bytes = 0;
   for (const auto& channel : channels_) bytes += channel->bytes_carried();
   return bytes;
 }
 
-Result<std::optional<Message>> Session::receive(Time until) {
+Result<std::optional<Message>> ConnectionGroup::receive(Time until) {
   const std::scoped_lock lock(mutex_);
   const std::size_t backlog_before = channels_.front()->backlog();
   auto bytes = take_message();
@@ -100,7 +101,7 @@ Result<std::optional<Message>> Session::receive(Time until) {
   return std::nullopt;
 }
 
-Result<> Session::await_event(Time until) {
+Result<> ConnectionGroup::await_event(Time until) {
   const std::scoped_lock lock(mutex_);
   exchange();
   VERBENA_TRY(check_link());
@@ -108,34 +109,34 @@ Result<> Session::await_event(Time until) {
   return {};
 }
 
-std::optional<rdma::MessageChannel::Bytes> Session::take_message() {
+std::optional<rdma::MessageChannel::Bytes> ConnectionGroup::take_message() {
   for (const auto& channel : own_channels()) {
     if (auto message = channel->receive()) return message;
   }
   return std::nullopt;
 }
 
-void Session::exchange() {
+void ConnectionGroup::exchange() {
   last_exchange_ = Clock::now();
   for (const auto& channel : own_channels()) channel->poll_and_arm();
   channels_.front()->send_heartbeat(last_exchange_ - heartbeat_);
   if (!channels_.front()->health() && !first_failure_) first_failure_ = last_exchange_;
 }
 
-tl::unexpected<Error> Session::lost(std::string_view how) {
+tl::unexpected<Error> ConnectionGroup::lost(std::string_view how) {
   is_broken_ = true;
   return fail(ErrorCode::kPeerFailed,
               fmt::format("lost {}: {}; check that it still runs, and the link", peer_name_, how));
 }
 
-Result<> Session::blame_link(const Result<>& outcome) {
+Result<> ConnectionGroup::blame_link(const Result<>& outcome) {
   const bool is_links = !outcome && (outcome.error().code == ErrorCode::kPeerFailed ||
                                      outcome.error().code == ErrorCode::kUnreachable ||
                                      outcome.error().code == ErrorCode::kTimedOut);
   return is_links ? lost(outcome.error().message) : outcome;
 }
 
-std::optional<Reconnection::Break> Session::find_break(const Error& cause) {
+std::optional<Reconnection::Break> ConnectionGroup::find_break(const Error& cause) {
   const bool is_links = cause.code == ErrorCode::kPeerFailed || cause.code == ErrorCode::kTimedOut;
   if (!is_broken_ || has_peer_aborted_ || !is_links) return std::nullopt;
   const std::scoped_lock lock(mutex_);
@@ -145,11 +146,11 @@ std::optional<Reconnection::Break> Session::find_break(const Error& cause) {
   return Reconnection::Break{last_heard, was_sudden && control().link() == "local"};
 }
 
-bool Session::is_control_down() const {
+bool ConnectionGroup::is_control_down() const {
   return control().is_closed() || !channels_.front()->health();
 }
 
-Result<> Session::check_link() {
+Result<> ConnectionGroup::check_link() {
   Result<> state;
   for (const auto& channel : own_channels()) {
     if (state && !channel->health()) state = lost(channel->health().error().message);
@@ -172,7 +173,7 @@ Result<> Session::check_link() {
 }
 
 // Events are taken last, so that a closing is acted on only after one more look for messages.
-void Session::sleep(Time until) {
+void ConnectionGroup::sleep(Time until) {
   std::vector<int> descriptors{manager_.fd()};
   for (const auto& channel : own_channels())
     descriptors.push_back(channel->connection().completion_fd());
@@ -180,7 +181,7 @@ void Session::sleep(Time until) {
   manager_.poll();
 }
 
-void Session::keep_alive(const std::stop_token& stop) {
+void ConnectionGroup::keep_alive(const std::stop_token& stop) {
   std::mutex sleeping;
   std::condition_variable_any never_notified;
   std::unique_lock asleep(sleeping);
@@ -194,12 +195,12 @@ void Session::keep_alive(const std::stop_token& stop) {
   }
 }
 
-void Session::send_last(const Message& message) {
+void ConnectionGroup::send_last(const Message& message) {
   const std::scoped_lock lock(mutex_);
   channels_.front()->send_last(encode(message));
 }
 
-void Session::flush() {
+void ConnectionGroup::flush() {
   const std::scoped_lock lock(mutex_);
   const Time deadline = Clock::now() + kLongestFlush;
   while (true) {
@@ -209,7 +210,7 @@ void Session::flush() {
   }
 }
 
-Error Session::fail_with(Error error, Abort::Reason reason) {
+Error ConnectionGroup::fail_with(Error error, Abort::Reason reason) {
   error = cause_of(std::move(error));
   if (!has_peer_aborted_) {
     if (error.code == ErrorCode::kCancelled) reason = Abort::Reason::kCancelled;
@@ -219,7 +220,7 @@ Error Session::fail_with(Error error, Abort::Reason reason) {
   return error;
 }
 
-Error Session::error_for(const Message& message) {
+Error ConnectionGroup::error_for(const Message& message) {
   const auto* abort = std::get_if<Abort>(&message);
   if (abort == nullptr) return violation("a message out of turn").value();
   has_peer_aborted_ = true;
@@ -234,7 +235,7 @@ Error Session::error_for(const Message& message) {
   }
 }
 
-Error Session::cause_of(Error error) {
+Error ConnectionGroup::cause_of(Error error) {
   if (has_peer_aborted_ || error.code != ErrorCode::kPeerFailed) return error;
   const std::scoped_lock lock(mutex_);
   if (!first_failure_) first_failure_ = Clock::now();

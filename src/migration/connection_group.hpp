@@ -19,12 +19,12 @@ namespace verbena::migration {
 //
 // The migrating thread makes every call. While that thread is busy elsewhere, as in a slow hook, a
 // thread of the session's keeps the heartbeat going, so only a stopped peer or link is silent.
-class Session {
+class ConnectionGroup {
  public:
   // `peer_role` is "sender" or "receiver". The manager and the waiter outlive the session.
-  Session(rdma::Manager& manager, const rdma::Waiter& waiter,
-          std::unique_ptr<rdma::MessageChannel> control, std::string_view peer_role,
-          std::chrono::milliseconds timeout, std::optional<Key> page_key = {});
+  ConnectionGroup(rdma::ConnectionManager& manager, const rdma::Waiter& waiter,
+                  std::unique_ptr<rdma::MessageChannel> control, std::string_view peer_role,
+                  std::chrono::milliseconds timeout, std::optional<Key> page_key = {});
 
   // If pages are encrypted, this link's key for them; and a nonce that has not been used with it.
   [[nodiscard]] const std::optional<Key>& page_key() const { return page_key_; }
@@ -36,7 +36,9 @@ class Session {
   [[nodiscard]] bool has_return_path() const { return channels_.size() > 1; }
   [[nodiscard]] std::span<const std::unique_ptr<rdma::Connection>> lanes() const { return lanes_; }
   [[nodiscard]] const rdma::Connection& control() const { return channels_.front()->connection(); }
-  [[nodiscard]] const std::shared_ptr<rdma::Domain>& domain() const { return control().domain(); }
+  [[nodiscard]] const std::shared_ptr<rdma::ProtectionDomain>& domain() const {
+    return control().domain();
+  }
   [[nodiscard]] bool is_established() const;
 
   // Never blocks; a failure shows in `receive`.
@@ -85,7 +87,7 @@ class Session {
   [[nodiscard]] bool any_connection(bool (*test)(const rdma::Connection&)) const;
   void keep_alive(const std::stop_token& stop);
 
-  rdma::Manager& manager_;
+  rdma::ConnectionManager& manager_;
   const rdma::Waiter& waiter_;
   const std::string peer_name_;
   const Clock::duration longest_silence_;
@@ -103,7 +105,7 @@ class Session {
   bool has_lent_return_path_ = false;
   std::optional<Time> first_failure_;  // Of any connection.
   Time last_exchange_ = Clock::now();
-  std::jthread keeper_;
+  std::jthread heartbeat_thread_;
 };
 
 }  // namespace verbena::migration

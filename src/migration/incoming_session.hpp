@@ -11,12 +11,13 @@ namespace verbena::migration {
 
 // The destination's link to its sender: it takes the further connections, and after a break waits
 // for the sender to come back. One thread at a time uses it.
-class Reception {
+class IncomingSession {
  public:
-  Reception(Door& door, const rdma::Waiter& waiter, Meter& meter, Caller& sender);
+  IncomingSession(Acceptor& acceptor, const rdma::Waiter& waiter, Stats& stats,
+                  PendingConnection& sender);
 
   // Not after `rejoin` has failed.
-  [[nodiscard]] Session& session() { return *session_; }
+  [[nodiscard]] ConnectionGroup& connections() { return *connections_; }
   [[nodiscard]] DestinationHandover& handover() const { return handover_; }
 
   // Begins the work on a link, and returns once the sender has opened all its connections.
@@ -35,8 +36,8 @@ class Reception {
 
  private:
   Result<> await_connections(std::size_t besides_control);
-  Result<> serve_door();
-  Result<> add_connection(Door::Addition addition);
+  Result<> serve_acceptor();
+  Result<> add_connection(Acceptor::Addition addition);
   Result<> accept(rdma::Connection& connection, const Greeting& greeting) const;
   void open_session(std::unique_ptr<rdma::MessageChannel> control);
   Result<> await_return(Error cause);
@@ -44,18 +45,18 @@ class Reception {
   bool hold_on(const Error& cause);
   void close_session();
 
-  Door& door_;
+  Acceptor& acceptor_;
   const rdma::Waiter& waiter_;
-  Meter& meter_;
-  const Options& options_ = door_.options();
+  Stats& stats_;
+  const Options& options_ = acceptor_.options();
   const MigrationId migration_;
   const Credentials credentials_;
   DestinationHandover& handover_;
   Reconnection reconnection_{options_.timeout};
   std::uint32_t link_number_ = 0;
   std::uint8_t lanes_wanted_ = 0;
-  std::optional<Door::Addition> returning_;  // The sender's next control connection.
-  std::optional<Session> session_;
+  std::optional<Acceptor::Addition> returning_;  // The sender's next control connection.
+  std::optional<ConnectionGroup> connections_;
 };
 
 }  // namespace verbena::migration

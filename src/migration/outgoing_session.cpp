@@ -43,7 +43,7 @@ std::string reason_for(const Error& unreadable) {
 
 }  // namespace
 
-Result<std::unique_ptr<Session>> Dialer::open(std::string_view address) {
+Result<std::unique_ptr<ConnectionGroup>> OutgoingSession::open(std::string_view address) {
   if (getentropy(&migration_, sizeof migration_) != 0) return rdma::cannot("get random bytes");
   const std::vector<SocketAddress> peers = VERBENA_TRY(rdma::resolve(address));
   if (peers.front().port() == 0) {
@@ -62,24 +62,26 @@ Result<std::unique_ptr<Session>> Dialer::open(std::string_view address) {
   return tl::unexpected(*first_error);
 }
 
-std::unique_ptr<Session> Dialer::session_on(std::unique_ptr<rdma::MessageChannel> control) const {
-  return std::make_unique<Session>(*manager_, waiter_, std::move(control), "receiver",
-                                   options_.timeout, credentials_.page_key(link_number_));
+std::unique_ptr<ConnectionGroup> OutgoingSession::session_on(
+    std::unique_ptr<rdma::MessageChannel> control) const {
+  return std::make_unique<ConnectionGroup>(*manager_, waiter_, std::move(control), "receiver",
+                                           options_.timeout, credentials_.page_key(link_number_));
 }
 
-Result<> Dialer::aim_at(const SocketAddress& peer) {
+Result<> OutgoingSession::aim_at(const SocketAddress& peer) {
   VERBENA_TRY(rdma::check_exposure(peer, options_, Protocol::kVerbena));
   const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_.device, peer));
-  manager_ = VERBENA_TRY(rdma::Manager::open(*library));
+  manager_ = VERBENA_TRY(rdma::ConnectionManager::open(*library));
   peer_ = peer;
   return {};
 }
 
-Result<> Dialer::turn_to(std::string_view address) {
+Result<> OutgoingSession::turn_to(std::string_view address) {
   return aim_at(VERBENA_TRY(rdma::resolve(address)).front());
 }
 
-Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_control(const SocketAddress& peer) {
+Result<std::unique_ptr<rdma::MessageChannel>> OutgoingSession::open_control(
+    const SocketAddress& peer) {
   VERBENA_TRY(aim_at(peer));
   opened_ = Clock::now();
   auto control = VERBENA_TRY(open_channel(Purpose::kControl, nullptr));
@@ -90,7 +92,7 @@ Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_control(const SocketA
   return control;
 }
 
-Result<> Dialer::shake_hands(rdma::MessageChannel& control) {
+Result<> OutgoingSession::shake_hands(rdma::MessageChannel& control) {
   Handshake handshake(shared_, migration_);
   for (const Time deadline = Clock::now() + options_.timeout; Clock::now() < deadline;) {
     if (const std::optional<Credentials> own = VERBENA_TRY(handshake.advance(control))) {
@@ -105,22 +107,22 @@ Result<> Dialer::shake_hands(rdma::MessageChannel& control) {
   return fail(ErrorCode::kTimedOut, "it did not prove in time that it holds the key");
 }
 
-Result<> Dialer::widen(Session& session, std::size_t lanes) {
-  auto return_path = VERBENA_TRY(open_channel(Purpose::kReturnPath, &session.control()));
+Result<> OutgoingSession::widen(ConnectionGroup& connections, std::size_t lanes) {
+  auto return_path = VERBENA_TRY(open_channel(Purpose::kReturnPath, &connections.control()));
   credentials_.protect(*return_path, Channel::kReturnPath, link_number_);
-  session.add_return_path(std::move(return_path));
-  while (session.lanes().size() < lanes) {
+  connections.add_return_path(std::move(return_path));
+  while (connections.lanes().size() < lanes) {
     const Time deadline = Clock::now() + options_.timeout;
     auto lane = VERBENA_TRY(Connection::towards(*manager_, peer_, waiter_, deadline));
-    VERBENA_TRY(lane->create_queues(session.domain(), 1, 1));
-    VERBENA_TRY(connect(*lane, Purpose::kLane, &session.control(), deadline));
-    session.add_lane(std::move(lane));
+    VERBENA_TRY(lane->create_queues(connections.domain(), 1, 1));
+    VERBENA_TRY(connect(*lane, Purpose::kLane, &connections.control(), deadline));
+    connections.add_lane(std::move(lane));
   }
   return {};
 }
 
-Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_channel(Purpose purpose,
-                                                                   const Connection* control) {
+Result<std::unique_ptr<rdma::MessageChannel>> OutgoingSession::open_channel(
+    Purpose purpose, const Connection* control) {
   const Time deadline = Clock::now() + options_.timeout;
   auto connection = VERBENA_TRY(Connection::towards(*manager_, peer_, waiter_, deadline));
   auto channel = VERBENA_TRY(rdma::MessageChannel::create(
@@ -129,21 +131,21 @@ Result<std::unique_ptr<rdma::MessageChannel>> Dialer::open_channel(Purpose purpo
   return channel;
 }
 
-Greeting Dialer::greet(Purpose purpose, std::uint32_t number) {
+Greeting OutgoingSession::greet(Purpose purpose, std::uint32_t number) {
   return credentials_.signed_greeting(
       {.purpose = purpose, .migration = migration_, .number = number, .serial = ++serial_});
 }
 
 // A receiver that does not know the migration cannot prove that it is the right one to say so.
-std::optional<Answer> Dialer::proven_answer(const Connection& connection,
-                                            const Greeting& greeting) const {
+std::optional<Answer> OutgoingSession::proven_answer(const Connection& connection,
+                                                     const Greeting& greeting) const {
   const Result<Reply> reply = decode_reply(connection.answer());
   if (!reply || !credentials_.vouches_for(*reply, greeting)) return std::nullopt;
   return reply->answer;
 }
 
-Result<> Dialer::connect(Connection& connection, Purpose purpose, const Connection* control,
-                         Time deadline) {
+Result<> OutgoingSession::connect(Connection& connection, Purpose purpose,
+                                  const Connection* control, Time deadline) {
   const Greeting greeting = greet(purpose, link_number_);
   Result<> connected = connection.connect(encode(greeting), waiter_, deadline, control);
   if (!connected && connected.error().code != ErrorCode::kRefused) return connected;
@@ -156,15 +158,16 @@ Result<> Dialer::connect(Connection& connection, Purpose purpose, const Connecti
               fmt::format("cannot migrate to {}: {}", peer_.text(), reason));
 }
 
-Result<Answer> Dialer::outcome_of(const Result<>& connected, const Connection& connection,
-                                  const Greeting& greeting) const {
+Result<Answer> OutgoingSession::outcome_of(const Result<>& connected, const Connection& connection,
+                                           const Greeting& greeting) const {
   const std::optional<Answer> answer = proven_answer(connection, greeting);
   if (answer && connected.has_value() == (answer == Answer::kAccepted)) return *answer;
   VERBENA_TRY(connected);
   return fail(ErrorCode::kRefused, "the receiver's answer is not proven");
 }
 
-Result<Answer> Dialer::ask(std::uint32_t attempt, const rdma::Waiter& waiter, Time deadline) {
+Result<Answer> OutgoingSession::ask(std::uint32_t attempt, const rdma::Waiter& waiter,
+                                    Time deadline) {
   const auto connection = VERBENA_TRY(Connection::towards(*manager_, peer_, waiter, deadline));
   VERBENA_TRY(connection->create_queues(nullptr, 1, 1));
   const Greeting greeting = greet(Purpose::kQuestion, attempt);
@@ -172,8 +175,8 @@ Result<Answer> Dialer::ask(std::uint32_t attempt, const rdma::Waiter& waiter, Ti
   return outcome_of(connection->connect(encode(greeting), waiter, deadline), *connection, greeting);
 }
 
-Result<Answer> Dialer::reopen(std::unique_ptr<Session>& session, const rdma::Waiter& waiter,
-                              Time deadline) {
+Result<Answer> OutgoingSession::reopen(std::unique_ptr<ConnectionGroup>& connections,
+                                       const rdma::Waiter& waiter, Time deadline) {
   auto made = VERBENA_TRY(Connection::towards(*manager_, peer_, waiter, deadline));
   auto control = VERBENA_TRY(rdma::MessageChannel::create(std::move(made), nullptr));
   Connection& connection = control->connection();
@@ -182,7 +185,7 @@ Result<Answer> Dialer::reopen(std::unique_ptr<Session>& session, const rdma::Wai
   const Answer answer = VERBENA_TRY(outcome_of(connected, connection, greeting));
   if (connected) {
     credentials_.protect(*control, Channel::kControl, link_number_);
-    session = session_on(std::move(control));
+    connections = session_on(std::move(control));
   }
   return answer;
 }

@@ -11,22 +11,23 @@
 namespace verbena::migration {
 
 // Makes the source's connections to one receiver, for one migration. It outlives them.
-class Dialer {
+class OutgoingSession {
  public:
   // Both outlive it.
-  Dialer(const rdma::Waiter& waiter, const Options& options) : waiter_(waiter), options_(options) {}
+  OutgoingSession(const rdma::Waiter& waiter, const Options& options)
+      : waiter_(waiter), options_(options) {}
 
   // Tries each address of the name in turn, and keeps to the one that answers.
-  Result<std::unique_ptr<Session>> open(std::string_view address);
+  Result<std::unique_ptr<ConnectionGroup>> open(std::string_view address);
   // When the connection that succeeded was begun.
   [[nodiscard]] Time opened() const { return opened_; }
   [[nodiscard]] Security security() const { return shared_.security(); }
   // Adds the return path and the lanes.
-  Result<> widen(Session& session, std::size_t lanes);
+  Result<> widen(ConnectionGroup& connections, std::size_t lanes);
   // Asks, on a new connection, whether an attempt was committed. It fails if no answer came.
   Result<Answer> ask(std::uint32_t attempt, const rdma::Waiter& waiter, Time deadline);
   // Tries to go on over a new link. With Answer::kAccepted, `session` is that link.
-  Result<Answer> reopen(std::unique_ptr<Session>& session, const rdma::Waiter& waiter,
+  Result<Answer> reopen(std::unique_ptr<ConnectionGroup>& connections, const rdma::Waiter& waiter,
                         Time deadline);
   // While there is no session: later tries go to this address.
   Result<> turn_to(std::string_view address);
@@ -46,7 +47,7 @@ class Dialer {
   [[nodiscard]] Result<Answer> outcome_of(const Result<>& connected,
                                           const rdma::Connection& connection,
                                           const Greeting& greeting) const;
-  [[nodiscard]] std::unique_ptr<Session> session_on(
+  [[nodiscard]] std::unique_ptr<ConnectionGroup> session_on(
       std::unique_ptr<rdma::MessageChannel> control) const;
 
   const rdma::Waiter& waiter_;
@@ -57,7 +58,7 @@ class Dialer {
   MigrationId migration_{};
   std::uint32_t link_number_ = 0;
   SocketAddress peer_;
-  std::unique_ptr<rdma::Manager> manager_;
+  std::unique_ptr<rdma::ConnectionManager> manager_;
   Time opened_;
 };
 

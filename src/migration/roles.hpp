@@ -10,7 +10,7 @@
 namespace verbena::migration {
 
 Report send(const Source& source, std::string_view address, const SendOptions& options);
-Report receive(Door& door, const rdma::Waiter& waiter, Caller sender,
+Report receive(Acceptor& acceptor, const rdma::Waiter& waiter, PendingConnection sender,
                const Destination& destination);
 
 }  // namespace verbena::migration

@@ -15,7 +15,7 @@ bool is_qemu(const rdma::Request& request);
 
 // Takes the migration that `request` begins; nothing if it never begins one. Other requests stay
 // with the manager until then, and afterwards are left to `turn_others_away`.
-std::optional<Report> save(rdma::Manager& manager, const rdma::Waiter& waiter,
+std::optional<Report> save(rdma::ConnectionManager& manager, const rdma::Waiter& waiter,
                            rdma::Request request, const Destination& destination,
                            const Options& options, const std::function<void()>& turn_others_away);
 

@@ -19,7 +19,7 @@ constexpr std::uint64_t kMostPinnedByQueues = 256 << 10;
 
 }  // namespace
 
-Connection::Connection(Manager& manager, Owned<rdma_cm_id> id, const SocketAddress& peer)
+Connection::Connection(ConnectionManager& manager, Owned<rdma_cm_id> id, const SocketAddress& peer)
     : manager_(manager), library_(manager.library()), peer_(peer), id_(std::move(id)) {
   id_->context = this;
 }
@@ -28,7 +28,8 @@ Connection::~Connection() {
   if (was_joined_) library_.disconnect(id_.get());
 }
 
-Result<std::unique_ptr<Connection>> Connection::towards(Manager& manager, const SocketAddress& peer,
+Result<std::unique_ptr<Connection>> Connection::towards(ConnectionManager& manager,
+                                                        const SocketAddress& peer,
                                                         const Waiter& waiter, Time deadline) {
   Owned<rdma_cm_id> owned = VERBENA_TRY(manager.create_id());
   rdma_cm_id* id = owned.get();
@@ -53,7 +54,7 @@ Result<> Connection::connect(std::span<const std::byte> private_data, const Wait
   return await(State::kEstablished, waiter, deadline, partner);
 }
 
-std::unique_ptr<Connection> Connection::adopt(Manager& manager, Request request) {
+std::unique_ptr<Connection> Connection::adopt(ConnectionManager& manager, Request request) {
   auto connection = std::make_unique<Connection>(manager, std::move(request.id), request.peer);
   connection->peer_reads_served_ = request.reads_served;
   return connection;
@@ -79,9 +80,9 @@ rdma_conn_param Connection::parameters(std::span<const std::byte> private_data) 
           .rnr_retry_count = 0};
 }
 
-Result<> Connection::create_queues(std::shared_ptr<Domain> domain, std::uint32_t send_depth,
-                                   std::uint32_t receive_depth) {
-  if (!domain) domain = VERBENA_TRY(Domain::open(library_, *id_));
+Result<> Connection::create_queues(std::shared_ptr<ProtectionDomain> domain,
+                                   std::uint32_t send_depth, std::uint32_t receive_depth) {
+  if (!domain) domain = VERBENA_TRY(ProtectionDomain::open(library_, *id_));
   if (domain->get()->context != id_->verbs) {
     return fail(ErrorCode::kUnsupported, "the peer's connections use different RDMA devices");
   }

@@ -22,7 +22,8 @@ enum class Queue { kSend, kReceive };
 class Connection {
  public:
   // The active end: `towards`, `create_queues`, `connect`.
-  static Result<std::unique_ptr<Connection>> towards(Manager& manager, const SocketAddress& peer,
+  static Result<std::unique_ptr<Connection>> towards(ConnectionManager& manager,
+                                                     const SocketAddress& peer,
                                                      const Waiter& waiter, Time deadline);
   // It also fails when `partner` is closed: the listener may still be there, but no longer answer.
   Result<> connect(std::span<const std::byte> private_data, const Waiter& waiter, Time deadline,
@@ -31,14 +32,14 @@ class Connection {
   [[nodiscard]] std::span<const std::byte> answer() const { return answer_; }
 
   // The passive end: `adopt`, `create_queues`, `accept`; later `is_established` turns true.
-  static std::unique_ptr<Connection> adopt(Manager& manager, Request request);
+  static std::unique_ptr<Connection> adopt(ConnectionManager& manager, Request request);
   Result<> accept(std::span<const std::byte> private_data = {});
 
   // With no `domain`, a new one is opened. Depths are cut to what the device allows.
-  Result<> create_queues(std::shared_ptr<Domain> domain, std::uint32_t send_depth,
+  Result<> create_queues(std::shared_ptr<ProtectionDomain> domain, std::uint32_t send_depth,
                          std::uint32_t receive_depth);
 
-  Connection(Manager& manager, Owned<rdma_cm_id> id, const SocketAddress& peer);
+  Connection(ConnectionManager& manager, Owned<rdma_cm_id> id, const SocketAddress& peer);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection();
@@ -48,7 +49,7 @@ class Connection {
   [[nodiscard]] bool is_closed() const { return state_ == State::kClosed; }
 
   [[nodiscard]] const SocketAddress& peer() const { return peer_; }
-  [[nodiscard]] const std::shared_ptr<Domain>& domain() const { return domain_; }
+  [[nodiscard]] const std::shared_ptr<ProtectionDomain>& domain() const { return domain_; }
   [[nodiscard]] std::uint32_t send_depth() const { return send_depth_; }
   // As `Report::link`.
   [[nodiscard]] std::string link() const;
@@ -74,7 +75,7 @@ class Connection {
   [[nodiscard]] rdma_conn_param parameters(std::span<const std::byte> private_data) const;
   [[nodiscard]] ibv_cq* completions(Queue queue) const;
 
-  Manager& manager_;
+  ConnectionManager& manager_;
   const Library& library_;
   const SocketAddress peer_;
   State state_ = State::kNew;
@@ -88,7 +89,7 @@ class Connection {
   // Members die bottom-up, so each goes before what it uses.
   std::optional<OwnPins> pinned_queues_;
   Owned<rdma_cm_id> id_;
-  std::shared_ptr<Domain> domain_;
+  std::shared_ptr<ProtectionDomain> domain_;
   Owned<ibv_comp_channel> notifications_;
   Owned<ibv_cq> sent_;
   Owned<ibv_cq> received_;

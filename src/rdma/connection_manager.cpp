@@ -35,14 +35,14 @@ std::vector<std::byte> private_data_of(const rdma_cm_event& event) {
   return {data, data + event.param.conn.private_data_len};
 }
 
-Result<std::unique_ptr<Manager>> Manager::open(const Library& library) {
+Result<std::unique_ptr<ConnectionManager>> ConnectionManager::open(const Library& library) {
   auto channel = VERBENA_TRY(own(library.create_event_channel(), library.destroy_event_channel,
                                  "open the RDMA connection manager"));
   VERBENA_TRY(make_nonblocking(channel->fd));
-  return std::make_unique<Manager>(library, std::move(channel));
+  return std::make_unique<ConnectionManager>(library, std::move(channel));
 }
 
-void Manager::poll() {
+void ConnectionManager::poll() {
   rdma_cm_event* event = nullptr;
   while (library_.get_cm_event(channel_.get(), &event) == 0) {
     if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST) {
@@ -58,20 +58,20 @@ void Manager::poll() {
   }
 }
 
-Result<Owned<rdma_cm_id>> Manager::create_id() {
+Result<Owned<rdma_cm_id>> ConnectionManager::create_id() {
   rdma_cm_id* id = nullptr;
   if (library_.create_id(channel_.get(), &id, nullptr, RDMA_PS_TCP) != 0) id = nullptr;
   return own(id, library_.destroy_id, "create an RDMA endpoint");
 }
 
-bool Manager::has_device_at(const SocketAddress& local) {
+bool ConnectionManager::has_device_at(const SocketAddress& local) {
   const Result<Owned<rdma_cm_id>> id = create_id();
   return id &&
          library_.bind_addr(id->get(), const_cast<sockaddr*>(local.with_port(0).get())) == 0 &&
          (*id)->verbs != nullptr;
 }
 
-Result<SocketAddress> Manager::listen(const SocketAddress& address) {
+Result<SocketAddress> ConnectionManager::listen(const SocketAddress& address) {
   Owned<rdma_cm_id> id = VERBENA_TRY(create_id());
   if (library_.bind_addr(id.get(), const_cast<sockaddr*>(address.get())) != 0 ||
       library_.listen(id.get(), kBacklog) != 0) {
@@ -85,7 +85,7 @@ Result<SocketAddress> Manager::listen(const SocketAddress& address) {
   return SocketAddress::from(rdma_get_local_addr(listener_.get())).value_or(address);
 }
 
-std::optional<Request> Manager::take_request(const RequestFilter& filter) {
+std::optional<Request> ConnectionManager::take_request(const RequestFilter& filter) {
   const auto found = filter ? std::ranges::find_if(requests_, filter) : requests_.begin();
   if (found == requests_.end()) return std::nullopt;
   Request request = std::move(*found);
@@ -93,7 +93,7 @@ std::optional<Request> Manager::take_request(const RequestFilter& filter) {
   return request;
 }
 
-void Manager::reject(Request request, std::span<const std::byte> private_data) const {
+void ConnectionManager::reject(Request request, std::span<const std::byte> private_data) const {
   library_.reject(request.id.get(), private_data.data(),
                   static_cast<std::uint8_t>(private_data.size()));
 }

@@ -26,10 +26,10 @@ using RequestFilter = std::function<bool(const Request&)>;
 
 // An event channel of the connection manager, and perhaps a listener on it. It outlives its
 // connections, and one thread at a time uses it.
-class Manager {
+class ConnectionManager {
  public:
-  static Result<std::unique_ptr<Manager>> open(const Library& library);
-  Manager(const Library& library, Owned<rdma_event_channel, void> channel)
+  static Result<std::unique_ptr<ConnectionManager>> open(const Library& library);
+  ConnectionManager(const Library& library, Owned<rdma_event_channel, void> channel)
       : library_(library), channel_(std::move(channel)) {}
 
   [[nodiscard]] const Library& library() const { return library_; }

@@ -23,7 +23,7 @@ bool system_serves(const SocketAddress& address) {
   if (!library || device_names(**library).empty()) return false;
   if (address.is_any()) return true;
   const std::optional<SocketAddress> local = local_address_towards(address);
-  const Result<std::unique_ptr<Manager>> manager = Manager::open(**library);
+  const Result<std::unique_ptr<ConnectionManager>> manager = ConnectionManager::open(**library);
   return local && manager && (*manager)->has_device_at(*local);
 }
 

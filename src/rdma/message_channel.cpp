@@ -19,7 +19,7 @@ constexpr std::uint64_t kReadId = 1;  // A frame's is 0.
 }  // namespace
 
 Result<std::unique_ptr<MessageChannel>> MessageChannel::create(
-    std::unique_ptr<Connection> connection, std::shared_ptr<Domain> domain) {
+    std::unique_ptr<Connection> connection, std::shared_ptr<ProtectionDomain> domain) {
   VERBENA_TRY(connection->create_queues(std::move(domain), kWindow + kMaxReads, kWindow));
   Buffer frames =
       VERBENA_TRY(Buffer::create(*connection->domain(), 2 * kWindow * kFrameSize, Access::kLocal));
@@ -34,8 +34,8 @@ MessageChannel::MessageChannel(std::unique_ptr<Connection> connection, Buffer fr
       connection_(std::move(connection)) {}
 
 void MessageChannel::encrypt(const Key& outgoing, const Key& incoming) {
-  sealer_.emplace(outgoing);
-  opener_.emplace(incoming);
+  encryptor_.emplace(outgoing);
+  decryptor_.emplace(incoming);
   expects_encryption_ = false;
 }
 
@@ -65,24 +65,23 @@ std::optional<MessageChannel::Bytes> MessageChannel::receive() {
   return message;
 }
 
-void MessageChannel::read(std::span<std::byte> target, std::uint32_t local_key,
-                          RemoteAddress source) {
+void MessageChannel::read(std::span<std::byte> target, std::uint32_t lkey, RemoteAddress source) {
   ibv_sge space{reinterpret_cast<std::uintptr_t>(target.data()),
-                static_cast<std::uint32_t>(target.size()), local_key};
+                static_cast<std::uint32_t>(target.size()), lkey};
   ibv_send_wr request{.wr_id = kReadId,
                       .sg_list = &space,
                       .num_sge = 1,
                       .opcode = IBV_WR_RDMA_READ,
                       .send_flags = IBV_SEND_SIGNALED,
-                      .wr = {.rdma = {.remote_addr = source.address, .rkey = source.key}}};
+                      .wr = {.rdma = {.remote_addr = source.address, .rkey = source.rkey}}};
   ++reads_posted_;
   if (health_) health_ = connection_->post(request);
 }
 
 void MessageChannel::poll() {
   // Even after a failed send, the peer's last words may be waiting.
-  const Result<> arrivals = take_arrivals();
-  if (health_) health_ = arrivals;
+  const Result<> postcopy_stats = take_arrivals();
+  if (health_) health_ = postcopy_stats;
   if (health_) health_ = flush();
 }
 
@@ -110,7 +109,7 @@ bool MessageChannel::can_post(std::uint16_t credits_needed) const {
 Result<> MessageChannel::post_receive(std::uint64_t slot) {
   ibv_sge space{.addr = reinterpret_cast<std::uintptr_t>(frame(Queue::kReceive, slot).data()),
                 .length = kFrameSize,
-                .lkey = frames_.local_key()};
+                .lkey = frames_.lkey()};
   ibv_recv_wr request{.wr_id = slot, .sg_list = &space, .num_sge = 1};
   return connection_->post(request);
 }
@@ -121,15 +120,15 @@ Result<> MessageChannel::post_frame(std::span<const std::byte> message) {
   std::memcpy(space.data(), &returned, sizeof returned);
   std::ranges::copy(message, space.begin() + sizeof returned);
   std::size_t size = sizeof returned + message.size();
-  if (sealer_) {
+  if (encryptor_) {
     const crypto::Tag tag =
-        VERBENA_TRY(sealer_->seal(posted_, {}, space.first(size), space.first(size)));
+        VERBENA_TRY(encryptor_->seal(posted_, {}, space.first(size), space.first(size)));
     std::ranges::copy(tag, space.subspan(size).begin());
     size += tag.size();
   }
   ibv_sge bytes{.addr = reinterpret_cast<std::uintptr_t>(space.data()),
                 .length = static_cast<std::uint32_t>(size),
-                .lkey = frames_.local_key()};
+                .lkey = frames_.lkey()};
   ibv_send_wr request{
       .sg_list = &bytes, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
   VERBENA_TRY(connection_->post(request));
@@ -141,11 +140,11 @@ Result<> MessageChannel::post_frame(std::span<const std::byte> message) {
 }
 
 Result<std::span<std::byte>> MessageChannel::open_frame(std::span<std::byte> bytes) {
-  if (!opener_) return bytes;
+  if (!decryptor_) return bytes;
   crypto::Tag tag;
   std::ranges::copy(bytes.last(tag.size()), tag.begin());
   bytes = bytes.first(bytes.size() - tag.size());
-  VERBENA_TRY(opener_->open(taken_, {}, bytes, tag, bytes));
+  VERBENA_TRY(decryptor_->open(taken_, {}, bytes, tag, bytes));
   return bytes;
 }
 
@@ -153,7 +152,7 @@ Result<> MessageChannel::take_frame(const ibv_wc& completion) {
   VERBENA_TRY(connection_->check(completion));
   Be16 returned;
   if (completion.opcode != IBV_WC_RECV ||
-      completion.byte_len < sizeof returned + (opener_ ? sizeof(crypto::Tag) : 0)) {
+      completion.byte_len < sizeof returned + (decryptor_ ? sizeof(crypto::Tag) : 0)) {
     return fail(ErrorCode::kPeerFailed, "a malformed frame arrived");
   }
   const std::span<std::byte> bytes =
@@ -177,10 +176,10 @@ Result<> MessageChannel::take_arrivals() {
   if (inbox_.size() >= kInboxLimit) return {};
   std::array<ibv_wc, kWindow> space;
   const std::size_t most = expects_encryption_ ? 1 : space.size();
-  const std::span<ibv_wc> arrivals =
+  const std::span<ibv_wc> postcopy_stats =
       VERBENA_TRY(connection_->poll(Queue::kReceive, std::span(space).first(most)));
-  for (const ibv_wc& arrival : arrivals) VERBENA_TRY(take_frame(arrival));
-  if (expects_encryption_ && !arrivals.empty() && inbox_.empty()) {
+  for (const ibv_wc& arrival : postcopy_stats) VERBENA_TRY(take_frame(arrival));
+  if (expects_encryption_ && !postcopy_stats.empty() && inbox_.empty()) {
     return fail(ErrorCode::kPeerFailed, "an empty frame arrived in the handshake");
   }
   return {};

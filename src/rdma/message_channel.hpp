@@ -27,7 +27,7 @@ class MessageChannel {
 
   // Creates the connection's queues and posts its receives. The caller then connects or accepts.
   static Result<std::unique_ptr<MessageChannel>> create(std::unique_ptr<Connection> connection,
-                                                        std::shared_ptr<Domain> domain);
+                                                        std::shared_ptr<ProtectionDomain> domain);
   MessageChannel(std::unique_ptr<Connection> connection, Buffer frames);
 
   [[nodiscard]] Connection& connection() const { return *connection_; }
@@ -47,7 +47,7 @@ class MessageChannel {
   std::optional<Bytes> receive();
 
   // Starts an RDMA READ, of which at most `kMaxReads` may be under way. They end in order.
-  void read(std::span<std::byte> target, std::uint32_t local_key, RemoteAddress source);
+  void read(std::span<std::byte> target, std::uint32_t lkey, RemoteAddress source);
   [[nodiscard]] std::uint64_t reads_done() const { return reads_done_; }
 
   // Takes in what has arrived, and sends what there is credit for.
@@ -74,13 +74,13 @@ class MessageChannel {
   Result<> take_arrivals();
   Result<> flush();
 
-  std::shared_ptr<Domain> domain_;  // Outlives the registration of `frames_`.
-  Buffer frames_;                   // `kWindow` frames for sending, then as many for receiving.
+  std::shared_ptr<ProtectionDomain> domain_;  // Outlives the registration of `frames_`.
+  Buffer frames_;  // `kWindow` frames for sending, then as many for receiving.
   std::unique_ptr<Connection> connection_;
   Result<> health_;
   bool expects_encryption_ = false;
-  std::optional<crypto::Cipher> sealer_;
-  std::optional<crypto::Cipher> opener_;
+  std::optional<crypto::Cipher> encryptor_;
+  std::optional<crypto::Cipher> decryptor_;
   std::uint64_t taken_ = 0;
   std::deque<Bytes> inbox_;
   std::deque<Bytes> outbox_;

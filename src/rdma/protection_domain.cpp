@@ -57,14 +57,16 @@ std::uint64_t size_of_pages_under(std::span<const std::byte> memory) {
 
 }  // namespace
 
-Result<std::shared_ptr<Domain>> Domain::open(const Library& library, const rdma_cm_id& id) {
+Result<std::shared_ptr<ProtectionDomain>> ProtectionDomain::open(const Library& library,
+                                                                 const rdma_cm_id& id) {
   DeviceInfo device = VERBENA_TRY(describe(library, id));
   auto domain = VERBENA_TRY(
       own(library.alloc_pd(id.verbs), library.dealloc_pd, "allocate a protection domain"));
-  return std::make_shared<Domain>(library, std::move(domain), std::move(device));
+  return std::make_shared<ProtectionDomain>(library, std::move(domain), std::move(device));
 }
 
-Result<Registration> Domain::register_memory(std::span<std::byte> memory, Access access) const {
+Result<Registration> ProtectionDomain::register_memory(std::span<std::byte> memory,
+                                                       Access access) const {
   int flags = IBV_ACCESS_REMOTE_READ;
   if (access == Access::kLocal) {
     // On iWARP the answer to a READ arrives as a remote write.
@@ -83,7 +85,7 @@ Result<Registration> Domain::register_memory(std::span<std::byte> memory, Access
 }
 
 // ENOMEM stands for the locked-memory limit too.
-std::string Domain::registration_error_text(int error) const {
+std::string ProtectionDomain::registration_error_text(int error) const {
   const std::uint64_t limit = locked_memory_limit();
   const bool is_other_limit = has_memory_limit() && (!device_.pins || limit == RLIM_INFINITY);
   if ((error != ENOMEM && error != EPERM) || is_other_limit) return error_text(error);
@@ -95,7 +97,7 @@ std::string Domain::registration_error_text(int error) const {
 // Privilege lifts the limit, and some devices pin nothing. One that pins would allocate the trial's
 // pages, so it is given inaccessible ones: Linux holds their number to the limit before it finds
 // out.
-std::optional<std::uint64_t> Domain::enforced_limit_below(std::uint64_t wanted) const {
+std::optional<std::uint64_t> ProtectionDomain::enforced_limit_below(std::uint64_t wanted) const {
   const std::uint64_t limit = locked_memory_limit();
   if (limit >= wanted) return std::nullopt;
   const Result<Pages> trial = Pages::create(limit + getpagesize());
@@ -106,7 +108,7 @@ std::optional<std::uint64_t> Domain::enforced_limit_below(std::uint64_t wanted) 
   return limit;
 }
 
-Result<> Domain::check_pin_all(std::uint64_t size) const {
+Result<> ProtectionDomain::check_pin_all(std::uint64_t size) const {
   const std::optional<std::uint64_t> limit = enforced_limit_below(size);
   if (!limit) return {};
   return fail(ErrorCode::kSystem,
@@ -136,7 +138,7 @@ Result<Pages> Pages::create(std::size_t size, std::size_t huge_page) {
 
 void Pages::Unmap::operator()(std::byte* memory) const noexcept { munmap(memory, size); }
 
-Result<Buffer> Buffer::create(const Domain& domain, std::size_t size, Access access,
+Result<Buffer> Buffer::create(const ProtectionDomain& domain, std::size_t size, Access access,
                               std::size_t huge_page) {
   Pages pages = VERBENA_TRY(Pages::create(size, huge_page));
   auto registration = VERBENA_TRY(domain.register_memory(pages.bytes(), access));

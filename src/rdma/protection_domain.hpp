@@ -40,11 +40,12 @@ using Registration = std::unique_ptr<ibv_mr, Deregister>;
 
 // A protection domain: its keys are good only on its own connections. It outlives them and its
 // registrations. Any thread may register.
-class Domain {
+class ProtectionDomain {
  public:
   // On the device that `id` is bound to.
-  static Result<std::shared_ptr<Domain>> open(const Library& library, const rdma_cm_id& id);
-  Domain(const Library& library, Owned<ibv_pd> domain, DeviceInfo device)
+  static Result<std::shared_ptr<ProtectionDomain>> open(const Library& library,
+                                                        const rdma_cm_id& id);
+  ProtectionDomain(const Library& library, Owned<ibv_pd> domain, DeviceInfo device)
       : library_(library), domain_(std::move(domain)), device_(std::move(device)) {}
 
   [[nodiscard]] ibv_pd* get() const { return domain_.get(); }
@@ -90,12 +91,12 @@ class Pages {
 // Registered pages of the engine's own.
 class Buffer {
  public:
-  static Result<Buffer> create(const Domain& domain, std::size_t size, Access access,
+  static Result<Buffer> create(const ProtectionDomain& domain, std::size_t size, Access access,
                                std::size_t huge_page = 0);
 
   [[nodiscard]] std::span<std::byte> bytes() const { return pages_.bytes(); }
-  [[nodiscard]] std::uint32_t local_key() const { return registration_->lkey; }
-  [[nodiscard]] std::uint32_t remote_key() const { return registration_->rkey; }
+  [[nodiscard]] std::uint32_t lkey() const { return registration_->lkey; }
+  [[nodiscard]] std::uint32_t rkey() const { return registration_->rkey; }
 
  private:
   Buffer(Pages pages, Registration registration)

@@ -23,11 +23,11 @@ Reader::Reader(Connection& connection, const Waiter& waiter, std::chrono::millis
       largest_read_(std::min(kLargestRead, connection.domain()->device().max_message)),
       longest_list_((connection.send_depth() + 1) / 2) {}
 
-Result<> Reader::read(std::span<std::byte> target, std::uint32_t local_key, RemoteAddress source) {
+Result<> Reader::read(std::span<std::byte> target, std::uint32_t lkey, RemoteAddress source) {
   if (!list_.empty() && target.size() + targets_.back().length <= largest_read_) {
     ibv_sge& last = targets_.back();
     const auto& remote = list_.back().wr.rdma;
-    if (last.lkey == local_key && remote.rkey == source.key &&
+    if (last.lkey == lkey && remote.rkey == source.rkey &&
         last.addr + last.length == reinterpret_cast<std::uintptr_t>(target.data()) &&
         remote.remote_addr + last.length == source.address) {
       last.length += static_cast<std::uint32_t>(target.size());
@@ -38,10 +38,10 @@ Result<> Reader::read(std::span<std::byte> target, std::uint32_t local_key, Remo
     const std::size_t length = std::min(target.size(), largest_read_);
     targets_.push_back({.addr = reinterpret_cast<std::uintptr_t>(target.data()),
                         .length = static_cast<std::uint32_t>(length),
-                        .lkey = local_key});
+                        .lkey = lkey});
     list_.push_back({.num_sge = 1,
                      .opcode = IBV_WR_RDMA_READ,
-                     .wr = {.rdma = {.remote_addr = source.address, .rkey = source.key}}});
+                     .wr = {.rdma = {.remote_addr = source.address, .rkey = source.rkey}}});
     if (list_.size() == longest_list_) VERBENA_TRY(post_list());
     target = target.subspan(length);
     source.address += length;

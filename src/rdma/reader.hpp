@@ -12,7 +12,7 @@ namespace verbena::rdma {
 
 struct RemoteAddress {
   std::uint64_t address = 0;
-  std::uint32_t key = 0;
+  std::uint32_t rkey = 0;
 };
 
 // Issues READs on a connection in lists, as many at once as its send queue holds. It belongs to one
@@ -26,7 +26,7 @@ class Reader {
   Reader(Connection& connection, const Waiter& waiter, std::chrono::milliseconds timeout);
 
   // The bytes are in `target` only after `finish`. A READ that goes on from the last joins it.
-  Result<> read(std::span<std::byte> target, std::uint32_t local_key, RemoteAddress source);
+  Result<> read(std::span<std::byte> target, std::uint32_t lkey, RemoteAddress source);
   Result<> finish();
 
  private:

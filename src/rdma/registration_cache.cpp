@@ -16,7 +16,7 @@ constexpr std::uint64_t kPinnedChunk = 4 << 20;
 constexpr std::uint64_t kUnpinnedChunk = 64 << 20;
 
 // The rest of a limit is for the engine's buffers and queues, and for the application.
-std::uint64_t budget_for(const Domain& domain) {
+std::uint64_t budget_for(const ProtectionDomain& domain) {
   if (const auto limit = domain.enforced_limit_below(kPinnedBudget)) return *limit / 4;
   return domain.device().pins ? kPinnedBudget : kNoBudget;
 }
@@ -28,13 +28,14 @@ std::size_t chunk_size_for(std::uint64_t budget) {
 
 }  // namespace
 
-Chunks::Chunks(const Domain& domain, Access access)
+RegistrationCache::RegistrationCache(const ProtectionDomain& domain, Access access)
     : domain_(domain),
       access_(access),
       budget_(budget_for(domain)),
       chunk_size_(chunk_size_for(budget_)) {}
 
-std::span<std::byte> Chunks::around(std::span<std::byte> memory, std::size_t offset) const {
+std::span<std::byte> RegistrationCache::around(std::span<std::byte> memory,
+                                               std::size_t offset) const {
   // Chunks meet at aligned addresses, so that they never divide a page.
   const std::size_t into_chunk = reinterpret_cast<std::uintptr_t>(&memory[offset]) % chunk_size_;
   const std::size_t start = offset - std::min(offset, into_chunk);
@@ -42,7 +43,7 @@ std::span<std::byte> Chunks::around(std::span<std::byte> memory, std::size_t off
   return memory.subspan(start, end - start);
 }
 
-Chunks::Lease Chunks::lease(std::span<std::byte> chunk, std::size_t use) {
+RegistrationCache::Lease RegistrationCache::lease(std::span<std::byte> chunk, std::size_t use) {
   const std::scoped_lock lock(mutex_);
   const Entry* entry = find(chunk);
   // Where pages land, pinning allocates the rest of the chunk too.
@@ -51,7 +52,7 @@ Chunks::Lease Chunks::lease(std::span<std::byte> chunk, std::size_t use) {
   return entry != nullptr ? entry->registration : nullptr;
 }
 
-const ibv_mr* Chunks::keep(std::span<std::byte> chunk) {
+const ibv_mr* RegistrationCache::keep(std::span<std::byte> chunk) {
   const std::scoped_lock lock(mutex_);
   Entry* entry = find(chunk);
   if (entry != nullptr && entry->is_kept) return entry->registration.get();
@@ -63,7 +64,7 @@ const ibv_mr* Chunks::keep(std::span<std::byte> chunk) {
   return entry->registration.get();
 }
 
-Result<> Chunks::register_all(std::span<std::byte> memory) {
+Result<> RegistrationCache::register_all(std::span<std::byte> memory) {
   const std::scoped_lock lock(mutex_);
   budget_ = kNoBudget;
   for (std::size_t offset = 0; offset < memory.size();) {
@@ -74,14 +75,14 @@ Result<> Chunks::register_all(std::span<std::byte> memory) {
   return {};
 }
 
-Chunks::Entry* Chunks::find(std::span<std::byte> chunk) {
+RegistrationCache::Entry* RegistrationCache::find(std::span<std::byte> chunk) {
   const auto found = by_address_.find(chunk.data());
   if (found == by_address_.end()) return nullptr;
   by_last_use_.splice(by_last_use_.end(), by_last_use_, found->second);
   return &*found->second;
 }
 
-Chunks::Entry* Chunks::add(std::span<std::byte> chunk) {
+RegistrationCache::Entry* RegistrationCache::add(std::span<std::byte> chunk) {
   if (!make_room(chunk.size())) return nullptr;
   Result<Registration> registration = domain_.register_memory(chunk, access_);
   if (registration) return &insert(chunk, std::move(*registration));
@@ -92,7 +93,8 @@ Chunks::Entry* Chunks::add(std::span<std::byte> chunk) {
 }
 
 // A refusal counts as a registration, so that those are forgotten in time too.
-Chunks::Entry& Chunks::insert(std::span<std::byte> chunk, Lease registration) {
+RegistrationCache::Entry& RegistrationCache::insert(std::span<std::byte> chunk,
+                                                    Lease registration) {
   by_last_use_.push_back({chunk, std::move(registration)});
   by_address_[chunk.data()] = std::prev(by_last_use_.end());
   registered_ += chunk.size();
@@ -100,7 +102,7 @@ Chunks::Entry& Chunks::insert(std::span<std::byte> chunk, Lease registration) {
 }
 
 // Leases are begun only under the lock, so an entry that has none stays so meanwhile.
-bool Chunks::make_room(std::size_t size) {
+bool RegistrationCache::make_room(std::size_t size) {
   for (auto entry = by_last_use_.begin();
        registered_ + size > budget_ && entry != by_last_use_.end();) {
     if (entry->is_kept || entry->registration.use_count() > 1) {

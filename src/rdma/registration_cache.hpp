@@ -14,12 +14,12 @@ namespace verbena::rdma {
 
 // The registrations of the application's memory, made a chunk at a time within a budget. To stay
 // within it, those that were used least recently are given up. Any thread may use it.
-class Chunks {
+class RegistrationCache {
  public:
   // A registration is never given up while a lease on it exists. It must end before the domain.
   using Lease = std::shared_ptr<const ibv_mr>;
 
-  Chunks(const Domain& domain, Access access);
+  RegistrationCache(const ProtectionDomain& domain, Access access);
 
   // The chunk of `memory` in which its byte number `offset` lies.
   [[nodiscard]] std::span<std::byte> around(std::span<std::byte> memory, std::size_t offset) const;
@@ -47,7 +47,7 @@ class Chunks {
   Entry& insert(std::span<std::byte> chunk, Lease registration);
   bool make_room(std::size_t size);
 
-  const Domain& domain_;
+  const ProtectionDomain& domain_;
   const Access access_;
 
   std::mutex mutex_;  // Guards all but `chunk_size_`, which never changes.

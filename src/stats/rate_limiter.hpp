@@ -7,14 +7,14 @@
 namespace verbena {
 
 // Holds traffic to a rate.
-class Pacer {
+class RateLimiter {
  public:
   using Time = std::chrono::steady_clock::time_point;
   // Makes up for late wake-ups, but not for idleness.
   static constexpr std::chrono::milliseconds kCatchUp{10};
 
   // Zero is no limit.
-  explicit Pacer(std::uint64_t bytes_per_second) : rate_(bytes_per_second) {}
+  explicit RateLimiter(std::uint64_t bytes_per_second) : rate_(bytes_per_second) {}
 
   // When these bytes may leave.
   [[nodiscard]] Time schedule(std::uint64_t bytes, Time now) {

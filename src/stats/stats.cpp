@@ -15,7 +15,7 @@ constexpr std::size_t kLongestHistory = 1000;
 
 }  // namespace
 
-void Meter::connected(const rdma::Connection& connection, Time when) {
+void Stats::connected(const rdma::Connection& connection, Time when) {
   connected_ = when;
   report_.device = connection.domain()->device().name;
   report_.link = connection.link();
@@ -24,25 +24,25 @@ void Meter::connected(const rdma::Connection& connection, Time when) {
   }
 }
 
-void Meter::notice(const std::string& text) const {
+void Stats::notice(const std::string& text) const {
   if (options_.on_log) options_.on_log(text);
 }
 
-void Meter::link_broke(const Error& cause) const {
+void Stats::link_broke(const Error& cause) const {
   notice(printable(cause.message.substr(0, cause.message.find("; check"))) + "; reconnecting");
 }
 
-void Meter::link_restored() {
+void Stats::link_restored() {
   ++report_.reconnections;
   notice("the link is back");
 }
 
-std::optional<std::string> Meter::report_outage(const Error& cause) const {
+std::optional<std::string> Stats::report_outage(const Error& cause) const {
   if (!options_.on_outage) return std::nullopt;
   return options_.on_outage({{cause.code, printable(cause.message)}, report_.pages.missing});
 }
 
-void Meter::begin_round(std::uint64_t size, std::uint64_t dirty_rate) {
+void Stats::begin_round(std::uint64_t size, std::uint64_t dirty_rate) {
   // A later round counts only if it turns out to move something.
   is_round_counted_ = !first_round_;
   round_began_ = Clock::now();
@@ -56,7 +56,7 @@ void Meter::begin_round(std::uint64_t size, std::uint64_t dirty_rate) {
                .dirty_rate = static_cast<double>(dirty_rate)};
 }
 
-void Meter::landed(const Tally& step) {
+void Stats::landed(const Tally& step) {
   if (!std::exchange(is_round_counted_, true)) ++report_.rounds;
   report_.pages.normal += step.pages.normal;
   has_advanced_ = true;
@@ -68,7 +68,7 @@ void Meter::landed(const Tally& step) {
   progress_.round_done = std::min(progress_.round_size, progress_.round_done + step.covered);
 }
 
-void Meter::record(const Tally& step) {
+void Stats::record(const Tally& step) {
   if (!first_round_ || report_.rounds > kLongestHistory) return;
   if (report_.history.size() < report_.rounds) {
     report_.history.push_back({.began = round_began_ - connected_.value_or(*first_round_)});
@@ -79,7 +79,7 @@ void Meter::record(const Tally& step) {
   pass.payload += step.payload;
 }
 
-Time Meter::show_progress() {
+Time Stats::show_progress() {
   if (!options_.on_progress || !first_round_ || (paused_ && !postcopy_)) return Time::max();
   const Time now = Clock::now();
   if (now < shown_.when + kProgressInterval) return shown_.when + kProgressInterval;
@@ -103,9 +103,9 @@ Time Meter::show_progress() {
   return now + kProgressInterval;
 }
 
-void Meter::paused() { paused_ = Clock::now(); }
+void Stats::paused() { paused_ = Clock::now(); }
 
-void Meter::begin_postcopy(std::uint64_t size) {
+void Stats::begin_postcopy(std::uint64_t size) {
   if (postcopy_) {
     progress_.round_size = progress_.round_done + size;
     return;
@@ -116,11 +116,11 @@ void Meter::begin_postcopy(std::uint64_t size) {
   progress_.is_postcopy = true;
 }
 
-void Meter::stop() {
+void Stats::stop() {
   if (!stopped_) stopped_ = Clock::now();
 }
 
-Report Meter::conclude(Status status, const Result<>& outcome) {
+Report Stats::conclude(Status status, const Result<>& outcome) {
   stop();
   const Time postcopy = postcopy_.value_or(*stopped_);
   const Time pause = paused_.value_or(postcopy);

@@ -18,9 +18,9 @@ struct Tally {
 };
 
 // Keeps one end's accounts: its Report, and the Progress that it shows on the way.
-class Meter {
+class Stats {
  public:
-  explicit Meter(const Options& options) : options_(options) {}
+  explicit Stats(const Options& options) : options_(options) {}
 
   [[nodiscard]] Report& report() { return report_; }
 

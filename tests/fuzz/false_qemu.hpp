@@ -17,9 +17,10 @@ struct FalseQemu {
   }
 
   Options options;
-  Meter meter{options};
+  Stats meter{options};
   std::unique_ptr<rdma::Waiter> waiter = rdma::Waiter::create({}).value();
-  std::unique_ptr<rdma::Manager> manager = rdma::Manager::open(**rdma::soft_library()).value();
+  std::unique_ptr<rdma::ConnectionManager> manager =
+      rdma::ConnectionManager::open(**rdma::soft_library()).value();
   qemu::Peer peer{*manager, *waiter, meter, kQemuPatience};
 };
 

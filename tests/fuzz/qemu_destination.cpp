@@ -46,13 +46,13 @@ class Incoming : FalseQemu {
     while (peer.await([&] { return peer.main().has_message(); })) {
       const Message message = peer.main().take_message();
       if (message.type == Type::kBlocksRequest) {
-        const RemoteBlock block{.address = ram_address(), .size = kBlockSize, .key = ram_key()};
+        const RemoteBlock block{.address = ram_address(), .size = kBlockSize, .rkey = ram_key()};
         Bytes table;
         for (int count = 0; count < 2; ++count) append(table, bytes_of(block));
         answer(Type::kBlocksResult, table);
       } else if (message.type == Type::kRegisterRequest) {
         answer(Type::kRegisterResult,
-               bytes_of(Registered{.key = ram_key(), .block_address = ram_address()}));
+               bytes_of(Registered{.rkey = ram_key(), .block_address = ram_address()}));
       }
       if (peer.has_return_path()) {
         if (ends_stream(message.payload)) return shut();
@@ -69,7 +69,7 @@ class Incoming : FalseQemu {
   [[nodiscard]] std::uint64_t ram_address() const {
     return reinterpret_cast<std::uintptr_t>(ram_->bytes().data());
   }
-  [[nodiscard]] std::uint32_t ram_key() const { return ram_->remote_key(); }
+  [[nodiscard]] std::uint32_t ram_key() const { return ram_->rkey(); }
 
   void answer(Type honest, View payload) {
     const Type type{choices_.near(static_cast<std::uint32_t>(honest))};
@@ -101,7 +101,7 @@ class Incoming : FalseQemu {
 
   Choices& choices_;
   const SocketAddress address_ = manager->listen(SocketAddress::loopback(AF_INET)).value();
-  std::shared_ptr<rdma::Domain> domain_;
+  std::shared_ptr<rdma::ProtectionDomain> domain_;
   std::optional<rdma::Buffer> ram_;
 };
 

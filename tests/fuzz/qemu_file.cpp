@@ -75,7 +75,7 @@ std::vector<Bytes> seeds() {
   const Bytes few = guest.stream({{{0, 255, 1}, {0, 256, 2}, {1, 2, 3}}, {{0, 255}, {1, 2, 4}}});
   guest.outline.configuration = configuration();
   guest.is_described = false;
-  // Enough in a row for the scout.
+  // Enough in a row for the prefetcher.
   std::vector<test::Record> row;
   for (std::uint8_t page = 1; page < 40; ++page) row.push_back({0, page, page});
   return {abridge(few), abridge(guest.stream({row}))};

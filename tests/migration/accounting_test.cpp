@@ -11,7 +11,7 @@ class Tap {
  public:
   explicit Tap(const std::string& address) {
     const SocketAddress peer = rdma::resolve(address).value().front();
-    manager_ = rdma::Manager::open(*rdma::choose_library(kDevice, peer).value()).value();
+    manager_ = rdma::ConnectionManager::open(*rdma::choose_library(kDevice, peer).value()).value();
     const auto waiter = rdma::Waiter::create({}).value();
     connection_ = rdma::Connection::towards(*manager_, peer, *waiter, Clock::now() + 10s).value();
     EXPECT_TRUE(connection_->create_queues(nullptr, 1, 1));
@@ -41,7 +41,7 @@ class Tap {
   }
 
   static inline decltype(ibv_context_ops::post_send) original;
-  std::unique_ptr<rdma::Manager> manager_;
+  std::unique_ptr<rdma::ConnectionManager> manager_;
   std::unique_ptr<rdma::Connection> connection_;
 };
 

@@ -263,19 +263,19 @@ TEST(Convergence, WithPostcopyOnlyAShortOrSmallRestIsPausedFor) {
   EXPECT_EQ(long_scan.handle_round({3'000'000, 3'000'000, 1ms, 15ms}, {}), Verdict::kPause);
 }
 
-TEST(Pacer, NoStretchOfTimeCarriesMoreThanItsShare) {
+TEST(RateLimiter, NoStretchOfTimeCarriesMoreThanItsShare) {
   EXPECT_TRUE(rc::check([](const std::vector<std::pair<std::uint16_t, std::uint8_t>>& sends) {
     constexpr double kRate = 1e6;
-    Pacer pacer(static_cast<std::uint64_t>(kRate));
-    Pacer::Time now(1h);
-    std::vector<std::pair<Pacer::Time, double>> starts;  // When, and the bytes sent since.
+    RateLimiter pacer(static_cast<std::uint64_t>(kRate));
+    RateLimiter::Time now(1h);
+    std::vector<std::pair<RateLimiter::Time, double>> starts;  // When, and the bytes sent since.
     for (const auto& [bytes, idle] : sends) {
       now += std::chrono::milliseconds(idle);
       starts.emplace_back(now, 0);
       now = std::max(now, pacer.schedule(bytes, now));
       for (auto& [start, total] : starts) {
         total += bytes;
-        RC_ASSERT(total <= kRate * Seconds(now - start + Pacer::kCatchUp).count() + 0.01);
+        RC_ASSERT(total <= kRate * Seconds(now - start + RateLimiter::kCatchUp).count() + 0.01);
       }
     }
   }));

@@ -23,9 +23,9 @@ class Script {
 
   const std::unique_ptr<rdma::Waiter> waiter = rdma::Waiter::create({}).value();
   const Options options = usual_options();
-  Dialer dialer{*waiter, options};
-  Door door{options};
-  std::unique_ptr<Session> session;
+  OutgoingSession dialer{*waiter, options};
+  Acceptor door{options};
+  std::unique_ptr<ConnectionGroup> session;
 };
 
 // Sends one region of 4 MiB, all zeros.
@@ -57,7 +57,8 @@ TEST(Strangers, NeitherEndNorBlockAWaitingReceiver) {
   const std::string address = trip.start_receiving();
 
   const SocketAddress peer = rdma::resolve(address).value().front();
-  const auto manager = rdma::Manager::open(*rdma::choose_library(kDevice, peer).value()).value();
+  const auto manager =
+      rdma::ConnectionManager::open(*rdma::choose_library(kDevice, peer).value()).value();
   const auto waiter = rdma::Waiter::create({}).value();
   std::vector<std::byte> other_version = encode(Greeting{});
   other_version[5] = std::byte{99};
@@ -152,7 +153,8 @@ TEST(Abort, NeverTakesThePlaceOfAConfirmationThatWaitsForCredit) {
   using enum Greeting::Purpose;
   Trip trip(Mode::kPostcopy);
   const SocketAddress peer = rdma::resolve(trip.start_receiving()).value().front();
-  const auto manager = rdma::Manager::open(*rdma::choose_library(kDevice, peer).value()).value();
+  const auto manager =
+      rdma::ConnectionManager::open(*rdma::choose_library(kDevice, peer).value()).value();
   const auto waiter = rdma::Waiter::create({}).value();
   std::vector<std::unique_ptr<rdma::MessageChannel>> channels;
   const auto open = [&](Greeting::Purpose purpose) -> rdma::MessageChannel& {
@@ -199,11 +201,11 @@ TEST(Abort, NeverTakesThePlaceOfAConfirmationThatWaitsForCredit) {
 class ScriptedReceiver : public Script {
  public:
   DestinationHandover& hang_up_at_commit() {
-    Caller sender =
-        std::get<Caller>(door.await_sender(*waiter, [](auto&) { return false; }).value());
+    PendingConnection sender = std::get<PendingConnection>(
+        door.await_sender(*waiter, [](auto&) { return false; }).value());
     DestinationHandover& record = door.open_record(sender.migration);
-    session = std::make_unique<Session>(door.manager(), *waiter, std::move(sender.control),
-                                        "sender", 10s);
+    session = std::make_unique<ConnectionGroup>(door.manager(), *waiter, std::move(sender.control),
+                                                "sender", 10s);
     session->send(Welcome{.lanes = 1});
     while (session->lanes().empty()) {
       if (!session->await_event(Time::max())) throw std::runtime_error("the sender left");
@@ -218,7 +220,7 @@ class ScriptedReceiver : public Script {
   }
 
  private:
-  void accept(Door::Addition addition) {
+  void accept(Acceptor::Addition addition) {
     rdma::Connection& connection = *addition.connection;
     if (addition.greeting.purpose == Greeting::Purpose::kLane) {
       EXPECT_TRUE(connection.create_queues(session->domain(), 1, 1));

@@ -105,7 +105,7 @@ TEST_F(Keyed, AStateThatIsAlteredOrRepeatedIsNeverLoaded) {
   }
 }
 
-TEST(Keys, TheWrongSenderIsRefusedAtBothEndsAndTheRightOneThenServed) {
+TEST(RemoteKeys, TheWrongSenderIsRefusedAtBothEndsAndTheRightOneThenServed) {
   struct Case {
     bool receiver_has_key;
     std::function<void(Options&)> spoil;
@@ -137,7 +137,7 @@ TEST(Keys, TheWrongSenderIsRefusedAtBothEndsAndTheRightOneThenServed) {
 // Connects with a greeting, and returns the answer.
 migration::Answer answer_to(const std::string& address, std::span<const std::byte> greeting) {
   const SocketAddress peer = rdma::resolve(address).value().front();
-  const auto manager = rdma::Manager::open(*rdma::soft_library().value()).value();
+  const auto manager = rdma::ConnectionManager::open(*rdma::soft_library().value()).value();
   const auto waiter = rdma::Waiter::create({}).value();
   const auto deadline = Clock::now() + 10s;
   const auto caller = rdma::Connection::towards(*manager, peer, *waiter, deadline).value();
@@ -146,7 +146,7 @@ migration::Answer answer_to(const std::string& address, std::span<const std::byt
   return migration::decode_reply(caller->answer()).value().answer;
 }
 
-TEST(Keys, NeitherAnEavesdropperNorAnotherHolderOfTheKeyJoinsAMigration) {
+TEST(RemoteKeys, NeitherAnEavesdropperNorAnotherHolderOfTheKeyJoinsAMigration) {
   using namespace migration;
   std::mutex mutex;
   std::vector<Greeting> overheard;
@@ -181,7 +181,7 @@ TEST(Keys, NeitherAnEavesdropperNorAnotherHolderOfTheKeyJoinsAMigration) {
                                         HasSubstr("another key")));
 }
 
-TEST(Keys, AForgedNoDoesNotResumeASourceWhoseWorkloadRunsElsewhere) {
+TEST(RemoteKeys, AForgedNoDoesNotResumeASourceWhoseWorkloadRunsElsewhere) {
   std::atomic<bool> is_committed = false;
   RelayedTrip trip(Mode::kPrecopy, 1s);
   share_key(trip);

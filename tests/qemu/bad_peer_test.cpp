@@ -26,9 +26,10 @@ struct FalseQemu {
   }
 
   Options options;
-  Meter meter{options};
+  Stats meter{options};
   std::unique_ptr<rdma::Waiter> waiter = rdma::Waiter::create({}).value();
-  std::unique_ptr<rdma::Manager> manager = rdma::Manager::open(**rdma::soft_library()).value();
+  std::unique_ptr<rdma::ConnectionManager> manager =
+      rdma::ConnectionManager::open(**rdma::soft_library()).value();
   Peer peer{*manager, *waiter, meter, 30s};
 };
 
@@ -92,8 +93,8 @@ TEST(FalseQemu, LosesItsKeyOnUnregistering) {
   const auto page =
       rdma::Buffer::create(*channel.connection().domain(), kPage, rdma::Access::kLocal).value();
   const auto write = [&] {
-    channel.write(page.bytes(), page.local_key(),
-                  {granted->block_address.value(), granted->key.value()});
+    channel.write(page.bytes(), page.lkey(),
+                  {granted->block_address.value(), granted->rkey.value()});
     return qemu.peer.await([&] { return channel.completed() == channel.posted(); });
   };
   EXPECT_TRUE(write());

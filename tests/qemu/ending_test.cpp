@@ -50,9 +50,10 @@ class FalseDestination {
   const UniqueFd file_ = file_with(guest_.stream({guest_.settle({})}));
   std::future<Report> report_;
   Options options_;
-  Meter meter_{options_};
+  Stats meter_{options_};
   std::unique_ptr<rdma::Waiter> waiter_ = rdma::Waiter::create({}).value();
-  std::unique_ptr<rdma::Manager> manager_ = rdma::Manager::open(**rdma::soft_library()).value();
+  std::unique_ptr<rdma::ConnectionManager> manager_ =
+      rdma::ConnectionManager::open(**rdma::soft_library()).value();
   Peer peer_{*manager_, *waiter_, meter_, 30s};
 };
 

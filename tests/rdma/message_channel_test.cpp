@@ -18,7 +18,7 @@ class Channels : public testing::Test {
   void SetUp() override {
     const SocketAddress any = resolve(test::kAnyPort).value().front();
     for (auto& manager : managers)
-      manager = Manager::open(*choose_library(test::kDevice, any).value()).value();
+      manager = ConnectionManager::open(*choose_library(test::kDevice, any).value()).value();
     const SocketAddress address = managers[0]->listen(any).value();
     auto connecting = std::async(std::launch::async, [&] {
       auto connection = Connection::towards(*managers[1], address, *waiter, deadline).value();
@@ -44,7 +44,7 @@ class Channels : public testing::Test {
 
   const Time deadline = Clock::now() + 60s;
   const std::unique_ptr<Waiter> waiter = Waiter::create({}).value();
-  std::array<std::unique_ptr<Manager>, 2> managers;
+  std::array<std::unique_ptr<ConnectionManager>, 2> managers;
   std::array<std::unique_ptr<MessageChannel>, 2> ends;
 };
 

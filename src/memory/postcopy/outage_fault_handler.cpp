@@ -22,24 +22,24 @@ bool has_read_events(Placer& placer) {
 
 }  // namespace
 
-Result<std::unique_ptr<StandIn>> StandIn::create(Placer& placer) {
+Result<std::unique_ptr<OutageFaultHandler>> OutageFaultHandler::create(Placer& placer) {
   UniqueFd change(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!change) return fail(ErrorCode::kSystem, "cannot create an eventfd: " + error_text());
-  return std::make_unique<StandIn>(placer, std::move(change));
+  return std::make_unique<OutageFaultHandler>(placer, std::move(change));
 }
 
-StandIn::StandIn(Placer& placer, UniqueFd change)
+OutageFaultHandler::OutageFaultHandler(Placer& placer, UniqueFd change)
     : placer_(placer),
       change_(std::move(change)),
       thread_(start_thread("verbena-standin", [this](const auto& stop) { serve(stop); })) {}
 
-void StandIn::set_active(bool is_active) {
+void OutageFaultHandler::set_active(bool is_active) {
   const std::scoped_lock lock(mutex_);
   is_active_ = is_active;
   eventfd_write(change_.get(), 1);
 }
 
-void StandIn::serve(const std::stop_token& stop) {
+void OutageFaultHandler::serve(const std::stop_token& stop) {
   const std::stop_callback wake(stop, [this] { eventfd_write(change_.get(), 1); });
   while (!stop.stop_requested()) {
     std::unique_lock lock(mutex_);

@@ -12,10 +12,10 @@ namespace verbena::memory {
 // A thread that reads a placer's events while no page can be fetched. Without one, a discard or a
 // touch of a zero page would wait too, and the wait for a missing page would go untimed. It starts
 // idle, so that it can be had before the commit.
-class StandIn {
+class OutageFaultHandler {
  public:
-  static Result<std::unique_ptr<StandIn>> create(Placer& placer);
-  StandIn(Placer& placer, UniqueFd change);
+  static Result<std::unique_ptr<OutageFaultHandler>> create(Placer& placer);
+  OutageFaultHandler(Placer& placer, UniqueFd change);
 
   // After false, it reads no further event.
   void set_active(bool is_active);

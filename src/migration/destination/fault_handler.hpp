@@ -16,14 +16,16 @@ namespace verbena::migration {
 
 // The thread that fetches the pages for which the workload waits, on one link. It has the return
 // path to itself. Where the source has given a key it reads a page at once; elsewhere it asks.
-class Pager {
+class FaultHandler {
  public:
   // `owner` is woken when it fails, and when no page is missing any more.
-  static Result<std::unique_ptr<Pager>> start(Session& session, const rdma::Waiter& owner,
-                                              std::span<const memory::Region> regions,
-                                              Arrivals& arrivals, std::chrono::milliseconds timeout,
-                                              bool is_committed);
-  ~Pager();
+  static Result<std::unique_ptr<FaultHandler>> start(ConnectionGroup& connections,
+                                                     const rdma::Waiter& owner,
+                                                     std::span<const memory::Region> regions,
+                                                     PostcopyStats& postcopy_stats,
+                                                     std::chrono::milliseconds timeout,
+                                                     bool is_committed);
+  ~FaultHandler();
 
   // Before the commit, a failure lets missing pages read as zeros: the attempt is lost, and
   // `load_state` must get to return. False if that has happened.
@@ -40,14 +42,14 @@ class Pager {
     std::optional<Seal> seal;
   };
 
-  Pager(rdma::MessageChannel& channel, rdma::Buffer slots, std::span<const memory::Region> regions,
-        Arrivals& arrivals);
+  FaultHandler(rdma::MessageChannel& channel, rdma::Buffer slots,
+               std::span<const memory::Region> regions, PostcopyStats& postcopy_stats);
   Result<> serve(const rdma::Waiter& owner, std::chrono::milliseconds timeout);
   Result<bool> step();
   void seek(const Spot& spot);
   void add_fetches(const Spot& spot, rdma::RemoteAddress source);
   Result<> take(const Message& message);
-  Result<> take_keys(const Keys& keys);
+  Result<> take_keys(const RemoteKeys& keys);
   void start_reads();
   Result<bool> finish_reads();
   [[nodiscard]] std::span<std::byte> slot(std::uint64_t read, const Spot& spot) const;
@@ -55,7 +57,7 @@ class Pager {
   rdma::MessageChannel& channel_;
   const rdma::Buffer slots_;
   const std::span<const memory::Region> regions_;
-  Arrivals& arrivals_;
+  PostcopyStats& postcopy_stats_;
 
   // The thread's own.
   std::optional<PageCipher> cipher_;                                // If pages are encrypted.

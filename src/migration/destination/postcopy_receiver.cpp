@@ -10,20 +10,21 @@ namespace {
 using memory::PageRun;
 using memory::Placer;
 
-constexpr auto kInTurn = Arrivals::Turn::kInTurn;
+constexpr auto kInTurn = PostcopyStats::Turn::kInTurn;
 
 // Pages cannot be read into place: a missing one would fault. So they are staged, and a whole huge
 // page is then moved in, which keeps it huge and saves a copy. The rest are copied.
 class PlacingLane final : public Lane {
  public:
-  PlacingLane(const rdma::Domain& domain, Arrivals& arrivals, rdma::Buffer copied)
-      : domain_(domain), arrivals_(arrivals), copied_(std::move(copied)) {}
+  PlacingLane(const rdma::ProtectionDomain& domain, PostcopyStats& postcopy_stats,
+              rdma::Buffer copied)
+      : domain_(domain), postcopy_stats_(postcopy_stats), copied_(std::move(copied)) {}
 
   Result<> land(const Offer& offer, rdma::Reader& reader) override {
     for (const Extent& extent : offer.extents) {
       VERBENA_TRY(extent.kind == Extent::Kind::kData
                       ? fetch(extent, reader)
-                      : arrivals_.place_zeros({extent.region, extent.pages}, kInTurn));
+                      : postcopy_stats_.place_zeros({extent.region, extent.pages}, kInTurn));
     }
     return place_copies(reader);
   }
@@ -36,26 +37,26 @@ class PlacingLane final : public Lane {
 
   Result<> fetch(const Extent& extent, rdma::Reader& reader) {
     const std::size_t page = memory::page_size();
-    const Placer::Area& area = arrivals_.placer().area(extent.region);
+    const Placer::Area& area = postcopy_stats_.placer().area(extent.region);
     for (PageRun rest = extent.pages; !rest.empty();) {
-      PageRun run = arrivals_.placer().first_missing({extent.region, rest});
+      PageRun run = postcopy_stats_.placer().first_missing({extent.region, rest});
       if (run.empty()) break;
       const std::size_t into_huge_page = (area.address + run.first * page) % memory::kHugePage;
       run.count = std::min(run.count, (memory::kHugePage - into_huge_page) / page);
       const rdma::RemoteAddress source{extent.address + (run.first - extent.pages.first) * page,
-                                       extent.key};
+                                       extent.rkey};
       if (area.takes_moves && run.count * page == memory::kHugePage && can_move()) {
-        VERBENA_TRY(reader.read(movable_->bytes(), movable_->local_key(), source));
+        VERBENA_TRY(reader.read(movable_->bytes(), movable_->lkey(), source));
         VERBENA_TRY(reader.finish());
-        VERBENA_TRY(arrivals_.place({extent.region, run}, movable_->bytes(), kInTurn,
-                                    Placer::Handing::kMove));
+        VERBENA_TRY(postcopy_stats_.place({extent.region, run}, movable_->bytes(), kInTurn,
+                                          Placer::Handing::kMove));
       } else {
         if (used_ == kStagingSize) VERBENA_TRY(place_copies(reader));
         run.count = std::min(run.count, (kStagingSize - used_) / page);
         const std::span<std::byte> space = copied_.bytes().subspan(used_, run.count * page);
         used_ += space.size();
         staged_.push_back({{extent.region, run}, space});
-        VERBENA_TRY(reader.read(space, copied_.local_key(), source));
+        VERBENA_TRY(reader.read(space, copied_.lkey(), source));
       }
       rest = PageRun::between(run.end(), rest.end());
     }
@@ -73,14 +74,14 @@ class PlacingLane final : public Lane {
 
   Result<> place_copies(rdma::Reader& reader) {
     VERBENA_TRY(reader.finish());
-    for (const Staged& it : staged_) VERBENA_TRY(arrivals_.place(it.spot, it.bytes, kInTurn));
+    for (const Staged& it : staged_) VERBENA_TRY(postcopy_stats_.place(it.spot, it.bytes, kInTurn));
     staged_.clear();
     used_ = 0;
     return {};
   }
 
-  const rdma::Domain& domain_;
-  Arrivals& arrivals_;
+  const rdma::ProtectionDomain& domain_;
+  PostcopyStats& postcopy_stats_;
   const rdma::Buffer copied_;
   // A device that pins would go on writing to a page that had been moved away.
   bool may_get_movable_ = !domain_.device().pins;
@@ -92,15 +93,17 @@ class PlacingLane final : public Lane {
 // Encrypted pages are opened side by side into a huge page, which is moved in if they fill it.
 class GatheringLane final : public Lane {
  public:
-  GatheringLane(Arrivals& arrivals, Opener opener, rdma::Pages plain)
-      : arrivals_(arrivals), opener_(std::move(opener)), plain_(std::move(plain)) {}
+  GatheringLane(PostcopyStats& postcopy_stats, Decryptor decryptor, rdma::Pages plain)
+      : postcopy_stats_(postcopy_stats),
+        decryptor_(std::move(decryptor)),
+        plain_(std::move(plain)) {}
 
   Result<> land(const Offer& offer, rdma::Reader& reader) override {
     for (const Extent& extent : offer.extents) {
       if (extent.kind != Extent::Kind::kZero) continue;
-      VERBENA_TRY(arrivals_.place_zeros({extent.region, extent.pages}, kInTurn));
+      VERBENA_TRY(postcopy_stats_.place_zeros({extent.region, extent.pages}, kInTurn));
     }
-    VERBENA_TRY(opener_.fetch(offer, reader, std::bind_front(&GatheringLane::gather, this)));
+    VERBENA_TRY(decryptor_.fetch(offer, reader, std::bind_front(&GatheringLane::gather, this)));
     return place_gathered();
   }
 
@@ -112,7 +115,7 @@ class GatheringLane final : public Lane {
       gathered_ = {extent.region, {extent.pages.first, 0}};
     }
     VERBENA_TRY(
-        opener_.open(extent, sealed, plain_.bytes().subspan(gathered_bytes(), sealed.size())));
+        decryptor_.open(extent, sealed, plain_.bytes().subspan(gathered_bytes(), sealed.size())));
     gathered_.pages.count += extent.pages.count;
     return {};
   }
@@ -121,12 +124,13 @@ class GatheringLane final : public Lane {
     const std::size_t page = memory::page_size();
     const Placer::Spot all = std::exchange(gathered_, {});
     for (PageRun rest = all.pages; !rest.empty();) {
-      const PageRun run = arrivals_.placer().first_missing({all.area, rest});
+      const PageRun run = postcopy_stats_.placer().first_missing({all.area, rest});
       if (run.empty()) break;
-      const std::uintptr_t address = arrivals_.placer().area(all.area).address + run.first * page;
+      const std::uintptr_t address =
+          postcopy_stats_.placer().area(all.area).address + run.first * page;
       const bool is_huge =
           run.count * page == memory::kHugePage && address % memory::kHugePage == 0;
-      VERBENA_TRY(arrivals_.place(
+      VERBENA_TRY(postcopy_stats_.place(
           {all.area, run},
           plain_.bytes().subspan((run.first - all.pages.first) * page, run.count * page), kInTurn,
           is_huge ? Placer::Handing::kMove : Placer::Handing::kCopy));
@@ -139,46 +143,47 @@ class GatheringLane final : public Lane {
     return gathered_.pages.count * memory::page_size();
   }
 
-  Arrivals& arrivals_;
-  Opener opener_;
+  PostcopyStats& postcopy_stats_;
+  Decryptor decryptor_;
   const rdma::Pages plain_;
   Placer::Spot gathered_;
 };
 
 }  // namespace
 
-Result<> Backfill::start(std::chrono::milliseconds timeout) {
-  const rdma::Domain& domain = *session_.domain();
+Result<> PostcopyReceiver::start(std::chrono::milliseconds timeout) {
+  const rdma::ProtectionDomain& domain = *connections_.domain();
   return lanes_.start(timeout, [&]() -> Result<std::unique_ptr<Lane>> {
-    if (const std::optional<Key>& key = session_.page_key()) {
-      Opener opener = VERBENA_TRY(Opener::create(domain, *key, regions_));
+    if (const std::optional<Key>& key = connections_.page_key()) {
+      Decryptor decryptor = VERBENA_TRY(Decryptor::create(domain, *key, regions_));
       rdma::Pages plain = VERBENA_TRY(rdma::Pages::create(memory::kHugePage, memory::kHugePage));
-      return std::make_unique<GatheringLane>(arrivals_, std::move(opener), std::move(plain));
+      return std::make_unique<GatheringLane>(postcopy_stats_, std::move(decryptor),
+                                             std::move(plain));
     }
     return std::make_unique<PlacingLane>(
-        domain, arrivals_,
+        domain, postcopy_stats_,
         VERBENA_TRY(rdma::Buffer::create(domain, Lane::kStagingSize, rdma::Access::kLocal)));
   });
 }
 
-Result<> Backfill::take(const Offer& offer) {
+Result<> PostcopyReceiver::take(const Offer& offer) {
   if (in_flight_.size() == kMaxOffersInFlight || in_flight_.contains(offer.number)) {
     return violation("an offer out of turn");
   }
   for (const Extent& extent : offer.extents) {
-    VERBENA_TRY(check_offered(regions_, extent, session_.page_key().has_value()));
+    VERBENA_TRY(check_offered(regions_, extent, connections_.page_key().has_value()));
   }
   in_flight_[offer.number] = tally_of(offer, regions_).payload;
   lanes_.submit(offer);
   return {};
 }
 
-Result<> Backfill::acknowledge_landed() {
+Result<> PostcopyReceiver::acknowledge_landed() {
   for (const auto number : VERBENA_TRY(lanes_.acknowledge_landed())) in_flight_.erase(number);
   return {};
 }
 
-std::uint64_t Backfill::payload_in_flight() const {
+std::uint64_t PostcopyReceiver::payload_in_flight() const {
   std::uint64_t sum = 0;
   for (const auto& [number, payload] : in_flight_) sum += payload;
   return sum;

@@ -9,14 +9,15 @@ namespace verbena::migration {
 
 // The destination's side of postcopy's stream, on one link: the lanes fetch the offered pages that
 // are still missing. The migrating thread uses it.
-class Backfill {
+class PostcopyReceiver {
  public:
-  Backfill(Session& session, const rdma::Waiter& waiter, std::span<const memory::Region> regions,
-           Arrivals& arrivals)
-      : session_(session),
+  PostcopyReceiver(ConnectionGroup& connections, const rdma::Waiter& waiter,
+                   std::span<const memory::Region> regions, PostcopyStats& postcopy_stats)
+      : connections_(connections),
         regions_(regions),
-        arrivals_(arrivals),
-        lanes_(session, waiter, [&placer = arrivals.placer()] { return placer.is_faulting(); }) {}
+        postcopy_stats_(postcopy_stats),
+        lanes_(connections, waiter,
+               [&placer = postcopy_stats.placer()] { return placer.is_faulting(); }) {}
 
   Result<> start(std::chrono::milliseconds timeout);
   Result<> take(const Offer& offer);
@@ -24,11 +25,11 @@ class Backfill {
   [[nodiscard]] std::uint64_t payload_in_flight() const;
 
  private:
-  Session& session_;
+  ConnectionGroup& connections_;
   const std::span<const memory::Region> regions_;
-  Arrivals& arrivals_;
+  PostcopyStats& postcopy_stats_;
   std::map<std::uint64_t, std::uint64_t> in_flight_;  // Each offer's payload.
-  Lanes lanes_;
+  LanePool lanes_;
 };
 
 }  // namespace verbena::migration

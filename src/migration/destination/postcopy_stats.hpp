@@ -10,12 +10,12 @@ namespace verbena::migration {
 
 // Places the pages that postcopy has fetched, and counts them. It outlasts a broken link, and any
 // thread may use it.
-class Arrivals {
+class PostcopyStats {
  public:
   using Spot = memory::Placer::Spot;
   enum class Turn { kInTurn, kForAFault };
 
-  explicit Arrivals(std::unique_ptr<memory::Placer> placer) : placer_(std::move(placer)) {}
+  explicit PostcopyStats(std::unique_ptr<memory::Placer> placer) : placer_(std::move(placer)) {}
 
   [[nodiscard]] memory::Placer& placer() const { return *placer_; }
 

@@ -12,16 +12,16 @@ namespace verbena::migration {
 // The thread that runs the protocol from postcopy's commit on, since the caller's may wait for a
 // page. It starts before the commit, while the lack of a thread costs nothing, and waits for
 // `begin`.
-class Deputy {
+class PostcopyThread {
  public:
-  explicit Deputy(std::function<Result<>()> work)
+  explicit PostcopyThread(std::function<Result<>()> work)
       : thread_(start_thread("verbena-deputy", [this, work = std::move(work),
                                                 is_wanted = is_wanted_.get_future()]() mutable {
           if (is_wanted.get()) outcome_ = guarded(work);
         })) {}
-  Deputy(const Deputy&) = delete;
-  Deputy& operator=(const Deputy&) = delete;
-  ~Deputy() {
+  PostcopyThread(const PostcopyThread&) = delete;
+  PostcopyThread& operator=(const PostcopyThread&) = delete;
+  ~PostcopyThread() {
     if (!has_begun_) is_wanted_.set_value(false);
   }
 

@@ -14,8 +14,9 @@ using memory::PageRun;
 // budget will not have registered, they pass through the lane's staging buffer.
 class DirectLane final : public Lane {
  public:
-  DirectLane(std::span<const memory::Region> regions, rdma::Chunks& chunks, rdma::Buffer staging)
-      : regions_(regions), chunks_(chunks), staging_(std::move(staging)) {}
+  DirectLane(std::span<const memory::Region> regions, rdma::RegistrationCache& registrations,
+             rdma::Buffer staging)
+      : regions_(regions), registrations_(registrations), staging_(std::move(staging)) {}
 
   Result<> land(const Offer& offer, rdma::Reader& reader) override {
     for (const Extent& extent : offer.extents) {
@@ -36,9 +37,9 @@ class DirectLane final : public Lane {
     const memory::Region& region = regions_[extent.region];
     const memory::ByteRange whole = region.grid.bytes_of(extent.pages);
     for (std::uint64_t at = whole.offset; at < whole.end();) {
-      const rdma::RemoteAddress source{extent.address + (at - whole.offset), extent.key};
+      const rdma::RemoteAddress source{extent.address + (at - whole.offset), extent.rkey};
       std::span<std::byte> target;
-      std::uint32_t key = staging_.local_key();
+      std::uint32_t key = staging_.lkey();
       if (const ibv_mr* registration = lease(region, {at, whole.end() - at}, target)) {
         key = registration->lkey;
       } else {
@@ -55,11 +56,11 @@ class DirectLane final : public Lane {
   const ibv_mr* lease(const memory::Region& region, memory::ByteRange wanted,
                       std::span<std::byte>& target) {
     if (region.is_file()) return nullptr;
-    const std::span<std::byte> chunk = chunks_.around(region.memory, wanted.offset);
+    const std::span<std::byte> chunk = registrations_.around(region.memory, wanted.offset);
     target = chunk.subspan(&region.memory[wanted.offset] - chunk.data());
     target = target.first(std::min(target.size(), wanted.size));
     if (leases_.empty() || leases_.back()->addr != chunk.data()) {
-      rdma::Chunks::Lease lease = chunks_.lease(chunk, target.size());
+      rdma::RegistrationCache::Lease lease = registrations_.lease(chunk, target.size());
       if (!lease) return nullptr;
       leases_.push_back(std::move(lease));
     }
@@ -85,19 +86,19 @@ class DirectLane final : public Lane {
   }
 
   const std::span<const memory::Region> regions_;
-  rdma::Chunks& chunks_;
+  rdma::RegistrationCache& registrations_;
   const rdma::Buffer staging_;
   std::vector<Staged> staged_;
   std::size_t staging_used_ = 0;
-  std::vector<rdma::Chunks::Lease> leases_;
+  std::vector<rdma::RegistrationCache::Lease> leases_;
 };
 
 // Encrypted pages are opened into the region. What fails to open is not acknowledged, and so is
 // either sent again or never used.
 class OpeningLane final : public Lane {
  public:
-  OpeningLane(std::span<const memory::Region> regions, Opener opener)
-      : regions_(regions), opener_(std::move(opener)) {}
+  OpeningLane(std::span<const memory::Region> regions, Decryptor decryptor)
+      : regions_(regions), decryptor_(std::move(decryptor)) {}
 
   Result<> land(const Offer& offer, rdma::Reader& reader) override {
     for (const Extent& extent : offer.extents) {
@@ -105,63 +106,67 @@ class OpeningLane final : public Lane {
         VERBENA_TRY(regions_[extent.region].clear(extent.pages));
       }
     }
-    return opener_.fetch(offer, reader, [this](const Extent& extent, std::span<std::byte> bytes) {
-      const memory::Region& region = regions_[extent.region];
-      if (!region.is_file()) return opener_.open(extent, bytes, region.bytes_of(extent.pages));
-      return opener_.open(extent, bytes, bytes).and_then([&] {
-        return region.write(region.grid.bytes_of(extent.pages).offset, bytes);
-      });
-    });
+    return decryptor_.fetch(
+        offer, reader, [this](const Extent& extent, std::span<std::byte> bytes) {
+          const memory::Region& region = regions_[extent.region];
+          if (!region.is_file())
+            return decryptor_.open(extent, bytes, region.bytes_of(extent.pages));
+          return decryptor_.open(extent, bytes, bytes).and_then([&] {
+            return region.write(region.grid.bytes_of(extent.pages).offset, bytes);
+          });
+        });
   }
 
  private:
   const std::span<const memory::Region> regions_;
-  Opener opener_;
+  Decryptor decryptor_;
 };
 
 }  // namespace
 
-Inflow::Inflow(Session& session, const rdma::Waiter& waiter, Meter& meter, Holdings& holdings)
-    : session_(session), meter_(meter), holdings_(holdings), lanes_(session, waiter) {}
+PrecopyReceiver::PrecopyReceiver(ConnectionGroup& connections, const rdma::Waiter& waiter,
+                                 Stats& stats, ReceivedPages& received)
+    : connections_(connections), stats_(stats), received_(received), lanes_(connections, waiter) {}
 
-Result<> Inflow::start(bool pin_all, std::chrono::milliseconds timeout) {
-  const rdma::Domain& domain = *session_.domain();
-  const std::span<const memory::Region> regions = holdings_.regions();
-  if (const std::optional<Key>& key = session_.page_key()) {
+Result<> PrecopyReceiver::start(bool pin_all, std::chrono::milliseconds timeout) {
+  const rdma::ProtectionDomain& domain = *connections_.domain();
+  const std::span<const memory::Region> regions = received_.regions();
+  if (const std::optional<Key>& key = connections_.page_key()) {
     return lanes_.start(timeout, [&]() -> Result<std::unique_ptr<Lane>> {
       return std::make_unique<OpeningLane>(regions,
-                                           VERBENA_TRY(Opener::create(domain, *key, regions)));
+                                           VERBENA_TRY(Decryptor::create(domain, *key, regions)));
     });
   }
-  rdma::Chunks& chunks = chunks_.emplace(domain, rdma::Access::kLocal);
+  rdma::RegistrationCache& registrations = registrations_.emplace(domain, rdma::Access::kLocal);
   const auto make_lane = [&]() -> Result<std::unique_ptr<Lane>> {
     return std::make_unique<DirectLane>(
-        regions, chunks,
+        regions, registrations,
         VERBENA_TRY(rdma::Buffer::create(domain, Lane::kStagingSize, rdma::Access::kLocal)));
   };
   VERBENA_TRY(lanes_.start(timeout, make_lane));
   if (!pin_all) return {};
-  if (domain.device().pins) holdings_.huge_pages().expect_everything();
-  for (const memory::Region& region : regions) VERBENA_TRY(chunks.register_all(region.memory));
+  if (domain.device().pins) received_.huge_pages().expect_everything();
+  for (const memory::Region& region : regions)
+    VERBENA_TRY(registrations.register_all(region.memory));
   return {};
 }
 
-Result<> Inflow::take(const Round& round) {
+Result<> PrecopyReceiver::take(const Round& round) {
   if (!is_idle()) return violation("a new round before the last had landed");
   has_round_ = true;
-  meter_.begin_round(round.size, round.dirty_rate);
+  stats_.begin_round(round.size, round.dirty_rate);
   return {};
 }
 
-Result<> Inflow::take(const Offer& offer) {
+Result<> PrecopyReceiver::take(const Offer& offer) {
   if (!has_round_ || offer.number != next_offer_++ || in_flight_.size() == kMaxOffersInFlight) {
     return violation("an offer out of turn");
   }
   Offer work{.number = offer.number};
   std::vector<Extent> being_cleared;
   for (const Extent& extent : offer.extents) {
-    VERBENA_TRY(check_offered(holdings_.regions(), extent, session_.page_key().has_value()));
-    Holdings::Pages& pages = holdings_.pages(extent.region);
+    VERBENA_TRY(check_offered(received_.regions(), extent, connections_.page_key().has_value()));
+    ReceivedPages::Pages& pages = received_.pages(extent.region);
     pages.offered.add(extent.pages);
     if (extent.kind == Extent::Kind::kData) {
       pages.maybe_data.add(extent.pages);
@@ -174,39 +179,39 @@ Result<> Inflow::take(const Offer& offer) {
     });
   }
   announce_data(offer);
-  in_flight_[offer.number] = {tally_of(offer, holdings_.regions()), std::move(being_cleared)};
+  in_flight_[offer.number] = {tally_of(offer, received_.regions()), std::move(being_cleared)};
   lanes_.submit(std::move(work));
   return {};
 }
 
-void Inflow::announce_data(const Offer& offer) {
+void PrecopyReceiver::announce_data(const Offer& offer) {
   std::vector<memory::ByteRange> data;
   std::uint64_t end = 0;
   for (auto extent = offer.extents.begin(); extent != offer.extents.end();) {
     const std::uint32_t region = extent->region;
-    const memory::ByteRange bytes = holdings_.regions()[region].grid.bytes_of(extent->pages);
+    const memory::ByteRange bytes = received_.regions()[region].grid.bytes_of(extent->pages);
     if (extent->kind == Extent::Kind::kData) data.push_back(bytes);
     end = std::max(end, bytes.end());
     ++extent;
     if (extent != offer.extents.end() && extent->region == region) continue;
-    holdings_.huge_pages().expect(region, data, std::exchange(end, 0));
+    received_.huge_pages().expect(region, data, std::exchange(end, 0));
     data.clear();
   }
 }
 
 // Pages count as cleared only now, since the link may break before a lane gets to them.
-Result<> Inflow::acknowledge_landed() {
+Result<> PrecopyReceiver::acknowledge_landed() {
   for (const std::uint64_t number : VERBENA_TRY(lanes_.acknowledge_landed())) {
     const InFlight landed = std::move(in_flight_.extract(number).mapped());
     for (const Extent& extent : landed.being_cleared) {
-      holdings_.pages(extent.region).maybe_data.remove(extent.pages);
+      received_.pages(extent.region).maybe_data.remove(extent.pages);
     }
-    meter_.landed(landed.tally);
+    stats_.landed(landed.tally);
   }
   return {};
 }
 
-std::uint64_t Inflow::payload_in_flight() const {
+std::uint64_t PrecopyReceiver::payload_in_flight() const {
   std::uint64_t payload = 0;
   for (const auto& [number, offer] : in_flight_) payload += offer.tally.payload;
   return payload;

@@ -14,9 +14,10 @@ namespace verbena::migration {
 
 // The destination's side of precopy, on one link: checks each offer, has the lanes fetch it, and
 // acknowledges it once it has landed. The migrating thread uses it.
-class Inflow {
+class PrecopyReceiver {
  public:
-  Inflow(Session& session, const rdma::Waiter& waiter, Meter& meter, Holdings& holdings);
+  PrecopyReceiver(ConnectionGroup& connections, const rdma::Waiter& waiter, Stats& stats,
+                  ReceivedPages& received);
 
   // Once the session has its lanes.
   Result<> start(bool pin_all, std::chrono::milliseconds timeout);
@@ -35,14 +36,14 @@ class Inflow {
 
   void announce_data(const Offer& offer);
 
-  Session& session_;
-  Meter& meter_;
-  Holdings& holdings_;
+  ConnectionGroup& connections_;
+  Stats& stats_;
+  ReceivedPages& received_;
   bool has_round_ = false;
   std::uint64_t next_offer_ = 0;
   std::map<std::uint64_t, InFlight> in_flight_;
-  std::optional<rdma::Chunks> chunks_;  // Unless pages are encrypted.
-  Lanes lanes_;
+  std::optional<rdma::RegistrationCache> registrations_;  // Unless pages are encrypted.
+  LanePool lanes_;
 };
 
 }  // namespace verbena::migration

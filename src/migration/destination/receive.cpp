@@ -21,13 +21,13 @@ namespace {
 
 class DestinationRole {
  public:
-  DestinationRole(Door& door, const rdma::Waiter& waiter, const Destination& destination)
-      : door_(door), waiter_(waiter), destination_(destination) {}
+  DestinationRole(Acceptor& acceptor, const rdma::Waiter& waiter, const Destination& destination)
+      : acceptor_(acceptor), waiter_(waiter), destination_(destination) {}
 
-  Report run(Caller& sender) {
+  Report run(PendingConnection& sender) {
     Result<> outcome = guarded([&] { return migrate(sender); });
-    meter_.stop();
-    if (!link_) return meter_.conclude(Status::kFailed, outcome);
+    stats_.stop();
+    if (!link_) return stats_.conclude(Status::kFailed, outcome);
 
     const DestinationHandover& handover = link_->handover();
     if (!handover.is_complete()) {
@@ -38,10 +38,10 @@ class DestinationRole {
     if (handover.is_committed() && !handover.is_complete()) {
       status = Status::kIncomplete;
       outcome.error().message = explain_incomplete(outcome.error());
-      if (arrivals_->placer().missing_pages() != 0) arrivals_->placer().abandon();
+      if (postcopy_stats_->placer().missing_pages() != 0) postcopy_stats_->placer().abandon();
     }
     link_->linger();
-    return meter_.conclude(status, outcome);
+    return stats_.conclude(status, outcome);
   }
 
  private:
@@ -53,9 +53,9 @@ class DestinationRole {
   };
 
   std::string explain_incomplete(const Error& cause) {
-    std::uint64_t& missing = meter_.report().pages.missing;
+    std::uint64_t& missing = stats_.report().pages.missing;
     if (missing == 0) {
-      missing = arrivals_->placer().damage().pages;
+      missing = postcopy_stats_->placer().damage().pages;
       return cause.message;
     }
     const bool is_ours = cause.code == ErrorCode::kSystem || cause.code == ErrorCode::kApplication;
@@ -64,7 +64,7 @@ class DestinationRole {
                        is_ours ? "the source" : "it", cause.message);
   }
 
-  Result<> migrate(Caller& sender) {
+  Result<> migrate(PendingConnection& sender) {
     VERBENA_TRY(meet(sender));
     VERBENA_TRY(across_breaks([this] { return reach_commit(); }));
     if (!attempt_.has_switched) {
@@ -74,22 +74,22 @@ class DestinationRole {
         return tl::unexpected(*refusal_);
       }
       link_->handover().handle_complete();
-      meter_.report().downtime = downtime;
-      meter_.stop();
-      link_->session().send_last(Confirm{attempt_.finish->attempt});
+      stats_.report().downtime = downtime;
+      stats_.stop();
+      link_->connections().send_last(Confirm{attempt_.finish->attempt});
       return {};
     }
     // From here on an Abort must not pass for a refusal of the commit, so this goes first. And the
     // hook may wait for pages, so another thread sees to them.
-    link_->session().send(Confirm{attempt_.finish->attempt});
-    meter_.begin_postcopy(arrivals_->placer().missing_pages() * memory::page_size());
+    link_->connections().send(Confirm{attempt_.finish->attempt});
+    stats_.begin_postcopy(postcopy_stats_->placer().missing_pages() * memory::page_size());
     signals_blocked_.reset();
-    deputy_->begin();
+    postcopy_thread_->begin();
     std::string complaint;  // The meter and the other hooks are that thread's meanwhile.
     const auto downtime = resume({.on_log = [&](const std::string& text) { complaint = text; }});
-    Result<> outcome = deputy_->finish();
-    meter_.report().downtime = downtime;
-    if (!complaint.empty()) meter_.notice(complaint);
+    Result<> outcome = postcopy_thread_->finish();
+    stats_.report().downtime = downtime;
+    if (!complaint.empty()) stats_.notice(complaint);
     return outcome;
   }
 
@@ -102,32 +102,33 @@ class DestinationRole {
 
   // Returns the payload that was in flight.
   std::uint64_t leave_link() {
-    const std::uint64_t in_flight = (inflow_ ? inflow_->payload_in_flight() : 0) +
-                                    (backfill_ ? backfill_->payload_in_flight() : 0);
-    inflow_.reset();
-    backfill_.reset();
-    pager_.reset();
-    if (arrivals_) {
+    const std::uint64_t in_flight =
+        (precopy_receiver_ ? precopy_receiver_->payload_in_flight() : 0) +
+        (postcopy_receiver_ ? postcopy_receiver_->payload_in_flight() : 0);
+    precopy_receiver_.reset();
+    postcopy_receiver_.reset();
+    fault_handler_.reset();
+    if (postcopy_stats_) {
       count_arrivals();
-      meter_.report().faults = arrivals_->placer().faults();
+      stats_.report().faults = postcopy_stats_->placer().faults();
     }
     if (!link_->handover().is_committed()) {
-      deputy_.reset();
-      stand_in_.reset();
-      arrivals_.reset();
+      postcopy_thread_.reset();
+      outage_handler_.reset();
+      postcopy_stats_.reset();
       signals_blocked_.reset();
-      meter_.resumed();
+      stats_.resumed();
     } else if (!link_->handover().is_complete()) {
-      stand_in_->set_active(true);
+      outage_handler_->set_active(true);
     }
     return in_flight;
   }
 
-  Result<> meet(Caller& sender) {
+  Result<> meet(PendingConnection& sender) {
     hello_ = *sender.hello;
-    link_.emplace(door_, waiter_, meter_, sender);
-    meter_.report().page_size = hello_.page_size;
-    meter_.connected(link_->session().control(), sender.since);
+    link_.emplace(acceptor_, waiter_, stats_, sender);
+    stats_.report().page_size = hello_.page_size;
+    stats_.connected(link_->connections().control(), sender.since);
 
     abort_reason_ = Abort::Reason::kRefused;
     if (!destination_.place) return fail(ErrorCode::kRefused, "it takes only a QEMU's migration");
@@ -136,15 +137,15 @@ class DestinationRole {
     wanted.reserve(sender.regions.size());
     for (const RegionEntry& entry : sender.regions) wanted.push_back({entry.name, entry.size});
     const std::vector<DestinationRegion> places = VERBENA_TRY(destination_.place(wanted));
-    holdings_.emplace(VERBENA_TRY(destination_regions(places, sender.regions, hello_.page_size)),
+    received_.emplace(VERBENA_TRY(destination_regions(places, sender.regions, hello_.page_size)),
                       places);
-    welcome_ = {Lanes::suitable_count(hello_.postcopy == Hello::Postcopy::kAtOnce),
+    welcome_ = {LanePool::suitable_count(hello_.postcopy == Hello::Postcopy::kAtOnce),
                 options_.pin_all || hello_.pin_all};
     if (welcome_.pin_all && hello_.postcopy != Hello::Postcopy::kAtOnce) {
-      VERBENA_TRY(check_pin_all(link_->session(), holdings_->regions()));
+      VERBENA_TRY(check_pin_all(link_->connections(), received_->regions()));
     }
     if (hello_.postcopy != Hello::Postcopy::kNever) {
-      const Result<> able = check_postcopy_destination(holdings_->regions(), sender.regions,
+      const Result<> able = check_postcopy_destination(received_->regions(), sender.regions,
                                                        destination_, options_.mode);
       if (!able && hello_.postcopy == Hello::Postcopy::kAtOnce) {
         return fail(able.error().code, "postcopy is not possible: " + able.error().message);
@@ -161,16 +162,16 @@ class DestinationRole {
     state_.emplace();
     VERBENA_TRY(link_->welcome(welcome_));
     if (hello_.postcopy != Hello::Postcopy::kAtOnce) {
-      inflow_.emplace(link_->session(), waiter_, meter_, *holdings_);
-      VERBENA_TRY(inflow_->start(welcome_.pin_all, options_.timeout));
+      precopy_receiver_.emplace(link_->connections(), waiter_, stats_, *received_);
+      VERBENA_TRY(precopy_receiver_->start(welcome_.pin_all, options_.timeout));
     }
-    while (!attempt_.finish || (inflow_ && !inflow_->is_idle())) {
+    while (!attempt_.finish || (precopy_receiver_ && !precopy_receiver_->is_idle())) {
       const std::optional<Message> message = VERBENA_TRY(link_->next_message());
       if (message) VERBENA_TRY(take(*message));
-      if (inflow_) VERBENA_TRY(inflow_->acknowledge_landed());
+      if (precopy_receiver_) VERBENA_TRY(precopy_receiver_->acknowledge_landed());
     }
     if (attempt_.finish->state_size != state_->bytes().size() ||
-        (!attempt_.has_switched && !holdings_->is_whole())) {
+        (!attempt_.has_switched && !received_->is_whole())) {
       return violation("only part of the workload");
     }
     VERBENA_TRY(load());
@@ -178,27 +179,30 @@ class DestinationRole {
   }
 
   Result<> take(const Message& message) {
-    if (const auto* offer = std::get_if<Offer>(&message); offer && inflow_ && !attempt_.finish) {
-      return inflow_->take(*offer);
+    if (const auto* offer = std::get_if<Offer>(&message);
+        offer && precopy_receiver_ && !attempt_.finish) {
+      return precopy_receiver_->take(*offer);
     }
     if (const auto* round = std::get_if<Round>(&message); round != nullptr && !attempt_.is_paused) {
       attempt_.is_paused = round->is_paused;
-      if (inflow_) VERBENA_TRY(inflow_->take(*round));
-      if (attempt_.is_paused) meter_.paused();
+      if (precopy_receiver_) VERBENA_TRY(precopy_receiver_->take(*round));
+      if (attempt_.is_paused) stats_.paused();
       return {};
     }
-    const bool may_switch = welcome_.allows_postcopy && (!inflow_ || inflow_->is_idle()) &&
+    const bool may_switch = welcome_.allows_postcopy &&
+                            (!precopy_receiver_ || precopy_receiver_->is_idle()) &&
                             attempt_.is_paused == attempt_.has_switched && !attempt_.finish;
     if (const auto* stale = std::get_if<Stale>(&message); stale != nullptr && may_switch) {
-      inflow_.reset();  // A device that pins must let go of the pages before they are dropped.
-      return holdings_->forget(*stale);
+      precopy_receiver_
+          .reset();  // A device that pins must let go of the pages before they are dropped.
+      return received_->forget(*stale);
     }
     if (std::holds_alternative<Switch>(message) && may_switch && !attempt_.has_switched) {
-      inflow_.reset();
-      VERBENA_TRY(holdings_->drop_missing());
+      precopy_receiver_.reset();
+      VERBENA_TRY(received_->drop_missing());
       VERBENA_TRY(prepare_postcopy());
       attempt_.has_switched = true;
-      link_->session().send(Switched{});
+      link_->connections().send(Switched{});
       return {};
     }
     if (attempt_.is_paused && !attempt_.finish) {
@@ -208,7 +212,7 @@ class DestinationRole {
         return {};
       }
     }
-    return tl::unexpected(link_->session().error_for(message));
+    return tl::unexpected(link_->connections().error_for(message));
   }
 
   Result<> take_state(const StatePart& part) {
@@ -224,52 +228,56 @@ class DestinationRole {
   // Gets every thread, descriptor and buffer that postcopy needs, while the workload still runs at
   // the source.
   Result<> prepare_postcopy() {
-    arrivals_.emplace(VERBENA_TRY(memory::Placer::create(holdings_->regions())));
-    stand_in_ = VERBENA_TRY(memory::StandIn::create(arrivals_->placer()));
-    deputy_.emplace([this] { return see_postcopy_through(); });
+    postcopy_stats_.emplace(VERBENA_TRY(memory::Placer::create(received_->regions())));
+    outage_handler_ = VERBENA_TRY(memory::OutageFaultHandler::create(postcopy_stats_->placer()));
+    postcopy_thread_.emplace([this] { return see_postcopy_through(); });
     return start_fetching();
   }
 
   Result<> start_fetching() {
-    stand_in_->set_active(false);
-    pager_ = VERBENA_TRY(Pager::start(link_->session(), waiter_, holdings_->regions(), *arrivals_,
-                                      options_.timeout, link_->handover().is_committed()));
-    backfill_.emplace(link_->session(), waiter_, holdings_->regions(), *arrivals_);
-    return backfill_->start(options_.timeout);
+    outage_handler_->set_active(false);
+    fault_handler_ = VERBENA_TRY(
+        FaultHandler::start(link_->connections(), waiter_, received_->regions(), *postcopy_stats_,
+                            options_.timeout, link_->handover().is_committed()));
+    postcopy_receiver_.emplace(link_->connections(), waiter_, received_->regions(),
+                               *postcopy_stats_);
+    return postcopy_receiver_->start(options_.timeout);
   }
 
   Result<> load() {
     if (attempt_.has_switched) {
       const SignalsBlocked blocked;
-      VERBENA_TRY(holdings_->watch(arrivals_->placer()));
+      VERBENA_TRY(received_->watch(postcopy_stats_->placer()));
     } else {
-      holdings_->huge_pages().finish();
+      received_->huge_pages().finish();
     }
     const Result<> loaded = destination_.load_state
                                 ? guarded([&] { return destination_.load_state(state_->bytes()); })
                                 : Result<>();
     if (attempt_.has_switched) signals_blocked_.emplace();
     // If the pager has failed, the hook may have met zeros, and its verdict is worth nothing.
-    if (pager_) VERBENA_TRY(link_->session().blame_link(pager_->health()));
+    if (fault_handler_) VERBENA_TRY(link_->connections().blame_link(fault_handler_->health()));
     VERBENA_TRY(loaded);
     return waiter_.check_cancelled();
   }
 
   Result<> await_commit(std::uint32_t attempt) {
-    Session& session = link_->session();
+    ConnectionGroup& connections = link_->connections();
     // A sender that gave up during the load can never commit. Once Ready is said, it is awaited.
     if (const std::optional<Message> early = VERBENA_TRY(link_->next_message(Time()))) {
-      return tl::unexpected(session.error_for(*early));
+      return tl::unexpected(connections.error_for(*early));
     }
     if (!link_->handover().handle_loaded(attempt)) return violation("an attempt that is over");
-    session.send(Ready{attempt});
+    connections.send(Ready{attempt});
     std::optional<Message> message;
     while (!message) message = VERBENA_TRY(link_->next_message());
     const auto* commit = std::get_if<Commit>(&*message);
-    if (commit == nullptr) return tl::unexpected(session.error_for(*message));
-    if (pager_ && !pager_->commit()) return session.blame_link(pager_->health());
+    if (commit == nullptr) return tl::unexpected(connections.error_for(*message));
+    if (fault_handler_ && !fault_handler_->commit())
+      return connections.blame_link(fault_handler_->health());
     if (!link_->handover().handle_commit(commit->attempt)) {
-      return session.lost("it has left this link");  // And has asked, or the commit would count.
+      return connections.lost(
+          "it has left this link");  // And has asked, or the commit would count.
     }
     committed_ = Clock::now();
     paused_at_source_ = std::chrono::microseconds(
@@ -293,61 +301,62 @@ class DestinationRole {
   Result<> see_postcopy_through() {
     Result<> outcome = across_breaks([this] { return fetch_rest(); });
     // The caller's thread may be waiting for one of them, and would then never get the report.
-    if (const std::uint64_t missing = outcome ? 0 : arrivals_->placer().missing_pages()) {
-      meter_.notice(fmt::format(
+    if (const std::uint64_t missing = outcome ? 0 : postcopy_stats_->placer().missing_pages()) {
+      stats_.notice(fmt::format(
           "giving up on {} missing pages; a thread that touches one will wait for ever", missing));
     }
     return outcome;
   }
 
   Result<> fetch_rest() {
-    if (!pager_) {
+    if (!fault_handler_) {
       VERBENA_TRY(link_->welcome(welcome_));
       VERBENA_TRY(start_fetching());
     }
-    Session& session = link_->session();
+    ConnectionGroup& connections = link_->connections();
     for (Time deadline = Clock::now() + options_.timeout;
-         arrivals_->placer().missing_pages() != 0;) {
+         postcopy_stats_->placer().missing_pages() != 0;) {
       const std::optional<Message> message = VERBENA_TRY(link_->next_message(deadline));
       if (const Offer* offer = message ? std::get_if<Offer>(&*message) : nullptr) {
-        VERBENA_TRY(backfill_->take(*offer));
+        VERBENA_TRY(postcopy_receiver_->take(*offer));
       } else if (message) {
-        return tl::unexpected(session.error_for(*message));
+        return tl::unexpected(connections.error_for(*message));
       }
-      VERBENA_TRY(backfill_->acknowledge_landed());
-      VERBENA_TRY(session.blame_link(pager_->health()));
+      VERBENA_TRY(postcopy_receiver_->acknowledge_landed());
+      VERBENA_TRY(connections.blame_link(fault_handler_->health()));
       if (count_arrivals() || message) deadline = Clock::now() + options_.timeout;
-      if (Clock::now() >= deadline) return session.lost("no page came within the time-out");
+      if (Clock::now() >= deadline) return connections.lost("no page came within the time-out");
     }
-    if (const memory::Placer::Damage damage = arrivals_->placer().damage(); damage.pages != 0) {
+    if (const memory::Placer::Damage damage = postcopy_stats_->placer().damage();
+        damage.pages != 0) {
       return fail(ErrorCode::kApplication,
                   fmt::format("the workload cannot go on at the receiver: {} of its pages {}",
                               damage.pages, damage.cause));
     }
-    meter_.stop();
+    stats_.stop();
     link_->handover().handle_complete();
     leave_link();
-    stand_in_.reset();
-    arrivals_.reset();
-    session.send_last(summary_of(meter_.report()));
+    outage_handler_.reset();
+    postcopy_stats_.reset();
+    connections.send_last(summary_of(stats_.report()));
     return {};
   }
 
   // True if there were any.
   bool count_arrivals() {
-    const Tally tally = arrivals_->take_tally();
-    if (tally.covered != 0) meter_.landed(tally);
+    const Tally tally = postcopy_stats_->take_tally();
+    if (tally.covered != 0) stats_.landed(tally);
     if (link_->handover().is_committed()) {
-      meter_.report().pages.missing = arrivals_->placer().missing_pages();
+      stats_.report().pages.missing = postcopy_stats_->placer().missing_pages();
     }
     return tally.covered != 0;
   }
 
-  Door& door_;
+  Acceptor& acceptor_;
   const rdma::Waiter& waiter_;
   const Destination& destination_;
-  const Options& options_ = door_.options();
-  Meter meter_{options_};
+  const Options& options_ = acceptor_.options();
+  Stats stats_{options_};
   Abort::Reason abort_reason_ = Abort::Reason::kFailed;
   Hello hello_;
   Welcome welcome_;
@@ -361,22 +370,23 @@ class DestinationRole {
   std::chrono::microseconds paused_at_source_{};
 
   // Made in this order as the migration gets that far, and destroyed in reverse.
-  std::optional<Reception> link_;
-  std::optional<Holdings> holdings_;
-  std::optional<Arrivals> arrivals_;
-  std::unique_ptr<memory::StandIn> stand_in_;  // Active between one link's pager and the next.
-  std::optional<Deputy> deputy_;
+  std::optional<IncomingSession> link_;
+  std::optional<ReceivedPages> received_;
+  std::optional<PostcopyStats> postcopy_stats_;
+  std::unique_ptr<memory::OutageFaultHandler>
+      outage_handler_;  // Active between one link's pager and the next.
+  std::optional<PostcopyThread> postcopy_thread_;
   // These last as long as one link.
-  std::optional<Inflow> inflow_;
-  std::unique_ptr<Pager> pager_;
-  std::optional<Backfill> backfill_;
+  std::optional<PrecopyReceiver> precopy_receiver_;
+  std::unique_ptr<FaultHandler> fault_handler_;
+  std::optional<PostcopyReceiver> postcopy_receiver_;
 };
 
 }  // namespace
 
-Report receive(Door& door, const rdma::Waiter& waiter, Caller sender,
+Report receive(Acceptor& acceptor, const rdma::Waiter& waiter, PendingConnection sender,
                const Destination& destination) {
-  return DestinationRole(door, waiter, destination).run(sender);
+  return DestinationRole(acceptor, waiter, destination).run(sender);
 }
 
 }  // namespace verbena::migration

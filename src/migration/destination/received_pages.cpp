@@ -8,7 +8,8 @@ namespace verbena::migration {
 
 using memory::PageRun;
 
-Holdings::Holdings(std::vector<memory::Region> regions, std::span<const DestinationRegion> places)
+ReceivedPages::ReceivedPages(std::vector<memory::Region> regions,
+                             std::span<const DestinationRegion> places)
     : regions_(std::move(regions)) {
   const memory::HoleFinder holes;
   for (std::size_t i = 0; i < regions_.size(); ++i) {
@@ -21,27 +22,27 @@ Holdings::Holdings(std::vector<memory::Region> regions, std::span<const Destinat
   }
 }
 
-bool Holdings::is_whole() const {
+bool ReceivedPages::is_whole() const {
   for (std::size_t i = 0; i < regions_.size(); ++i) {
     if (!pages_[i].offered.contains(regions_[i].grid.all())) return false;
   }
   return true;
 }
 
-Result<> Holdings::forget(const Stale& stale) {
-  for (const Place& place : stale.places) {
-    VERBENA_TRY(check_within(regions_, place.region, place.pages));
-    const memory::Region& region = regions_[place.region];
-    if (place.pages != place.pages.widened(region.granule_pages())) {
+Result<> ReceivedPages::forget(const Stale& stale) {
+  for (const PageRange& range : stale.ranges) {
+    VERBENA_TRY(check_within(regions_, range.region, range.pages));
+    const memory::Region& region = regions_[range.region];
+    if (range.pages != range.pages.widened(region.granule_pages())) {
       return violation("part of a huge page");
     }
-    pages_[place.region].offered.remove(place.pages);
-    if (is_dropping_) VERBENA_TRY(region.drop(place.pages));
+    pages_[range.region].offered.remove(range.pages);
+    if (is_dropping_) VERBENA_TRY(region.drop(range.pages));
   }
   return {};
 }
 
-Result<> Holdings::drop_missing() {
+Result<> ReceivedPages::drop_missing() {
   is_dropping_ = true;
   // Until they are watched, the kernel might fill the gaps with zeros to make a huge page.
   huge_pages_.forbid();
@@ -56,7 +57,7 @@ Result<> Holdings::drop_missing() {
   return outcome;
 }
 
-Result<> Holdings::watch(memory::Placer& placer) {
+Result<> ReceivedPages::watch(memory::Placer& placer) {
   is_dropping_ = false;
   std::vector<memory::PageSet> settled(pages_.size());
   std::ranges::transform(pages_, settled.begin(), &Pages::offered);

@@ -12,7 +12,7 @@
 namespace verbena::migration {
 
 // The destination's regions, and what precopy has put there. It outlasts a broken link.
-class Holdings {
+class ReceivedPages {
  public:
   struct Pages {
     memory::PageSet offered;     // And not declared stale since.
@@ -20,7 +20,7 @@ class Holdings {
   };
 
   // `places` runs parallel to `regions`.
-  Holdings(std::vector<memory::Region> regions, std::span<const DestinationRegion> places);
+  ReceivedPages(std::vector<memory::Region> regions, std::span<const DestinationRegion> places);
 
   [[nodiscard]] std::span<const memory::Region> regions() const { return regions_; }
   [[nodiscard]] Pages& pages(std::uint32_t region) { return pages_[region]; }

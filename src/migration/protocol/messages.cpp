@@ -37,10 +37,10 @@ bool are_sound(const std::vector<T>& runs, std::size_t most) {
 }
 
 bool is_within_limits(const Offer& offer) { return are_sound(offer.extents, kMaxExtents); }
-bool is_within_limits(const Keys& keys) { return are_sound(keys.extents, kMaxExtents); }
-bool is_within_limits(const Stale& stale) { return are_sound(stale.places, kMaxPlaces); }
-bool is_within_limits(const Request& request) { return is_sound(request.place.pages); }
-bool is_within_limits(const Hint& hint) { return is_sound(hint.place.pages); }
+bool is_within_limits(const RemoteKeys& keys) { return are_sound(keys.extents, kMaxExtents); }
+bool is_within_limits(const Stale& stale) { return are_sound(stale.ranges, kMaxRanges); }
+bool is_within_limits(const Request& request) { return is_sound(request.range.pages); }
+bool is_within_limits(const Hint& hint) { return is_sound(hint.range.pages); }
 bool is_within_limits(const Complete& complete) { return complete.faults.size() <= kMaxBuckets; }
 bool is_within_limits(const Ack& ack) { return ack.offers.size() <= kMaxOffersInFlight; }
 bool is_within_limits(const StatePart& part) { return part.bytes.size() <= kMaxStatePart; }

@@ -66,7 +66,7 @@ constexpr std::uint64_t kMaxSealed = 64 << 10;
 // These keep each message within a frame.
 constexpr std::size_t kMaxRegionsPerMessage = 32;
 constexpr std::size_t kMaxExtents = 128;
-constexpr std::size_t kMaxPlaces = 512;
+constexpr std::size_t kMaxRanges = 512;
 constexpr std::size_t kMaxBuckets = 512;
 constexpr std::size_t kMaxStatePart = 16000;
 constexpr std::size_t kMaxErrorText = 1000;
@@ -167,9 +167,9 @@ struct Extent {
   std::uint32_t region = 0;
   memory::PageRun pages;
   std::uint64_t address = 0;  // For kData: where its bytes can be read, until the acknowledgement.
-  std::uint32_t key = 0;
+  std::uint32_t rkey = 0;
   std::optional<Seal> seal;  // If those bytes are encrypted.
-  VERBENA_FIELDS(kind, region, pages.first, pages.count, address, key, seal)
+  VERBENA_FIELDS(kind, region, pages.first, pages.count, address, rkey, seal)
 };
 
 struct Offer {
@@ -221,7 +221,7 @@ struct Abort {
   VERBENA_FIELDS(reason, text)
 };
 
-struct Place {
+struct PageRange {
   std::uint32_t region = 0;
   memory::PageRun pages;
   VERBENA_FIELDS(region, pages.first, pages.count)
@@ -229,8 +229,8 @@ struct Place {
 
 // The destination's copies of these pages are out of date.
 struct Stale {
-  std::vector<Place> places;
-  VERBENA_FIELDS(places)
+  std::vector<PageRange> ranges;
+  VERBENA_FIELDS(ranges)
 };
 
 struct Switch {
@@ -242,21 +242,21 @@ struct Switched {
 };
 
 // Where pages can be read for as long as this link lasts.
-struct Keys {
+struct RemoteKeys {
   std::vector<Extent> extents;
   VERBENA_FIELDS(extents)
 };
 
 // A thread waits for this page, or hugetlb page.
 struct Request {
-  Place place;
-  VERBENA_FIELDS(place)
+  PageRange range;
+  VERBENA_FIELDS(range)
 };
 
 // A thread has waited for this page, and its neighbours may be next.
 struct Hint {
-  Place place;
-  VERBENA_FIELDS(place)
+  PageRange range;
+  VERBENA_FIELDS(range)
 };
 
 // Every page is in place. Only the destination knows which of them it had to read.
@@ -276,9 +276,9 @@ struct Complete {
 #undef VERBENA_FIELDS
 
 // A message's first byte is its place in this list, counted from 1.
-using Message =
-    std::variant<Hello, Regions, Welcome, Round, Offer, Ack, StatePart, Finish, Ready, Commit,
-                 Confirm, Close, Abort, Stale, Switch, Switched, Keys, Request, Hint, Complete>;
+using Message = std::variant<Hello, Regions, Welcome, Round, Offer, Ack, StatePart, Finish, Ready,
+                             Commit, Confirm, Close, Abort, Stale, Switch, Switched, RemoteKeys,
+                             Request, Hint, Complete>;
 
 std::vector<std::byte> encode(const Message& message);
 // Checks the form and the limits above; not whether the message fits the migration.

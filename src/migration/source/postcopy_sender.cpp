@@ -17,92 +17,94 @@ constexpr std::size_t kKeysAtOnce = 32;
 
 }  // namespace
 
-Supplier::Supplier(Session& session, Meter& meter, memory::Tracker& tracker,
-                   std::span<const memory::Region> regions, std::uint64_t max_bandwidth)
-    : session_(session),
-      meter_(meter),
+PostcopySender::PostcopySender(ConnectionGroup& connections, Stats& stats, memory::Tracker& tracker,
+                               std::span<const memory::Region> regions, std::uint64_t max_bandwidth)
+    : connections_(connections),
+      stats_(stats),
       tracker_(tracker),
       regions_(regions),
-      offers_(session, tracker, regions, max_bandwidth),
-      pacer_(max_bandwidth) {
+      offers_(connections, tracker, regions, max_bandwidth),
+      rate_limiter_(max_bandwidth) {
   offers_.trust_all();
 }
 
 // Left until it is needed, so that it does not lengthen the pause.
-Result<> Supplier::find_holes() {
+Result<> PostcopySender::find_holes() {
   if (std::exchange(has_found_holes_, true) || tracker_.expects_writes()) return {};
   return tracker_.collect();
 }
 
-Result<> Supplier::start_streaming(bool pin_all, bool has_had_break) {
+Result<> PostcopySender::start_streaming(bool pin_all, bool has_had_break) {
   VERBENA_TRY(find_holes());
   is_wary_ = has_had_break;
   is_streaming_ = true;
   // On a device that pins, a key costs locked memory, so a chunk gets one only after a request.
-  const bool gives_keys = !session_.page_key() && (pin_all || !session_.domain()->device().pins);
+  const bool gives_keys =
+      !connections_.page_key() && (pin_all || !connections_.domain()->device().pins);
   if (!gives_keys) key_cursor_.region = UINT32_MAX;
-  meter_.begin_postcopy(tracker_.dirty_pages() * memory::page_size());
+  stats_.begin_postcopy(tracker_.dirty_pages() * memory::page_size());
   return {};
 }
 
-Result<std::optional<Message>> Supplier::serve(Time until) {
+Result<std::optional<Message>> PostcopySender::serve(Time until) {
   VERBENA_TRY(answer_requests());
   bool has_more = false;
   if (is_streaming_) {
     VERBENA_TRY(give_keys());
     has_more = VERBENA_TRY(offer_next()) || key_cursor_.region < regions_.size();
-    until = std::min({until, meter_.show_progress(), paced_until_.value_or(Time::max())});
+    until = std::min({until, stats_.show_progress(), paced_until_.value_or(Time::max())});
   }
-  std::optional<Message> message = VERBENA_TRY(session_.receive(has_more ? Time() : until));
+  std::optional<Message> message = VERBENA_TRY(connections_.receive(has_more ? Time() : until));
   if (message && VERBENA_TRY(take(*message))) message.reset();
   return message;
 }
 
-Result<bool> Supplier::take(const Message& message) {
+Result<bool> PostcopySender::take(const Message& message) {
   if (const auto* ack = std::get_if<Ack>(&message)) {
     for (const std::uint64_t number : ack->offers) {
-      meter_.landed(VERBENA_TRY(offers_.acknowledge(number)));
+      stats_.landed(VERBENA_TRY(offers_.acknowledge(number)));
     }
     return true;
   }
   const auto* request = std::get_if<Request>(&message);
   const auto* hint = std::get_if<Hint>(&message);
   if (request == nullptr && hint == nullptr) return false;
-  const Place& place = request != nullptr ? request->place : hint->place;
-  VERBENA_TRY(check_within(regions_, place.region, place.pages));
+  const PageRange& range = request != nullptr ? request->range : hint->range;
+  VERBENA_TRY(check_within(regions_, range.region, range.pages));
   if (hints_.size() == kMaxHints) hints_.pop_front();
-  hints_.push_back(place);
+  hints_.push_back(range);
   if (request == nullptr) return true;
-  if (place.pages.count > regions_[place.region].granule_pages()) {
+  if (range.pages.count > regions_[range.region].granule_pages()) {
     return violation("a request for more than a page");
   }
   // Only the latest can still be open: the stream has answered the others.
   if (requests_.size() == kMaxOpenRequests) requests_.pop_front();
-  requests_.push_back(place);
+  requests_.push_back(range);
   return true;
 }
 
 // The pages stay owed, since before the commit the source may yet resume. The destination skips
 // them.
-Result<> Supplier::answer_requests() {
+Result<> PostcopySender::answer_requests() {
   while (!requests_.empty()) {
     VERBENA_TRY(find_holes());
     if (!offers_.has_room()) break;
-    Place& place = requests_.front();
-    VERBENA_TRY(offers_.add(place.region, place.pages));
-    session_.send_on_return_path(VERBENA_TRY(offers_.take_now()));
-    if (!place.pages.empty()) continue;
-    if (is_streaming_ && !session_.page_key()) {
-      const PageRun chunk = offers_.chunk_around(place.region, place.pages.first - 1);
-      if (const auto key = key_for(place.region, chunk)) session_.send_on_return_path(Keys{{*key}});
+    PageRange& range = requests_.front();
+    VERBENA_TRY(offers_.add(range.region, range.pages));
+    connections_.send_on_return_path(VERBENA_TRY(offers_.take_now()));
+    if (!range.pages.empty()) continue;
+    if (is_streaming_ && !connections_.page_key()) {
+      const PageRun chunk = offers_.chunk_around(range.region, range.pages.first - 1);
+      if (const auto key = key_for(range.region, chunk))
+        connections_.send_on_return_path(RemoteKeys{{*key}});
     }
     requests_.pop_front();
   }
   return {};
 }
 
-Result<> Supplier::give_keys() {
-  Keys keys;
+Result<> PostcopySender::give_keys() {
+  RemoteKeys keys;
   for (std::size_t count = 0; count < kKeysAtOnce && key_cursor_.region < regions_.size();
        ++count) {
     const std::uint32_t region = key_cursor_.region;
@@ -118,17 +120,17 @@ Result<> Supplier::give_keys() {
     key_cursor_.pages.first = chunk.end();
     if (const auto extent = key_for(region, chunk)) keys.extents.push_back(*extent);
   }
-  if (!keys.extents.empty()) session_.send_on_return_path(keys);
+  if (!keys.extents.empty()) connections_.send_on_return_path(keys);
   return {};
 }
 
 // With a key the destination reads without asking: a page of zeros too, and a hole, which in shared
 // memory would be allocated.
-std::optional<Extent> Supplier::key_for(std::uint32_t index, PageRun chunk) {
+std::optional<Extent> PostcopySender::key_for(std::uint32_t index, PageRun chunk) {
   const memory::Region& region = regions_[index];
   const memory::PageSet& data = tracker_.data(index);
-  const bool may_read_holes =
-      region.mapping.backing == memory::Backing::kAnonymous && !session_.domain()->device().pins;
+  const bool may_read_holes = region.mapping.backing == memory::Backing::kAnonymous &&
+                              !connections_.domain()->device().pins;
   if (!may_read_holes && !data.contains(chunk)) return std::nullopt;
   std::uint64_t zeros = 0;
   for (std::uint64_t sample = 0; sample < kSamples; ++sample) {
@@ -142,7 +144,7 @@ std::optional<Extent> Supplier::key_for(std::uint32_t index, PageRun chunk) {
   return offers_.key_for(index, chunk);
 }
 
-bool Supplier::is_readable(std::uint32_t index, PageRun pages) {
+bool PostcopySender::is_readable(std::uint32_t index, PageRun pages) {
   while (!pages.empty()) {
     const auto runs = zeros_.scan(regions_[index], pages, SIZE_MAX);
     if (runs.empty()) return false;
@@ -151,51 +153,51 @@ bool Supplier::is_readable(std::uint32_t index, PageRun pages) {
   return true;
 }
 
-Result<> Supplier::send_ready() {
+Result<> PostcopySender::send_ready() {
   if (paced_until_ && Clock::now() < *paced_until_) return {};
   paced_until_.reset();
   while (const std::optional<Offer> offer = VERBENA_TRY(offers_.take_ready()))
-    session_.send(*offer);
+    connections_.send(*offer);
   return {};
 }
 
 // True if there may be more to do at once.
-Result<bool> Supplier::offer_next() {
+Result<bool> PostcopySender::offer_next() {
   VERBENA_TRY(send_ready());
   if (paced_until_ || offers_.in_flight() >= kStreamWindow || !offers_.has_room()) return false;
-  const std::optional<Place> stretch = next_stretch();
+  const std::optional<PageRange> stretch = next_stretch();
   if (!stretch) return false;
   VERBENA_TRY(fill_offer(*stretch));
-  paced_until_ = pacer_.schedule(offers_.payload(), Clock::now());
+  paced_until_ = rate_limiter_.schedule(offers_.payload(), Clock::now());
   offers_.queue();
   VERBENA_TRY(send_ready());
   return !paced_until_;
 }
 
 // A stretch with data gets an offer of its own, so that no huge page is divided between two.
-Result<> Supplier::fill_offer(Place place) {
-  memory::PageSet& owed = tracker_.dirty(place.region);
-  const memory::PageSet& data = tracker_.data(place.region);
-  if (data.first_run(place.pages).empty()) {
-    place.pages = data.first_gap(
-        PageRun::between(place.pages.first, regions_[place.region].grid.all().end()));
+Result<> PostcopySender::fill_offer(PageRange range) {
+  memory::PageSet& owed = tracker_.dirty(range.region);
+  const memory::PageSet& data = tracker_.data(range.region);
+  if (data.first_run(range.pages).empty()) {
+    range.pages = data.first_gap(
+        PageRun::between(range.pages.first, regions_[range.region].grid.all().end()));
   }
-  for (PageRun run = owed.first_run(place.pages); !run.empty() && !offers_.is_full();
-       run = owed.first_run(PageRun::between(run.first, place.pages.end()))) {
+  for (PageRun run = owed.first_run(range.pages); !run.empty() && !offers_.is_full();
+       run = owed.first_run(PageRun::between(run.first, range.pages.end()))) {
     const std::uint64_t first = run.first;
-    VERBENA_TRY(offers_.add(place.region, run));
+    VERBENA_TRY(offers_.add(range.region, run));
     owed.remove(PageRun::between(first, run.first));
   }
   return {};
 }
 
-Place Supplier::stretch_around(const Place& place) const {
-  const PageRun stretch = PageRun{place.pages.first, 1}.widened(kStretch / memory::page_size());
-  return {place.region, stretch.within(regions_[place.region].grid.all())};
+PageRange PostcopySender::stretch_around(const PageRange& range) const {
+  const PageRun stretch = PageRun{range.pages.first, 1}.widened(kStretch / memory::page_size());
+  return {range.region, stretch.within(regions_[range.region].grid.all())};
 }
 
 // Around the latest fault, and else onwards from there, once round.
-std::optional<Place> Supplier::next_stretch() {
+std::optional<PageRange> PostcopySender::next_stretch() {
   for (; !hints_.empty(); hints_.pop_back()) {
     stream_cursor_ = stretch_around(hints_.back());
     if (!tracker_.dirty(stream_cursor_.region).first_run(stream_cursor_.pages).empty()) {

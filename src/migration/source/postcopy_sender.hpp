@@ -13,10 +13,10 @@ namespace verbena::migration {
 
 // The source's side of postcopy, on one link. The tracker's dirty pages are those that it owes.
 // Requests are answered first; once the handover is committed, the rest streams out behind them.
-class Supplier {
+class PostcopySender {
  public:
-  Supplier(Session& session, Meter& meter, memory::Tracker& tracker,
-           std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
+  PostcopySender(ConnectionGroup& connections, Stats& stats, memory::Tracker& tracker,
+                 std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
 
   // Gets all that it will need. On the first link that is before the pause, so that a shortage
   // cannot cost the workload.
@@ -36,26 +36,26 @@ class Supplier {
   bool is_readable(std::uint32_t index, memory::PageRun pages);
   Result<> send_ready();
   Result<bool> offer_next();
-  Result<> fill_offer(Place place);
-  [[nodiscard]] Place stretch_around(const Place& place) const;
-  [[nodiscard]] std::optional<Place> next_stretch();
+  Result<> fill_offer(PageRange range);
+  [[nodiscard]] PageRange stretch_around(const PageRange& range) const;
+  [[nodiscard]] std::optional<PageRange> next_stretch();
 
-  Session& session_;
-  Meter& meter_;
+  ConnectionGroup& connections_;
+  Stats& stats_;
   memory::Tracker& tracker_;
   const std::span<const memory::Region> regions_;
-  OfferMaker offers_;
-  Pacer pacer_;
+  OfferBuilder offers_;
+  RateLimiter rate_limiter_;
   memory::ZeroScanner zeros_{tracker_.reader()};
   bool has_found_holes_ = false;
   bool is_wary_ = false;
   bool is_streaming_ = false;
 
-  std::deque<Place> requests_;
-  std::deque<Place> hints_;  // The latest last.
+  std::deque<PageRange> requests_;
+  std::deque<PageRange> hints_;  // The latest last.
   // Where the keys and the stream go on: at the first page of each.
-  Place key_cursor_;
-  Place stream_cursor_;
+  PageRange key_cursor_;
+  PageRange stream_cursor_;
   std::optional<Time> paced_until_;  // While the latest offer waits for the bandwidth limit.
 };
 

@@ -19,11 +19,11 @@ constexpr std::chrono::milliseconds kDirtyRateSample(20);
 
 }  // namespace
 
-Precopy::Precopy(memory::Tracker& tracker, std::span<const memory::Region> regions, Meter& meter,
-                 const Source& source, const SendOptions& options)
+PrecopyRounds::PrecopyRounds(memory::Tracker& tracker, std::span<const memory::Region> regions,
+                             Stats& stats, const Source& source, const SendOptions& options)
     : tracker_(tracker),
       regions_(regions),
-      meter_(meter),
+      stats_(stats),
       source_(source),
       options_(options),
       convergence_(options) {
@@ -32,7 +32,7 @@ Precopy::Precopy(memory::Tracker& tracker, std::span<const memory::Region> regio
 
 // A pin does harm only if it was there when its page was protected, and still is when the page has
 // been copied. So one look between each scan and the copies that follow finds every such pin.
-Result<> Precopy::look_for_pins() {
+Result<> PrecopyRounds::look_for_pins() {
   if (!tracker_.uses_protection() || source_.reports_pinned_writes || options_.verify) return {};
   std::vector<memory::PinSign> signs = VERBENA_TRY(memory::find_pin_signs(rdma::OwnPins::total));
   if (rdma::is_soft_device_preloaded()) {
@@ -42,7 +42,7 @@ Result<> Precopy::look_for_pins() {
   for (const memory::PinSign& sign : signs) {
     if (!tracker_.distrust(sign.memory) || std::exchange(logged, sign.cause) == sign.cause)
       continue;
-    meter_.notice(fmt::format(
+    stats_.notice(fmt::format(
         "{}, and write protection does not see writes through pinned pages; so {} will be "
         "verified in the pause, which takes longer; to avoid that, report such writes through "
         "collect_dirty and set reports_pinned_writes",
@@ -52,55 +52,55 @@ Result<> Precopy::look_for_pins() {
   return {};
 }
 
-Result<bool> Precopy::converge(Outflow& outflow, bool may_switch) {
+Result<bool> PrecopyRounds::converge(PrecopySender& precopy_sender, bool may_switch) {
   convergence_.start({.throttle = source_.throttle != nullptr, .postcopy = may_switch});
   left_by_last_round_ = 0;
   Result<Verdict> verdict = Verdict::kAnotherRound;
   while (verdict == Verdict::kAnotherRound || verdict == Verdict::kThrottle) {
     if (verdict == Verdict::kThrottle) source_.throttle(convergence_.share());
-    outflow.set_deadline(convergence_.deadline());
-    verdict = run_round(outflow);
+    precopy_sender.set_deadline(convergence_.deadline());
+    verdict = run_round(precopy_sender);
   }
-  outflow.set_deadline(Time::max());
+  precopy_sender.set_deadline(Time::max());
   if (verdict == Verdict::kPause) warn_of_long_pause();
   if (verdict == Verdict::kPause || verdict == Verdict::kSwitch) return verdict == Verdict::kPause;
   if (!verdict && verdict.error().code != ErrorCode::kNotConverging) {
     return tl::unexpected(verdict.error());
   }
-  return tl::unexpected(VERBENA_TRY(explain_divergence(outflow)));
+  return tl::unexpected(VERBENA_TRY(explain_divergence(precopy_sender)));
 }
 
-void Precopy::lift_throttle() {
+void PrecopyRounds::lift_throttle() {
   if (convergence_.share() < 1) call_resume([this] { source_.throttle(1); }, options_);
 }
 
-Result<Verdict> Precopy::run_round(Outflow& outflow) {
+Result<Verdict> PrecopyRounds::run_round(PrecopySender& precopy_sender) {
   VERBENA_TRY(look_for_pins());
   const Time start = Clock::now();
-  const std::uint64_t payload_before = meter_.report().bytes.payload;
-  outflow.begin_round(next_round(false));
+  const std::uint64_t payload_before = stats_.report().bytes.payload;
+  precopy_sender.begin_round(next_round(false));
   // It goes last, when all that is slow only at first has happened.
-  const std::optional<Place> probe =
+  const std::optional<PageRange> probe =
       tracker_.expects_writes() && convergence_.wants_latency() ? last_dirty_page() : std::nullopt;
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
     PageRun rest = regions_[region].grid.all();
     if (probe && probe->region == region) {
-      VERBENA_TRY(outflow.offer(region, {0, probe->pages.first}));
+      VERBENA_TRY(precopy_sender.offer(region, {0, probe->pages.first}));
       rest = PageRun::between(probe->pages.end(), rest.end());
     }
-    VERBENA_TRY(outflow.offer(region, rest));
+    VERBENA_TRY(precopy_sender.offer(region, rest));
   }
-  VERBENA_TRY(outflow.drain());
+  VERBENA_TRY(precopy_sender.drain());
   const Seconds moving = Clock::now() - start;
-  if (probe) VERBENA_TRY(time_one_page(outflow, *probe));
-  VERBENA_TRY(outflow.end_round());
+  if (probe) VERBENA_TRY(time_one_page(precopy_sender, *probe));
+  VERBENA_TRY(precopy_sender.end_round());
   if (!tracker_.expects_writes()) return Verdict::kPause;
 
   const Time landed = Clock::now();
   VERBENA_TRY(tracker_.collect());
   // A dirty page may turn out to be zeros. It counts in what is left, so it counts when it is done.
   const std::uint64_t moved =
-      std::max(meter_.report().bytes.payload - payload_before, left_by_last_round_);
+      std::max(stats_.report().bytes.payload - payload_before, left_by_last_round_);
   left_by_last_round_ = dirty_data_bytes();
   const Time now = Clock::now();
   const bool was_probe_alone = probe && moved <= memory::page_size();
@@ -112,33 +112,33 @@ Result<Verdict> Precopy::run_round(Outflow& outflow) {
                                    now);
 }
 
-std::optional<Place> Precopy::last_dirty_page() const {
+std::optional<PageRange> PrecopyRounds::last_dirty_page() const {
   for (auto region = static_cast<std::uint32_t>(regions_.size()); region-- > 0;) {
     PageRun last;
     tracker_.dirty(region).for_each_run(regions_[region].grid.all(), [&](PageRun dirty) {
       tracker_.data(region).for_each_run(dirty, [&](PageRun run) { last = run; });
     });
-    if (!last.empty()) return Place{region, {last.end() - 1, 1}};
+    if (!last.empty()) return PageRange{region, {last.end() - 1, 1}};
   }
   return std::nullopt;
 }
 
-Result<> Precopy::time_one_page(Outflow& outflow, const Place& page) {
-  const std::uint64_t payload_before = meter_.report().bytes.payload;
-  VERBENA_TRY(outflow.offer(page.region, page.pages));
-  VERBENA_TRY(outflow.flush());  // It may wait for the bandwidth limit.
+Result<> PrecopyRounds::time_one_page(PrecopySender& precopy_sender, const PageRange& page) {
+  const std::uint64_t payload_before = stats_.report().bytes.payload;
+  VERBENA_TRY(precopy_sender.offer(page.region, page.pages));
+  VERBENA_TRY(precopy_sender.flush());  // It may wait for the bandwidth limit.
   const Time sent = Clock::now();
-  VERBENA_TRY(outflow.drain());
+  VERBENA_TRY(precopy_sender.drain());
   // A page of zeros is acknowledged without a READ, and so in half the time.
-  const bool was_read = meter_.report().bytes.payload != payload_before;
+  const bool was_read = stats_.report().bytes.payload != payload_before;
   convergence_.handle_latency((Clock::now() - sent) * (was_read ? 1 : 2));
   return {};
 }
 
-void Precopy::warn_of_long_pause() const {
+void PrecopyRounds::warn_of_long_pause() const {
   const Convergence::Pause& pause = convergence_.expected_pause();
   if (pause.total() <= options_.max_downtime) return;
-  meter_.notice(fmt::format(
+  stats_.notice(fmt::format(
       "the pause will take about {}, not {}, and further rounds cannot shorten it: {} go to round "
       "trips, {} to the scan for dirty pages, and {} to verification",
       duration_text(pause.total()), duration_text(options_.max_downtime),
@@ -146,8 +146,8 @@ void Precopy::warn_of_long_pause() const {
       duration_text(pause.verifying)));
 }
 
-Result<> Precopy::offer_rest(Outflow& outflow) {
-  outflow.begin_round(next_round(true));
+Result<> PrecopyRounds::offer_rest(PrecopySender& precopy_sender) {
+  precopy_sender.begin_round(next_round(true));
   VERBENA_TRY(tracker_.begin_last());
   if (!tracker_.needs_last_scan()) return {};
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
@@ -158,24 +158,24 @@ Result<> Precopy::offer_rest(Outflow& outflow) {
           tracker_.data(region).first_member(PageRun::between(part.end(), grid.all().end()));
       const std::uint64_t unit = kScanPart / grid.page_size;
       part = PageRun::between(part.end(), PageRun{data, 1}.widened(unit).end());
-      if (part.first != 0) VERBENA_TRY(outflow.flush());
+      if (part.first != 0) VERBENA_TRY(precopy_sender.flush());
       VERBENA_TRY(tracker_.collect_last(region, part.within(grid.all())));
-      VERBENA_TRY(outflow.offer(region, part.within(grid.all())));
+      VERBENA_TRY(precopy_sender.offer(region, part.within(grid.all())));
     }
   }
-  return outflow.flush();
+  return precopy_sender.flush();
 }
 
 // A long round hides the dirty rate, since a page counts once however often it is written. So a
 // short sample is taken.
-Result<Error> Precopy::explain_divergence(Outflow& outflow) {
+Result<Error> PrecopyRounds::explain_divergence(PrecopySender& precopy_sender) {
   VERBENA_TRY(tracker_.collect());
   const Time start = Clock::now();
   for (std::size_t region = 0; region < regions_.size(); ++region) {
     tracker_.dirty(region).remove(regions_[region].grid.all());
   }
   // What was dirty is forgotten now, so a broken link must not lead to another try.
-  std::ignore = outflow.sleep_until(start + kDirtyRateSample);
+  std::ignore = precopy_sender.sleep_until(start + kDirtyRateSample);
   VERBENA_TRY(tracker_.collect());
   const double sampled =
       static_cast<double>(dirty_data_bytes()) / Seconds(Clock::now() - start).count();
@@ -190,7 +190,7 @@ Result<Error> Precopy::explain_divergence(Outflow& outflow) {
           duration_text(options_.max_downtime))};
 }
 
-std::uint64_t Precopy::dirty_bytes() const {
+std::uint64_t PrecopyRounds::dirty_bytes() const {
   std::uint64_t bytes = 0;
   for (std::size_t region = 0; region < regions_.size(); ++region) {
     const memory::PageGrid& grid = regions_[region].grid;
@@ -200,7 +200,7 @@ std::uint64_t Precopy::dirty_bytes() const {
   return bytes;
 }
 
-std::uint64_t Precopy::dirty_data_bytes() const {
+std::uint64_t PrecopyRounds::dirty_data_bytes() const {
   std::uint64_t pages = 0;
   for (std::size_t region = 0; region < regions_.size(); ++region) {
     pages += tracker_.dirty(region).count_shared(tracker_.data(region));
@@ -208,7 +208,7 @@ std::uint64_t Precopy::dirty_data_bytes() const {
   return pages * memory::page_size();
 }
 
-Round Precopy::next_round(bool is_paused) const {
+Round PrecopyRounds::next_round(bool is_paused) const {
   if (is_paused) return {.is_paused = true};
   return {.size = dirty_bytes(),
           .dirty_rate = static_cast<std::uint64_t>(std::min(convergence_.dirty_rate(), 1e18))};

@@ -15,10 +15,11 @@ namespace verbena::migration {
 
 // The source's side of the data path: offers and state go out within the window and the bandwidth
 // limit, and acknowledgements come back. Every wait ends at a cancel, or at the deadline.
-class Outflow {
+class PrecopySender {
  public:
-  Outflow(Session& session, const rdma::Waiter& waiter, Meter& meter, memory::Tracker& tracker,
-          std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
+  PrecopySender(ConnectionGroup& connections, const rdma::Waiter& waiter, Stats& stats,
+                memory::Tracker& tracker, std::span<const memory::Region> regions,
+                std::uint64_t max_bandwidth);
 
   Result<> prepare(bool pin_all) { return offers_.prepare(pin_all); }
   // Past it, calls fail with ErrorCode::kNotConverging.
@@ -46,12 +47,12 @@ class Outflow {
   Result<> send_ready();
   Result<> wait_for(const std::function<bool()>& is_done, Time check_at = Time::max());
 
-  Session& session_;
+  ConnectionGroup& connections_;
   const rdma::Waiter& waiter_;
-  Meter& meter_;
+  Stats& stats_;
   memory::Tracker& tracker_;
-  OfferMaker offers_;
-  Pacer pacer_;
+  OfferBuilder offers_;
+  RateLimiter rate_limiter_;
   Time deadline_ = Time::max();
 };
 

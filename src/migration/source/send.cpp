@@ -36,14 +36,14 @@ class SourceRole {
     introduce();
     while (handover_.state() != State::kReleased) {
       const Result<> outcome = guarded([&] { return work_on_link(); });
-      if (!outcome) VERBENA_TRY(recover(session_->cause_of(outcome.error())));
+      if (!outcome) VERBENA_TRY(recover(connections_->cause_of(outcome.error())));
     }
     return {};
   }
 
   // What can fail without the receiver does so before it is disturbed.
   Result<> connect(std::string_view address) {
-    meter_.report().page_size = memory::page_size();
+    stats_.report().page_size = memory::page_size();
     regions_ = VERBENA_TRY(source_regions(source_.regions));
     if (const Result<> able = check_postcopy_source(regions_); !able && mode_ != Mode::kPrecopy) {
       if (mode_ == Mode::kPostcopy) {
@@ -54,33 +54,33 @@ class SourceRole {
     is_switching_ = mode_ == Mode::kPostcopy;
     tracker_.emplace(VERBENA_TRY(memory::Tracker::create(
         source_, regions_, is_switching_ ? Tracking::kNone : source_.tracking)));
-    meter_.report().tracker = tracker_->name();
-    precopy_.emplace(*tracker_, regions_, meter_, source_, options_);
+    stats_.report().tracker = tracker_->name();
+    precopy_.emplace(*tracker_, regions_, stats_, source_, options_);
     // Now, while an adapter has pinned nothing for this migration that could hide a small pin.
     VERBENA_TRY(precopy_->look_for_pins());
     waiter_ = VERBENA_TRY(rdma::Waiter::create(options_.cancel));
     past_cancel_ = VERBENA_TRY(rdma::Waiter::create({}));
     VERBENA_TRY(waiter_->check_cancelled());
-    dialer_.emplace(*waiter_, options_);
-    session_ = VERBENA_TRY(dialer_->open(address));
-    meter_.report().security = dialer_->security();
-    meter_.connected(session_->control(), dialer_->opened());
+    session_.emplace(*waiter_, options_);
+    connections_ = VERBENA_TRY(session_->open(address));
+    stats_.report().security = session_->security();
+    stats_.connected(connections_->control(), session_->opened());
     return {};
   }
 
   void keep_to_precopy(std::string_view why) {
     mode_ = Mode::kPrecopy;
-    meter_.notice(fmt::format("keeping to precopy: {}", printable(why)));
+    stats_.notice(fmt::format("keeping to precopy: {}", printable(why)));
   }
 
   void introduce() {
     using enum Hello::Postcopy;
-    session_->send(Hello{.page_size = static_cast<std::uint32_t>(memory::page_size()),
-                         .region_count = static_cast<std::uint32_t>(regions_.size()),
-                         .pin_all = options_.pin_all,
-                         .postcopy = mode_ == Mode::kPrecopy ? kNever
-                                     : mode_ == Mode::kAuto  ? kIfNeeded
-                                                             : kAtOnce});
+    connections_->send(Hello{.page_size = static_cast<std::uint32_t>(memory::page_size()),
+                             .region_count = static_cast<std::uint32_t>(regions_.size()),
+                             .pin_all = options_.pin_all,
+                             .postcopy = mode_ == Mode::kPrecopy ? kNever
+                                         : mode_ == Mode::kAuto  ? kIfNeeded
+                                                                 : kAtOnce});
     Regions list;
     for (std::size_t i = 0; i < regions_.size(); ++i) {
       const memory::PageGrid& grid = regions_[i].grid;
@@ -88,7 +88,7 @@ class SourceRole {
                               static_cast<std::uint32_t>(grid.skew),
                               static_cast<std::uint32_t>(regions_[i].granule_pages())});
       if (list.entries.size() == kMaxRegionsPerMessage || i + 1 == regions_.size()) {
-        session_->send(std::exchange(list, {}));
+        connections_->send(std::exchange(list, {}));
       }
     }
   }
@@ -96,7 +96,7 @@ class SourceRole {
   Result<> work_on_link() {
     const Welcome welcome = VERBENA_TRY(await_welcome());
     if (mode_ == Mode::kAuto && !welcome.allows_postcopy) keep_to_precopy(welcome.obstacle);
-    VERBENA_TRY(session_->blame_link(dialer_->widen(*session_, welcome.lanes)));
+    VERBENA_TRY(connections_->blame_link(session_->widen(*connections_, welcome.lanes)));
     const bool pin_all = options_.pin_all || welcome.pin_all;
     if (handover_.state() == State::kOwner) VERBENA_TRY(hand_over(pin_all));
     return handover_.state() == State::kServing ? supply(pin_all) : Result<>();
@@ -106,43 +106,46 @@ class SourceRole {
     std::optional<Message> answer;
     while (!answer) {
       if (!handover_.is_waiting()) VERBENA_TRY(waiter_->check_cancelled());
-      answer = VERBENA_TRY(session_->receive());
+      answer = VERBENA_TRY(connections_->receive());
     }
     if (const auto* welcome = std::get_if<Welcome>(&*answer)) return *welcome;
-    return tl::unexpected(session_->error_for(*answer));
+    return tl::unexpected(connections_->error_for(*answer));
   }
 
   Result<> hand_over(bool pin_all) {
-    if (pin_all) VERBENA_TRY(check_pin_all(*session_, regions_));
-    outflow_.emplace(*session_, *waiter_, meter_, *tracker_, regions_, options_.max_bandwidth);
+    if (pin_all) VERBENA_TRY(check_pin_all(*connections_, regions_));
+    precopy_sender_.emplace(*connections_, *waiter_, stats_, *tracker_, regions_,
+                            options_.max_bandwidth);
     if (mode_ != Mode::kPostcopy) VERBENA_TRY(tracker_->collect());
     if (!is_switching_) {
-      VERBENA_TRY(outflow_->prepare(pin_all));
-      is_switching_ = !VERBENA_TRY(precopy_->converge(*outflow_, mode_ == Mode::kAuto));
+      VERBENA_TRY(precopy_sender_->prepare(pin_all));
+      is_switching_ = !VERBENA_TRY(precopy_->converge(*precopy_sender_, mode_ == Mode::kAuto));
     }
     std::optional<Switchover> switchover;
     if (is_switching_) {
-      meter_.report().mode = Mode::kPostcopy;
+      stats_.report().mode = Mode::kPostcopy;
       // A new one, so that a device that pins has its locked memory back.
-      outflow_.emplace(*session_, *waiter_, meter_, *tracker_, regions_, options_.max_bandwidth);
-      VERBENA_TRY(make_supplier());
-      VERBENA_TRY(switchover.emplace(*session_, *outflow_, *tracker_, regions_).before_pause());
+      precopy_sender_.emplace(*connections_, *waiter_, stats_, *tracker_, regions_,
+                              options_.max_bandwidth);
+      VERBENA_TRY(make_postcopy_sender());
+      VERBENA_TRY(
+          switchover.emplace(*connections_, *precopy_sender_, *tracker_, regions_).before_pause());
     }
 
     VERBENA_TRY(pause());
     // The state is saved first, in case saving it writes to a region.
     std::vector<std::byte> state;
     if (source_.save_state) state = VERBENA_TRY(source_.save_state());
-    VERBENA_TRY(switchover ? switchover->during_pause() : precopy_->offer_rest(*outflow_));
-    VERBENA_TRY(outflow_->send_state(state));
-    session_->send(Finish{handover_.attempt(), state.size()});
+    VERBENA_TRY(switchover ? switchover->during_pause() : precopy_->offer_rest(*precopy_sender_));
+    VERBENA_TRY(precopy_sender_->send_state(state));
+    connections_->send(Finish{handover_.attempt(), state.size()});
     VERBENA_TRY(commit());
     return await_confirmation();
   }
 
   Result<> pause() {
     VERBENA_TRY(waiter_->check_cancelled());
-    meter_.paused();
+    stats_.paused();
     if (source_.pause) VERBENA_TRY(source_.pause());
     is_paused_ = true;
     handover_.handle_paused();
@@ -152,20 +155,20 @@ class SourceRole {
   void resume() {
     if (!std::exchange(is_paused_, false)) return;
     call_resume(source_.resume, options_);
-    meter_.report().downtime = meter_.time_paused();
-    meter_.resumed();
+    stats_.report().downtime = stats_.time_paused();
+    stats_.resumed();
   }
 
   // From the end of the state on. The hooks at the destination may touch pages meanwhile.
   Result<std::optional<Message>> receive(Time until) {
-    return supplier_ ? supplier_->serve(until) : session_->receive(until);
+    return postcopy_sender_ ? postcopy_sender_->serve(until) : connections_->receive(until);
   }
 
   // Heartbeats show only that the receiver lives. One that is stuck in its hook must not keep a
   // workload paused for ever; with nothing to pause, as when a file is synced, it may take its
   // time.
   Result<Message> await_load() {
-    VERBENA_TRY(outflow_->end_round());
+    VERBENA_TRY(precopy_sender_->end_round());
     const Time deadline = source_.pause ? Clock::now() + options_.timeout : Time::max();
     for (bool is_last_look = false; !is_last_look;) {
       is_last_look = Clock::now() >= deadline;
@@ -183,10 +186,10 @@ class SourceRole {
     VERBENA_TRY(waiter_->check_cancelled());
     const auto* ready = std::get_if<Ready>(&message);
     if (ready == nullptr || !handover_.handle_ready(ready->attempt)) {
-      return tl::unexpected(session_->error_for(message));
+      return tl::unexpected(connections_->error_for(message));
     }
-    const auto paused = std::chrono::ceil<std::chrono::microseconds>(meter_.time_paused());
-    session_->send(Commit{ready->attempt, static_cast<std::uint64_t>(paused.count())});
+    const auto paused = std::chrono::ceil<std::chrono::microseconds>(stats_.time_paused());
+    connections_->send(Commit{ready->attempt, static_cast<std::uint64_t>(paused.count())});
     return {};
   }
 
@@ -195,7 +198,7 @@ class SourceRole {
     Time deadline = Time::max();
     std::optional<Message> message;
     while (!message) {
-      if (!supplier_ && !waiter_->check_cancelled()) {
+      if (!postcopy_sender_ && !waiter_->check_cancelled()) {
         deadline = std::min(deadline, Clock::now() + Reconnection::kCancelGrace);
         if (Clock::now() >= deadline) return waiter_->check_cancelled();
       }
@@ -203,32 +206,34 @@ class SourceRole {
     }
     if (const auto* confirm = std::get_if<Confirm>(&*message)) {
       handover_.handle_answer(confirm->attempt,
-                              supplier_ ? Answer::kCommitted : Answer::kCompleted);
+                              postcopy_sender_ ? Answer::kCommitted : Answer::kCompleted);
     } else if (std::holds_alternative<Abort>(*message)) {
       handover_.handle_answer(handover_.attempt(), Answer::kNotCommitted);
     }
-    if (handover_.state() < State::kServing) return tl::unexpected(session_->error_for(*message));
+    if (handover_.state() < State::kServing)
+      return tl::unexpected(connections_->error_for(*message));
     note_downtime();
     return {};
   }
 
   void note_downtime() {
-    if (std::exchange(is_paused_, false)) meter_.report().downtime = meter_.time_paused();
+    if (std::exchange(is_paused_, false)) stats_.report().downtime = stats_.time_paused();
   }
 
-  Result<> make_supplier() {
-    return supplier_.emplace(*session_, meter_, *tracker_, regions_, options_.max_bandwidth)
+  Result<> make_postcopy_sender() {
+    return postcopy_sender_
+        .emplace(*connections_, stats_, *tracker_, regions_, options_.max_bandwidth)
         .prepare();
   }
 
   Result<> supply(bool pin_all) {
-    if (!supplier_) VERBENA_TRY(make_supplier());
-    VERBENA_TRY(supplier_->start_streaming(pin_all, meter_.report().reconnections != 0));
+    if (!postcopy_sender_) VERBENA_TRY(make_postcopy_sender());
+    VERBENA_TRY(postcopy_sender_->start_streaming(pin_all, stats_.report().reconnections != 0));
     std::optional<Message> message;
-    while (!message) message = VERBENA_TRY(supplier_->serve(Time::max()));
+    while (!message) message = VERBENA_TRY(postcopy_sender_->serve(Time::max()));
     const auto* complete = std::get_if<Complete>(&*message);
-    if (complete == nullptr) return tl::unexpected(session_->error_for(*message));
-    take_summary(*complete, meter_.report());
+    if (complete == nullptr) return tl::unexpected(connections_->error_for(*message));
+    take_summary(*complete, stats_.report());
     handover_.handle_answer(handover_.attempt(), Answer::kCompleted);
     return {};
   }
@@ -237,9 +242,9 @@ class SourceRole {
   // up, this end's own failures are treated as a break too: only the receiver can settle it, and a
   // shortage may pass.
   Result<> recover(Error cause) {
-    const std::optional<Reconnection::Break> broken = session_->find_break(cause);
+    const std::optional<Reconnection::Break> broken = connections_->find_break(cause);
     const bool must_ask = handover_.state() == State::kConfirming &&
-                          !session_->has_peer_aborted() && cause.code != ErrorCode::kCancelled;
+                          !connections_->has_peer_aborted() && cause.code != ErrorCode::kCancelled;
     const bool is_short = handover_.state() == State::kServing && cause.code == ErrorCode::kSystem;
     if (!broken && !must_ask && !is_short) return tl::unexpected(cause);
     handover_.handle_break();
@@ -247,10 +252,10 @@ class SourceRole {
     leave_link();
     reconnection_.handle_break(broken.value_or(Reconnection::Break{Clock::now()}), has_gained(),
                                Clock::now());
-    meter_.link_broke(cause);
+    stats_.link_broke(cause);
 
     if (is_short) waiter_->wait({}, Clock::now() + Reconnection::kRestAfterShortage);
-    while (!session_ && handover_.state() != State::kReleased) {
+    while (!connections_ && handover_.state() != State::kReleased) {
       const bool is_cancelled = !waiter_->check_cancelled();
       if (is_cancelled && !handover_.is_waiting()) return waiter_->check_cancelled();
       if (is_cancelled) reconnection_.handle_cancel(Clock::now());
@@ -259,7 +264,7 @@ class SourceRole {
       }
       if (!try_link(is_cancelled ? *past_cancel_ : *waiter_, cause)) return tl::unexpected(cause);
     }
-    if (session_) meter_.link_restored();
+    if (connections_) stats_.link_restored();
     link_began_ = Clock::now();
     return {};
   }
@@ -268,31 +273,31 @@ class SourceRole {
   bool has_gained() {
     const std::uint64_t owed = tracker_->dirty_pages();
     const bool is_new_low = owed < std::exchange(least_owed_, std::min(least_owed_, owed));
-    return meter_.take_advance() && (is_new_low || handover_.state() != State::kOwner ||
+    return stats_.take_advance() && (is_new_low || handover_.state() != State::kOwner ||
                                      Clock::now() - link_began_ > options_.timeout);
   }
 
   void leave_link() {
-    if (outflow_) meter_.report().bytes.resent += outflow_->take_back();
-    if (supplier_) meter_.report().bytes.resent += supplier_->take_back();
-    supplier_.reset();
-    outflow_.reset();
-    meter_.report().bytes.control += session_->bytes_carried();
-    session_.reset();
+    if (precopy_sender_) stats_.report().bytes.resent += precopy_sender_->take_back();
+    if (postcopy_sender_) stats_.report().bytes.resent += postcopy_sender_->take_back();
+    postcopy_sender_.reset();
+    precopy_sender_.reset();
+    stats_.report().bytes.control += connections_->bytes_carried();
+    connections_.reset();
   }
 
   // False if the receiver no longer knows the migration. A shortage here becomes the `cause`.
   bool try_link(const rdma::Waiter& waiter, Error& cause) {
     const Time end = reconnection_.end_of_try(Clock::now());
     const Result<Answer> answer = guarded([&] {
-      return handover_.state() == State::kAsking ? dialer_->ask(handover_.attempt(), waiter, end)
-                                                 : dialer_->reopen(session_, waiter, end);
+      return handover_.state() == State::kAsking ? session_->ask(handover_.attempt(), waiter, end)
+                                                 : session_->reopen(connections_, waiter, end);
     });
     if (!answer && answer.error().code != ErrorCode::kUnreachable) {
       reconnection_.handle_doubt_of_death();
     }
     if (!answer && answer.error().code == ErrorCode::kSystem && cause.code != ErrorCode::kSystem) {
-      meter_.link_broke(cause = answer.error());
+      stats_.link_broke(cause = answer.error());
     }
     if (!answer || answer == Answer::kBusy) {
       waiter.wait({}, reconnection_.handle_failed_try(Clock::now()));
@@ -307,12 +312,12 @@ class SourceRole {
   // Only the application can tell whether a workload that may need us is worth waiting for.
   bool hold_on(const Error& cause) {
     if (!is_switching_ || !handover_.is_waiting()) return false;
-    meter_.report().pages.missing = tracker_->dirty_pages();
-    const std::optional<std::string> address = meter_.report_outage(cause);
+    stats_.report().pages.missing = tracker_->dirty_pages();
+    const std::optional<std::string> address = stats_.report_outage(cause);
     if (!address) return false;
     if (!address->empty()) {
-      const Result<> turned = dialer_->turn_to(*address);
-      if (!turned) meter_.notice(turned.error().message);
+      const Result<> turned = session_->turn_to(*address);
+      if (!turned) stats_.notice(turned.error().message);
     }
     reconnection_.handle_extension(Clock::now());
     return true;
@@ -324,17 +329,17 @@ class SourceRole {
     if (handover_.state() == State::kOwner) resume();
     if (precopy_) precopy_->lift_throttle();
     note_downtime();
-    meter_.stop();
-    if (tracker_) meter_.report().verification = tracker_->verified();
+    stats_.stop();
+    if (tracker_) stats_.report().verification = tracker_->verified();
 
     Status status = Status::kCompleted;
     if (handover_.state() == State::kReleased) {
-      meter_.report().pages.missing = 0;
-      if (session_) session_->send_last(Close{});
-      if (session_) session_->flush();
+      stats_.report().pages.missing = 0;
+      if (connections_) connections_->send_last(Close{});
+      if (connections_) connections_->flush();
     } else if (handover_.state() == State::kOwner) {
       status = Status::kFailed;
-      if (session_) outcome = tl::unexpected(session_->fail_with(outcome.error()));
+      if (connections_) outcome = tl::unexpected(connections_->fail_with(outcome.error()));
     } else {
       status = Status::kInDoubt;
       outcome.error().message = fmt::format(
@@ -348,13 +353,13 @@ class SourceRole {
                              "run at the receiver"),
           outcome.error().message);
     }
-    if (session_) meter_.report().bytes.control += session_->bytes_carried();
-    return meter_.conclude(status, outcome);
+    if (connections_) stats_.report().bytes.control += connections_->bytes_carried();
+    return stats_.conclude(status, outcome);
   }
 
   const Source& source_;
   const SendOptions options_;
-  Meter meter_{options_};
+  Stats stats_{options_};
   SourceHandover handover_;
   Reconnection reconnection_{options_.timeout};
   Time link_began_ = Clock::now();
@@ -366,14 +371,14 @@ class SourceRole {
   // Made in this order as the migration gets that far, and destroyed in reverse.
   std::vector<memory::Region> regions_;
   std::optional<memory::Tracker> tracker_;
-  std::optional<Precopy> precopy_;
+  std::optional<PrecopyRounds> precopy_;
   std::unique_ptr<rdma::Waiter> waiter_;
   std::unique_ptr<rdma::Waiter> past_cancel_;  // For asking after a cancel what the outcome was.
-  std::optional<Dialer> dialer_;
+  std::optional<OutgoingSession> session_;
   // These last as long as one link.
-  std::unique_ptr<Session> session_;
-  std::optional<Outflow> outflow_;
-  std::optional<Supplier> supplier_;
+  std::unique_ptr<ConnectionGroup> connections_;
+  std::optional<PrecopySender> precopy_sender_;
+  std::optional<PostcopySender> postcopy_sender_;
 };
 
 }  // namespace

@@ -16,9 +16,12 @@ constexpr std::uint64_t kWorthSkipping = 1 << 20;
 
 }  // namespace
 
-Switchover::Switchover(Session& session, Outflow& outflow, memory::Tracker& tracker,
-                       std::span<const memory::Region> regions)
-    : session_(session), outflow_(outflow), tracker_(tracker), regions_(regions) {
+Switchover::Switchover(ConnectionGroup& connections, PrecopySender& precopy_sender,
+                       memory::Tracker& tracker, std::span<const memory::Region> regions)
+    : connections_(connections),
+      precopy_sender_(precopy_sender),
+      tracker_(tracker),
+      regions_(regions) {
   for (const memory::Region& region : regions) declared_.emplace_back(region.grid.all().count);
 }
 
@@ -49,15 +52,15 @@ void Switchover::owe_busy_blocks(std::uint32_t region) {
 Result<> Switchover::before_pause() {
   for (std::uint32_t region = 0; region < regions_.size(); ++region) owe_busy_blocks(region);
   VERBENA_TRY(declare_stale());
-  session_.send(Switch{});
+  connections_.send(Switch{});
   std::optional<Message> answer;
-  while (!answer) answer = VERBENA_TRY(outflow_.step(Time::max()));
+  while (!answer) answer = VERBENA_TRY(precopy_sender_.step(Time::max()));
   if (std::holds_alternative<Switched>(*answer)) return {};
-  return tl::unexpected(session_.error_for(*answer));
+  return tl::unexpected(connections_.error_for(*answer));
 }
 
 Result<> Switchover::during_pause() {
-  session_.send(Round{.is_paused = true});
+  connections_.send(Round{.is_paused = true});
   if (!tracker_.needs_last_scan()) return {};
   VERBENA_TRY(tracker_.begin_last());
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
@@ -96,14 +99,14 @@ Result<> Switchover::declare_stale() {
                                      [&](PageRun gap) {
                                        dirty.add(gap);
                                        declared_[region].add(gap);
-                                       stale.places.push_back({region, gap});
-                                       if (stale.places.size() < kMaxPlaces) return;
-                                       if (outcome) outcome = outflow_.send(stale);
-                                       stale.places.clear();
+                                       stale.ranges.push_back({region, gap});
+                                       if (stale.ranges.size() < kMaxRanges) return;
+                                       if (outcome) outcome = precopy_sender_.send(stale);
+                                       stale.ranges.clear();
                                      });
     });
   }
-  return outcome && !stale.places.empty() ? outflow_.send(stale) : outcome;
+  return outcome && !stale.ranges.empty() ? precopy_sender_.send(stale) : outcome;
 }
 
 }  // namespace verbena::migration

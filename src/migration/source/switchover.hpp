@@ -11,7 +11,7 @@ namespace verbena::migration {
 // copies. Most are dropped while the workload still runs, so that the pause is short.
 class Switchover {
  public:
-  Switchover(Session& session, Outflow& outflow, memory::Tracker& tracker,
+  Switchover(ConnectionGroup& connections, PrecopySender& precopy_sender, memory::Tracker& tracker,
              std::span<const memory::Region> regions);
 
   Result<> before_pause();
@@ -22,8 +22,8 @@ class Switchover {
   Result<> collect_last(std::uint32_t region);
   Result<> declare_stale();
 
-  Session& session_;
-  Outflow& outflow_;
+  ConnectionGroup& connections_;
+  PrecopySender& precopy_sender_;
   memory::Tracker& tracker_;
   const std::span<const memory::Region> regions_;
   std::vector<memory::PageSet> declared_;

@@ -4,14 +4,15 @@
 
 namespace verbena::migration {
 
-Result<Opener> Opener::create(const rdma::Domain& domain, const Key& key,
-                              std::span<const memory::Region> regions) {
+Result<Decryptor> Decryptor::create(const rdma::ProtectionDomain& domain, const Key& key,
+                                    std::span<const memory::Region> regions) {
   static_assert(Lane::kStagingSize >= std::max<std::uint64_t>(kMaxSealed, kMaxPageSize));
-  return Opener(VERBENA_TRY(rdma::Buffer::create(domain, Lane::kStagingSize, rdma::Access::kLocal)),
-                key, regions);
+  return Decryptor(
+      VERBENA_TRY(rdma::Buffer::create(domain, Lane::kStagingSize, rdma::Access::kLocal)), key,
+      regions);
 }
 
-Result<> Opener::fetch(const Offer& offer, rdma::Reader& reader, const Visit& visit) {
+Result<> Decryptor::fetch(const Offer& offer, rdma::Reader& reader, const Visit& visit) {
   std::vector<std::pair<const Extent*, std::span<std::byte>>> staged;
   std::span<std::byte> room = staging_.bytes();
   const auto drain = [&]() -> Result<> {
@@ -26,7 +27,7 @@ Result<> Opener::fetch(const Offer& offer, rdma::Reader& reader, const Visit& vi
     const std::size_t size = regions_[extent.region].grid.bytes_of(extent.pages).size;
     if (size > room.size()) VERBENA_TRY(drain());
     staged.emplace_back(&extent, room.first(size));
-    VERBENA_TRY(reader.read(room.first(size), staging_.local_key(), {extent.address, extent.key}));
+    VERBENA_TRY(reader.read(room.first(size), staging_.lkey(), {extent.address, extent.rkey}));
     room = room.subspan(size);
   }
   return drain();

@@ -11,13 +11,13 @@ namespace verbena::migration {
 
 // A lane's way of fetching encrypted pages: into its staging buffer first, and from there to
 // wherever they are opened.
-class Opener {
+class Decryptor {
  public:
   // It is to call `open`, with a place for the plain bytes that may be `sealed` itself.
   using Visit = std::function<Result<>(const Extent& extent, std::span<std::byte> sealed)>;
 
-  static Result<Opener> create(const rdma::Domain& domain, const Key& key,
-                               std::span<const memory::Region> regions);
+  static Result<Decryptor> create(const rdma::ProtectionDomain& domain, const Key& key,
+                                  std::span<const memory::Region> regions);
 
   // Visits the offer's extents with data, in order, once their bytes have arrived.
   Result<> fetch(const Offer& offer, rdma::Reader& reader, const Visit& visit);
@@ -27,7 +27,7 @@ class Opener {
   }
 
  private:
-  Opener(rdma::Buffer staging, const Key& key, std::span<const memory::Region> regions)
+  Decryptor(rdma::Buffer staging, const Key& key, std::span<const memory::Region> regions)
       : staging_(std::move(staging)), cipher_(key), regions_(regions) {}
 
   rdma::Buffer staging_;

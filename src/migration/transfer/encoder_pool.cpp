@@ -27,8 +27,8 @@ memory::PageRun pages_to_read(std::span<const Extent> extents) {
 
 }  // namespace
 
-Sealers::Sealers(const Key& key, const rdma::Waiter& owner, const memory::SafeReader& reader,
-                 std::span<const memory::Region> regions)
+EncoderPool::EncoderPool(const Key& key, const rdma::Waiter& owner,
+                         const memory::SafeReader& reader, std::span<const memory::Region> regions)
     : owner_(owner),
       reader_(reader),
       regions_(regions),
@@ -41,7 +41,7 @@ Sealers::Sealers(const Key& key, const rdma::Waiter& owner, const memory::SafeRe
   }
 }
 
-Result<> Sealers::seal_all(Job& job, Tools& tools) const {
+Result<> EncoderPool::seal_all(Job& job, Tools& tools) const {
   auto copy = job.plain.begin();
   std::span<std::byte> read_ahead;
   for (std::span<Extent> rest = job.offer.extents; !rest.empty(); rest = rest.subspan(1)) {
@@ -67,7 +67,7 @@ Result<> Sealers::seal_all(Job& job, Tools& tools) const {
   return {};
 }
 
-void Sealers::submit(Job job) {
+void EncoderPool::submit(Job job) {
   {
     const std::scoped_lock lock(mutex_);
     entries_.push_back({std::move(job)});
@@ -75,7 +75,7 @@ void Sealers::submit(Job job) {
   has_work_.notify_one();
 }
 
-Result<std::optional<Offer>> Sealers::take_sealed() {
+Result<std::optional<Offer>> EncoderPool::take_sealed() {
   const std::scoped_lock lock(mutex_);
   if (entries_.empty() || !entries_.front().outcome) return std::nullopt;
   Entry entry = std::move(entries_.front());
@@ -85,12 +85,12 @@ Result<std::optional<Offer>> Sealers::take_sealed() {
   return std::move(entry.job.offer);
 }
 
-Result<Offer> Sealers::seal_now(Job job) {
+Result<Offer> EncoderPool::seal_now(Job job) {
   VERBENA_TRY(seal_all(job, owners_tools_));
   return std::move(job.offer);
 }
 
-void Sealers::work(const std::stop_token& stop, Tools& tools) {
+void EncoderPool::work(const std::stop_token& stop, Tools& tools) {
   std::unique_lock lock(mutex_);
   while (has_work_.wait(lock, stop, [this] { return begun_ < entries_.size(); }) &&
          !stop.stop_requested()) {

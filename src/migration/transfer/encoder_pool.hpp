@@ -16,7 +16,7 @@ namespace verbena::migration {
 
 // The threads that encrypt offers' pages into staging. The migrating thread makes every call, and
 // is woken as offers are done.
-class Sealers {
+class EncoderPool {
  public:
   struct Job {
     Offer offer;
@@ -25,8 +25,8 @@ class Sealers {
     std::vector<std::span<const std::byte>> plain;
   };
 
-  Sealers(const Key& key, const rdma::Waiter& owner, const memory::SafeReader& reader,
-          std::span<const memory::Region> regions);
+  EncoderPool(const Key& key, const rdma::Waiter& owner, const memory::SafeReader& reader,
+              std::span<const memory::Region> regions);
 
   void submit(Job job);
   // Offers come out in the order in which they went in.

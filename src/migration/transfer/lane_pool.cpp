@@ -9,19 +9,19 @@
 
 namespace verbena::migration {
 
-Lanes::~Lanes() { stop_.request_stop(); }
+LanePool::~LanePool() { stop_.request_stop(); }
 
 // With two, one keeps the link busy while the other is between offers. In postcopy they share the
 // cores with the workload, which is at risk until they are done, so they claim a larger part.
-std::uint8_t Lanes::suitable_count(bool for_postcopy) {
+std::uint8_t LanePool::suitable_count(bool for_postcopy) {
   const std::size_t wanted = usable_cores() * (for_postcopy ? 2 : 1);
   return static_cast<std::uint8_t>(std::clamp<std::size_t>(wanted, 2, kMaxLanes));
 }
 
-Result<> Lanes::start(std::chrono::milliseconds timeout,
-                      const std::function<Result<std::unique_ptr<Lane>>()>& make_lane) {
+Result<> LanePool::start(std::chrono::milliseconds timeout,
+                         const std::function<Result<std::unique_ptr<Lane>>()>& make_lane) {
   landed_.reserve(kMaxOffersInFlight);  // So that a lane can always say that it has failed.
-  for (const auto& connection : session_.lanes()) {
+  for (const auto& connection : connections_.lanes()) {
     auto waiter = VERBENA_TRY(rdma::Waiter::create(stop_.get_token()));
     const rdma::Reader reader(*connection, *waiter, timeout);
     auto lane = VERBENA_TRY(make_lane());
@@ -33,7 +33,7 @@ Result<> Lanes::start(std::chrono::milliseconds timeout,
   return {};
 }
 
-void Lanes::submit(Offer offer) {
+void LanePool::submit(Offer offer) {
   {
     const std::scoped_lock lock(mutex_);
     waiting_.push_back(std::move(offer));
@@ -41,17 +41,17 @@ void Lanes::submit(Offer offer) {
   has_work_.notify_one();
 }
 
-Result<std::vector<std::uint64_t>> Lanes::acknowledge_landed() {
+Result<std::vector<std::uint64_t>> LanePool::acknowledge_landed() {
   std::unique_lock lock(mutex_);
-  VERBENA_TRY(session_.blame_link(health_));
+  VERBENA_TRY(connections_.blame_link(health_));
   const Ack ack{landed_};
   landed_.clear();
   lock.unlock();
-  if (!ack.offers.empty()) session_.send(ack);
+  if (!ack.offers.empty()) connections_.send(ack);
   return ack.offers;
 }
 
-void Lanes::work(Worker& worker, bool is_spare) {
+void LanePool::work(Worker& worker, bool is_spare) {
   const std::stop_token stop = stop_.get_token();
   std::unique_lock lock(mutex_);
   while (has_work_.wait(lock, stop, [&] { return !waiting_.empty(); }) && health_ &&

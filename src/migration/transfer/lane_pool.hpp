@@ -27,14 +27,17 @@ class Lane {
 
 // The threads that land offers, one for each of the session's lanes. Whichever is free takes the
 // next offer. The migrating thread makes every call, and is woken as offers land.
-class Lanes {
+class LanePool {
  public:
   // While `must_spare_a_core` holds, which any thread may ask, fewer lanes than cores take offers.
-  Lanes(Session& session, const rdma::Waiter& owner, std::function<bool()> must_spare_a_core = {})
-      : session_(session), owner_(owner), must_spare_a_core_(std::move(must_spare_a_core)) {}
-  Lanes(const Lanes&) = delete;
-  Lanes& operator=(const Lanes&) = delete;
-  ~Lanes();
+  LanePool(ConnectionGroup& connections, const rdma::Waiter& owner,
+           std::function<bool()> must_spare_a_core = {})
+      : connections_(connections),
+        owner_(owner),
+        must_spare_a_core_(std::move(must_spare_a_core)) {}
+  LanePool(const LanePool&) = delete;
+  LanePool& operator=(const LanePool&) = delete;
+  ~LanePool();
 
   // How many lanes suit this host.
   static std::uint8_t suitable_count(bool for_postcopy);
@@ -56,7 +59,7 @@ class Lanes {
   };
   void work(Worker& worker, bool is_spare);
 
-  Session& session_;
+  ConnectionGroup& connections_;
   const rdma::Waiter& owner_;
   const std::function<bool()> must_spare_a_core_;
 

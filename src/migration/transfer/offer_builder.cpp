@@ -24,44 +24,44 @@ std::uint64_t largest_payload(std::uint64_t max_bandwidth) {
 
 }  // namespace
 
-OfferMaker::OfferMaker(Session& session, memory::Tracker& tracker,
-                       std::span<const memory::Region> regions, std::uint64_t max_bandwidth)
-    : session_(session),
+OfferBuilder::OfferBuilder(ConnectionGroup& connections, memory::Tracker& tracker,
+                           std::span<const memory::Region> regions, std::uint64_t max_bandwidth)
+    : connections_(connections),
       tracker_(tracker),
-      pins_(session.domain()->device().pins),
+      pins_(connections.domain()->device().pins),
       regions_(regions),
       largest_payload_(largest_payload(max_bandwidth)) {}
 
-Result<> OfferMaker::prepare(bool pin_all) {
-  const rdma::Domain& domain = *session_.domain();
-  const std::optional<Key>& key = session_.page_key();
+Result<> OfferBuilder::prepare(bool pin_all) {
+  const rdma::ProtectionDomain& domain = *connections_.domain();
+  const std::optional<Key>& key = connections_.page_key();
   // First, while the locked-memory limit has room. A whole huge page in one offer can stay huge.
   staging_ = VERBENA_TRY(Staging::create(domain, key ? memory::kHugePage : Staging::kSmallSlot));
   if (key) {
-    sealers_.emplace(*key, session_.waiter(), tracker_.reader(), regions_);
+    encoders_.emplace(*key, connections_.waiter(), tracker_.reader(), regions_);
     return {};
   }
-  chunks_.emplace(domain, rdma::Access::kRemoteRead);
+  registrations_.emplace(domain, rdma::Access::kRemoteRead);
   pin_all_ = pin_all;
   if (!pin_all) return {};
   for (const memory::Region& region : regions_) {
     // Some kernels cannot pin write-protected pages at all; those are staged.
-    const Result<> pinned = chunks_->register_all(region.memory);
+    const Result<> pinned = registrations_->register_all(region.memory);
     if (!pinned && pinned.error().code != ErrorCode::kUnsupported) return pinned;
   }
   return {};
 }
 
-bool OfferMaker::has_room() const {
+bool OfferBuilder::has_room() const {
   return in_flight_.size() < kMaxOffersInFlight && staging_->has_slot();
 }
 
-bool OfferMaker::is_full() const {
+bool OfferBuilder::is_full() const {
   return extents_left() == 0 || payload_ >= largest_payload_ || examined_ >= kMostExamined ||
          (!draft_.slot.empty() && draft_.slot.size() - slot_used_ < memory::page_size());
 }
 
-Result<> OfferMaker::add(std::uint32_t region, PageRun& dirty) {
+Result<> OfferBuilder::add(std::uint32_t region, PageRun& dirty) {
   const memory::PageSet& data = tracker_.data(region);
   while (!dirty.empty() && !is_full()) {
     const std::uint64_t room = (largest_payload_ - payload_ - 1) / memory::page_size() + 1;
@@ -77,14 +77,14 @@ Result<> OfferMaker::add(std::uint32_t region, PageRun& dirty) {
   return {};
 }
 
-std::uint64_t OfferMaker::add_holes(std::uint32_t region, PageRun pages) {
+std::uint64_t OfferBuilder::add_holes(std::uint32_t region, PageRun pages) {
   tracker_.at_risk(region).for_each_run(
       pages, [&](PageRun run) { tracker_.checksums().note_zeros(region, run); });
   append({.kind = Extent::Kind::kZero, .region = region, .pages = pages});
   return pages.count;
 }
 
-Result<std::uint64_t> OfferMaker::add_data(std::uint32_t region, PageRun pages) {
+Result<std::uint64_t> OfferBuilder::add_data(std::uint32_t region, PageRun pages) {
   // Only of a copy can it be known what the destination has read.
   if (const PageRun at_risk = is_trusting_ ? PageRun() : tracker_.at_risk(region).first_run(pages);
       !at_risk.empty()) {
@@ -95,53 +95,55 @@ Result<std::uint64_t> OfferMaker::add_data(std::uint32_t region, PageRun pages) 
   return add_staged(region, pages, false);
 }
 
-std::uint64_t OfferMaker::add_in_place(std::uint32_t index, PageRun pages) {
+std::uint64_t OfferBuilder::add_in_place(std::uint32_t index, PageRun pages) {
   const memory::Region& region = regions_[index];
   // An adapter goes on reading the old page after a discard, and not every tracker sees discards.
-  if (!chunks_ || region.is_file() || (pins_ && round_ != 0)) return 0;
+  if (!registrations_ || region.is_file() || (pins_ && round_ != 0)) return 0;
 
   const PageRun chunk = chunk_around(index, pages.first);
   pages = pages.within(chunk);
   const std::span<std::byte> bytes = region.bytes_of(pages);
   if (pins_ && !pin_all_ && !tracker_.data(index).contains(chunk))
     return 0;  // It would fill holes.
-  const rdma::Chunks::Lease lease = chunks_->lease(region.bytes_of(chunk), bytes.size());
+  const rdma::RegistrationCache::Lease lease =
+      registrations_->lease(region.bytes_of(chunk), bytes.size());
   if (!lease) return 0;
   if (draft_.leases.empty() || draft_.leases.back() != lease) draft_.leases.push_back(lease);
   return add_runs(index, zeros_.scan(region, pages, extents_left()),
                   {reinterpret_cast<std::uintptr_t>(bytes.data()), lease->rkey});
 }
 
-PageRun OfferMaker::chunk_around(std::uint32_t index, std::uint64_t page) const {
+PageRun OfferBuilder::chunk_around(std::uint32_t index, std::uint64_t page) const {
   const memory::Region& region = regions_[index];
   const std::span<std::byte> bytes =
-      chunks_->around(region.memory, region.grid.bytes_of({page, 1}).offset);
+      registrations_->around(region.memory, region.grid.bytes_of({page, 1}).offset);
   return region.grid.pages_touching(
       {static_cast<std::uint64_t>(bytes.data() - region.memory.data()), bytes.size()});
 }
 
-std::optional<Extent> OfferMaker::key_for(std::uint32_t region, PageRun chunk) {
+std::optional<Extent> OfferBuilder::key_for(std::uint32_t region, PageRun chunk) {
   const std::span<std::byte> bytes = regions_[region].bytes_of(chunk);
-  const ibv_mr* registration = chunks_->keep(bytes);
+  const ibv_mr* registration = registrations_->keep(bytes);
   if (registration == nullptr) return std::nullopt;
   return Extent{Extent::Kind::kData, region, chunk, reinterpret_cast<std::uintptr_t>(bytes.data()),
                 registration->rkey};
 }
 
-Result<std::uint64_t> OfferMaker::add_staged(std::uint32_t index, PageRun pages, bool is_at_risk) {
+Result<std::uint64_t> OfferBuilder::add_staged(std::uint32_t index, PageRun pages,
+                                               bool is_at_risk) {
   if (draft_.slot.empty()) draft_.slot = staging_->take_slot();
   const memory::Region& region = regions_[index];
   pages = pages.within({pages.first, (draft_.slot.size() - slot_used_) / memory::page_size()});
   const memory::ByteRange range = region.grid.bytes_of(pages);
   const std::span<std::byte> space = draft_.slot.subspan(slot_used_, range.size);
   const rdma::RemoteAddress source{reinterpret_cast<std::uintptr_t>(space.data()),
-                                   staging_->remote_key()};
+                                   staging_->rkey()};
   std::uint64_t taken = 0;
-  if (sealers_ && !region.is_file() && !is_at_risk) {  // They share the work of reading it.
+  if (encoders_ && !region.is_file() && !is_at_risk) {  // They share the work of reading it.
     taken = add_runs(index, zeros_.scan(region, pages, extents_left()), source);
   }
   if (taken == 0) {
-    const std::span<std::byte> copy = sealers_ ? staging_->shadow_of(space) : space;
+    const std::span<std::byte> copy = encoders_ ? staging_->shadow_of(space) : space;
     VERBENA_TRY(is_at_risk ? tracker_.checksums().read(index, pages, copy)
                            : tracker_.reader().read(region, range.offset, copy));
     taken =
@@ -151,21 +153,21 @@ Result<std::uint64_t> OfferMaker::add_staged(std::uint32_t index, PageRun pages,
   return taken;
 }
 
-std::uint64_t OfferMaker::add_runs(std::uint32_t index,
-                                   std::span<const memory::ZeroScanner::Run> runs,
-                                   rdma::RemoteAddress source, std::span<const std::byte> copy) {
+std::uint64_t OfferBuilder::add_runs(std::uint32_t index,
+                                     std::span<const memory::ZeroScanner::Run> runs,
+                                     rdma::RemoteAddress source, std::span<const std::byte> copy) {
   const memory::PageGrid& grid = regions_[index].grid;
   const std::uint64_t most_sealed = std::max<std::uint64_t>(kMaxSealed / grid.page_size, 1);
   std::uint64_t taken = 0;
   for (const auto& [pages, is_zero] : runs) {
     for (PageRun rest = pages; !rest.empty();) {
       if (extents_left() == 0) return taken;
-      const PageRun part = sealers_ && !is_zero ? rest.within({rest.first, most_sealed}) : rest;
+      const PageRun part = encoders_ && !is_zero ? rest.within({rest.first, most_sealed}) : rest;
       const std::uint64_t size = grid.bytes_of(part).size;
       if (is_zero) {
         append({Extent::Kind::kZero, index, part});
       } else {
-        append({Extent::Kind::kData, index, part, source.address, source.key},
+        append({Extent::Kind::kData, index, part, source.address, source.rkey},
                copy.first(copy.empty() ? 0 : size));
         payload_ += size;
       }
@@ -179,14 +181,14 @@ std::uint64_t OfferMaker::add_runs(std::uint32_t index,
   return taken;
 }
 
-void OfferMaker::append(Extent extent, std::span<const std::byte> copy) {
-  if (sealers_ && extent.kind == Extent::Kind::kData) {
-    extent.seal = Seal{session_.take_nonce(), round_};
+void OfferBuilder::append(Extent extent, std::span<const std::byte> copy) {
+  if (encoders_ && extent.kind == Extent::Kind::kData) {
+    extent.seal = Seal{connections_.take_nonce(), round_};
     plain_.push_back(copy);
   } else if (!is_empty()) {
     Extent& last = draft_.offer.extents.back();
     const bool follows_on =
-        last.kind == extent.kind && last.region == extent.region && last.key == extent.key &&
+        last.kind == extent.kind && last.region == extent.region && last.rkey == extent.rkey &&
         last.pages.end() == extent.pages.first &&
         (extent.kind == Extent::Kind::kZero ||
          last.address + regions_[last.region].grid.bytes_of(last.pages).size == extent.address);
@@ -198,33 +200,33 @@ void OfferMaker::append(Extent extent, std::span<const std::byte> copy) {
   draft_.offer.extents.push_back(extent);
 }
 
-Sealers::Job OfferMaker::end_offer() {
+EncoderPool::Job OfferBuilder::end_offer() {
   const std::uint64_t number = draft_.offer.number;
   payload_ = examined_ = slot_used_ = 0;
   in_flight_[number] = std::exchange(draft_, {.offer = {.number = number + 1}});
   return {in_flight_[number].offer, std::exchange(plain_, {})};
 }
 
-void OfferMaker::queue() {
+void OfferBuilder::queue() {
   queued_.push_back(draft_.offer.number);
-  Sealers::Job job = end_offer();
-  if (sealers_) sealers_->submit(std::move(job));
+  EncoderPool::Job job = end_offer();
+  if (encoders_) encoders_->submit(std::move(job));
 }
 
-Result<std::optional<Offer>> OfferMaker::take_ready() {
+Result<std::optional<Offer>> OfferBuilder::take_ready() {
   if (queued_.empty()) return std::nullopt;
   std::optional<Offer> offer =
-      sealers_ ? VERBENA_TRY(sealers_->take_sealed()) : in_flight_[queued_.front()].offer;
+      encoders_ ? VERBENA_TRY(encoders_->take_sealed()) : in_flight_[queued_.front()].offer;
   if (offer) queued_.pop_front();
   return offer;
 }
 
-Result<Offer> OfferMaker::take_now() {
-  Sealers::Job job = end_offer();
-  return sealers_ ? sealers_->seal_now(std::move(job)) : std::move(job.offer);
+Result<Offer> OfferBuilder::take_now() {
+  EncoderPool::Job job = end_offer();
+  return encoders_ ? encoders_->seal_now(std::move(job)) : std::move(job.offer);
 }
 
-Result<Tally> OfferMaker::acknowledge(std::uint64_t number) {
+Result<Tally> OfferBuilder::acknowledge(std::uint64_t number) {
   if (!in_flight_.contains(number) || std::ranges::count(queued_, number) != 0) {
     return violation("an acknowledgement of no offer");
   }
@@ -233,7 +235,7 @@ Result<Tally> OfferMaker::acknowledge(std::uint64_t number) {
   return tally_of(entry.mapped().offer, regions_);
 }
 
-std::uint64_t OfferMaker::take_back() {
+std::uint64_t OfferBuilder::take_back() {
   const auto make_dirty = [this](const Offer& offer) {
     for (const Extent& extent : offer.extents) tracker_.dirty(extent.region).add(extent.pages);
   };

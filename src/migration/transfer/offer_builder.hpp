@@ -21,10 +21,10 @@ namespace verbena::migration {
 // Turns dirty pages into offers: leaves out zeros, makes the rest readable, and holds what an offer
 // needs until it is acknowledged. Pages are offered where they lie if that is safe, and are
 // otherwise copied or sealed into a small staging area. The migrating thread uses it.
-class OfferMaker {
+class OfferBuilder {
  public:
-  OfferMaker(Session& session, memory::Tracker& tracker, std::span<const memory::Region> regions,
-             std::uint64_t max_bandwidth);
+  OfferBuilder(ConnectionGroup& connections, memory::Tracker& tracker,
+               std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
 
   // Call it once writes are watched: a page discarded before that would be pinned and stale.
   Result<> prepare(bool pin_all);
@@ -62,7 +62,7 @@ class OfferMaker {
   struct InFlight {
     Offer offer;
     std::span<std::byte> slot;
-    std::vector<rdma::Chunks::Lease> leases;
+    std::vector<rdma::RegistrationCache::Lease> leases;
   };
 
   // These return how many pages they took.
@@ -78,9 +78,9 @@ class OfferMaker {
     return kMaxExtents - draft_.offer.extents.size();
   }
   void append(Extent extent, std::span<const std::byte> copy = {});
-  Sealers::Job end_offer();
+  EncoderPool::Job end_offer();
 
-  Session& session_;
+  ConnectionGroup& connections_;
   memory::Tracker& tracker_;
   memory::ZeroScanner zeros_{tracker_.reader()};
   const bool pins_;
@@ -92,8 +92,8 @@ class OfferMaker {
 
   // `prepare` makes the staging area, and one of the other two: the second if pages are encrypted.
   std::optional<Staging> staging_;
-  std::optional<rdma::Chunks> chunks_;
-  std::optional<Sealers> sealers_;
+  std::optional<rdma::RegistrationCache> registrations_;
+  std::optional<EncoderPool> encoders_;
 
   InFlight draft_;                                 // The offer that is being made.
   std::vector<std::span<const std::byte>> plain_;  // As in Sealers::Job.

@@ -20,7 +20,7 @@ class Staging {
   static_assert(kSmallSlot >= kMaxPageSize);
 
   // With less locked memory than `slot_size` needs, it makes do with small slots.
-  static Result<Staging> create(const rdma::Domain& domain, std::size_t slot_size) {
+  static Result<Staging> create(const rdma::ProtectionDomain& domain, std::size_t slot_size) {
     const auto create_buffer = [&](std::size_t size) {
       return rdma::Buffer::create(domain, kSlots * size, rdma::Access::kRemoteRead,
                                   memory::kHugePage);
@@ -32,7 +32,7 @@ class Staging {
     return Staging(std::move(*buffer), std::move(shadow));
   }
 
-  [[nodiscard]] std::uint32_t remote_key() const { return buffer_.remote_key(); }
+  [[nodiscard]] std::uint32_t rkey() const { return buffer_.rkey(); }
   [[nodiscard]] bool has_slot() const { return !free_.empty(); }
   std::span<std::byte> take_slot() {
     const std::span<std::byte> slot = free_.back();

@@ -55,10 +55,10 @@ std::size_t gather(int fd, std::uint64_t position, std::size_t stride, std::span
 
 }  // namespace
 
-Scout::Scout(int fd, std::uint64_t file_size)
+HeaderPrefetcher::HeaderPrefetcher(int fd, std::uint64_t file_size)
     : fd_(fd), file_size_(file_size), most_threads_(std::min(usable_cores(), kMostThreads)) {}
 
-View Scout::word_at(std::uint64_t position, std::size_t stride) {
+View HeaderPrefetcher::word_at(std::uint64_t position, std::size_t stride) {
   if (std::exchange(guess_, position + stride) != position) {
     streak_ = 0;
     unread_ = {};
@@ -69,7 +69,7 @@ View Scout::word_at(std::uint64_t position, std::size_t stride) {
 }
 
 // No more than the guess has been right for, so that at most half of the work is in vain.
-void Scout::fetch(std::uint64_t position, std::size_t stride) {
+void HeaderPrefetcher::fetch(std::uint64_t position, std::size_t stride) {
   words_.resize(
       std::min({streak_, most_threads_ * kWordsForThread, (file_size_ - position) / stride}));
   std::vector<std::size_t> gathered((words_.size() + kWordsForThread - 1) / kWordsForThread);

@@ -1,16 +1,18 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
+#include "base/big_endian.hpp"
 #include "qemu/format/bytes.hpp"
 
 namespace verbena::qemu {
 
 // Fetches the words between a file's pages, many to a system call, on the guess that more pages
 // follow. Reading each by itself would take longer than sending the pages.
-class Scout {
+class HeaderPrefetcher {
  public:
-  Scout(int fd, std::uint64_t file_size);
+  HeaderPrefetcher(int fd, std::uint64_t file_size);
 
   // The word at `position`, which follows a page; the next may be `stride` further. It is empty if
   // the caller should read it itself, and valid until the next call.

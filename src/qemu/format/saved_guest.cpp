@@ -107,7 +107,7 @@ class SavedGuest::Indexer : public StreamReader {
     consume(outline().page_size);
     next_look_ = kShortestLook;
     if (position_ >= file_size_) return truncated();
-    unread_ = scout_.word_at(position_, sizeof(Be64) + outline().page_size);
+    unread_ = prefetcher_.word_at(position_, sizeof(Be64) + outline().page_size);
     return go_on_();
   }
 
@@ -122,7 +122,7 @@ class SavedGuest::Indexer : public StreamReader {
   const std::uint64_t file_size_;
   const std::function<Result<>()>& go_on_;
   Bytes buffer_ = Bytes(kLongestLook);
-  Scout scout_{guest_.fd_, file_size_};
+  HeaderPrefetcher prefetcher_{guest_.fd_, file_size_};
   View unread_;  // It starts at `position_` in the file.
   std::uint64_t position_ = 0;
   std::size_t next_look_ = kShortestLook;

@@ -24,7 +24,7 @@ tl::unexpected<Error> violation(std::string_view what) {
 }
 
 Result<std::unique_ptr<Channel>> Channel::create(std::unique_ptr<rdma::Connection> connection,
-                                                 std::shared_ptr<rdma::Domain> domain) {
+                                                 std::shared_ptr<rdma::ProtectionDomain> domain) {
   VERBENA_TRY(connection->create_queues(std::move(domain), kSendDepth, kReceives));
   auto buffers = VERBENA_TRY(rdma::Buffer::create(
       *connection->domain(), (kReceives + 1) * kBufferSize, rdma::Access::kLocal));
@@ -51,21 +51,20 @@ void Channel::send(Type type, View payload, std::uint32_t repeat) {
                       repeat};
   const std::span<std::byte> message = buffer(kReceives).first(sizeof header + payload.size());
   std::ranges::copy(payload, std::ranges::copy(bytes_of(header), message.begin()).out);
-  post({.opcode = IBV_WR_SEND}, message, buffers_.local_key());
+  post({.opcode = IBV_WR_SEND}, message, buffers_.lkey());
   last_send_ = posted_;
   bytes_carried_ += message.size();
 }
 
 void Channel::probe() { post({.opcode = IBV_WR_SEND}, {}, 0); }
 
-void Channel::write(View bytes, std::uint32_t local_key, rdma::RemoteAddress target) {
-  post({.opcode = IBV_WR_RDMA_WRITE, .wr = {.rdma = {target.address, target.key}}}, bytes,
-       local_key);
+void Channel::write(View bytes, std::uint32_t lkey, rdma::RemoteAddress target) {
+  post({.opcode = IBV_WR_RDMA_WRITE, .wr = {.rdma = {target.address, target.rkey}}}, bytes, lkey);
 }
 
-void Channel::post(ibv_send_wr request, View bytes, std::uint32_t local_key) {
+void Channel::post(ibv_send_wr request, View bytes, std::uint32_t lkey) {
   ibv_sge part{reinterpret_cast<std::uintptr_t>(bytes.data()),
-               static_cast<std::uint32_t>(bytes.size()), local_key};
+               static_cast<std::uint32_t>(bytes.size()), lkey};
   request.sg_list = &part;
   request.num_sge = bytes.empty() ? 0 : 1;  // To some adapters, a length of 0 means 2 GiB.
   request.send_flags = IBV_SEND_SIGNALED;
@@ -74,8 +73,7 @@ void Channel::post(ibv_send_wr request, View bytes, std::uint32_t local_key) {
 }
 
 Result<> Channel::post_receive(std::uint64_t slot) {
-  ibv_sge part{reinterpret_cast<std::uintptr_t>(buffer(slot).data()), kBufferSize,
-               buffers_.local_key()};
+  ibv_sge part{reinterpret_cast<std::uintptr_t>(buffer(slot).data()), kBufferSize, buffers_.lkey()};
   ibv_recv_wr request{.wr_id = slot, .sg_list = &part, .num_sge = 1};
   return connection_->post(request);
 }

@@ -19,7 +19,7 @@ class Channel {
  public:
   // Creates the connection's queues and posts its receives. The caller then connects or accepts.
   static Result<std::unique_ptr<Channel>> create(std::unique_ptr<rdma::Connection> connection,
-                                                 std::shared_ptr<rdma::Domain> domain);
+                                                 std::shared_ptr<rdma::ProtectionDomain> domain);
   Channel(std::unique_ptr<rdma::Connection> connection, rdma::Buffer buffers);
 
   [[nodiscard]] rdma::Connection& connection() const { return *connection_; }
@@ -35,7 +35,7 @@ class Channel {
   // A SEND of no bytes. It completes only if the peer has a receive posted, and else ends the
   // queue pair.
   void probe();
-  void write(View bytes, std::uint32_t local_key, rdma::RemoteAddress target);
+  void write(View bytes, std::uint32_t lkey, rdma::RemoteAddress target);
 
   // Whether a READY has come since the last `spend_ready`.
   [[nodiscard]] bool is_peer_ready() const { return is_peer_ready_; }
@@ -55,13 +55,13 @@ class Channel {
  private:
   [[nodiscard]] std::span<std::byte> buffer(std::uint64_t slot) const;
   void note(const Result<>& outcome);
-  void post(ibv_send_wr request, View bytes, std::uint32_t local_key);
+  void post(ibv_send_wr request, View bytes, std::uint32_t lkey);
   Result<> post_receive(std::uint64_t slot);
   Result<> take(const ibv_wc& completion);
   Result<> take_completions(rdma::Queue queue);
 
-  std::shared_ptr<rdma::Domain> domain_;  // Outlives the registration of `buffers_`.
-  rdma::Buffer buffers_;                  // For receives, and the last for sending.
+  std::shared_ptr<rdma::ProtectionDomain> domain_;  // Outlives the registration of `buffers_`.
+  rdma::Buffer buffers_;                            // For receives, and the last for sending.
   std::unique_ptr<rdma::Connection> connection_;
   Result<> health_;
   std::deque<Message> inbox_;

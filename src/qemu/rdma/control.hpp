@@ -63,7 +63,7 @@ struct RemoteBlock {
   Be64 address;
   Be64 origin;  // The source adds this to the offsets that it names.
   Be64 size;
-  Be32 key;  // With pin-all.
+  Be32 rkey;  // With pin-all.
   Be32 unused;
 };
 
@@ -82,7 +82,7 @@ struct Registration {
 };
 
 struct Registered {
-  Be32 key;
+  Be32 rkey;
   Be32 unused;
   Be64 block_address;
 };

@@ -14,11 +14,11 @@ constexpr std::chrono::milliseconds kLastWord(200);
 
 }  // namespace
 
-Peer::Peer(rdma::Manager& manager, const rdma::Waiter& waiter, Meter& meter,
+Peer::Peer(rdma::ConnectionManager& manager, const rdma::Waiter& waiter, Stats& stats,
            std::chrono::milliseconds timeout, std::function<void()> on_wake)
     : manager_(manager),
       waiter_(waiter),
-      meter_(meter),
+      stats_(stats),
       timeout_(timeout),
       on_wake_(std::move(on_wake)) {}
 
@@ -30,7 +30,7 @@ Result<> Peer::health() const {
 Result<> Peer::await(const std::function<bool()>& is_done, Clock::duration patience) {
   if (heeds_cancel_) VERBENA_TRY(waiter_.check_cancelled());
   const Time start = Clock::now();
-  Time next_progress = meter_.show_progress();
+  Time next_progress = stats_.show_progress();
   do {
     for (const auto& channel : channels_) channel->poll();
     if (is_done()) return {};
@@ -54,7 +54,7 @@ Result<> Peer::await(const std::function<bool()>& is_done, Clock::duration patie
                               duration_text(patience)));
     }
     waiter_.wait(descriptors, std::min(start + patience, next_progress));
-    next_progress = meter_.show_progress();
+    next_progress = stats_.show_progress();
   }
 }
 

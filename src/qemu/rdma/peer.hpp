@@ -13,7 +13,7 @@ namespace verbena::qemu {
 class Peer {
  public:
   // `on_wake` is called whenever the manager may have queued a request.
-  Peer(rdma::Manager& manager, const rdma::Waiter& waiter, Meter& meter,
+  Peer(rdma::ConnectionManager& manager, const rdma::Waiter& waiter, Stats& stats,
        std::chrono::milliseconds timeout, std::function<void()> on_wake = {});
 
   // The first carries the stream and RAM; the second is the return path.
@@ -52,9 +52,9 @@ class Peer {
  private:
   [[nodiscard]] Result<> health() const;
 
-  rdma::Manager& manager_;
+  rdma::ConnectionManager& manager_;
   const rdma::Waiter& waiter_;
-  Meter& meter_;
+  Stats& stats_;
   const std::chrono::milliseconds timeout_;
   const std::function<void()> on_wake_;
   std::vector<std::unique_ptr<Channel>> channels_;

@@ -63,18 +63,18 @@ Bytes description_for(const SavedGuest& guest) {
 
 // A QEMU that expects other device state reads on into the description, and then exits or waits.
 // The last byte goes by itself, so that neither looks like the silence of a QEMU that is done.
-Result<bool> is_satisfied_by_the_end(Feed& feed) {
-  feed.out().put(Tag::kEof);
-  VERBENA_TRY(feed.flush());
+Result<bool> is_satisfied_by_the_end(StreamWriter& stream) {
+  stream.out().put(Tag::kEof);
+  VERBENA_TRY(stream.flush());
   // With suppress-vmdesc it reads no description.
-  if (!VERBENA_TRY(wants_more(feed.peer()))) return true;
+  if (!VERBENA_TRY(wants_more(stream.peer()))) return true;
 
-  const Bytes description = description_for(feed.guest());
-  feed.out().put(View(description).first(description.size() - 1));
-  VERBENA_TRY(feed.flush_and_confirm());
-  feed.out().put(View(description).last(1));
-  VERBENA_TRY(feed.flush());
-  return !VERBENA_TRY(wants_more(feed.peer()));
+  const Bytes description = description_for(stream.guest());
+  stream.out().put(View(description).first(description.size() - 1));
+  VERBENA_TRY(stream.flush_and_confirm());
+  stream.out().put(View(description).last(1));
+  VERBENA_TRY(stream.flush());
+  return !VERBENA_TRY(wants_more(stream.peer()));
 }
 
 // QEMU does not say its version, but it is at least that in a machine type like "pc-q35-10.0".
@@ -87,9 +87,9 @@ unsigned least_version_for(const std::string& machine) {
 
 }  // namespace
 
-Result<> end_stream(Feed& feed) {
-  const Result<bool> is_satisfied = is_satisfied_by_the_end(feed);
-  if (feed.peer().main().has_reported_error()) {
+Result<> end_stream(StreamWriter& stream) {
+  const Result<bool> is_satisfied = is_satisfied_by_the_end(stream);
+  if (stream.peer().main().has_reported_error()) {
     return fail(ErrorCode::kRefused,
                 "QEMU failed at the very end of the stream; its own messages say more");
   }
@@ -105,8 +105,8 @@ bool may_leave(Peer& peer, const Outline& outline) {
          least_version_for(outline.machine) >= kFirstToSurviveLeaving;
 }
 
-Result<> leave_regardless(Peer& peer, const Meter& meter) {
-  meter.notice(
+Result<> leave_regardless(Peer& peer, const Stats& stats) {
+  stats.notice(
       fmt::format("the guest runs, but QEMU has not hung up, and 7.2 aborts if it is left first; "
                   "give it `stop` and `cont` within {}",
                   duration_text(peer.timeout())));

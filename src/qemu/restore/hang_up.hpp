@@ -10,18 +10,18 @@ namespace verbena::qemu {
 
 // Sends what follows the devices in precopy, and returns once QEMU has taken it and wants no more.
 // QEMU's refusal is kRefused; after any other error it may run the guest.
-Result<> end_stream(Feed& feed);
+Result<> end_stream(StreamWriter& stream);
 
 // After postcopy, a QEMU such as 7.2 aborts if a connection ends before it has hung up itself.
 // These two are for that time. The first waits a moment, and says whether leaving is harmless.
 bool may_leave(Peer& peer, const Outline& outline);
 // Stays until the time-out or a cancel, then leaves, and fails if that was the end of QEMU.
-Result<> leave_regardless(Peer& peer, const Meter& meter);
+Result<> leave_regardless(Peer& peer, const Stats& stats);
 
 // The connections to a QEMU that may not be left yet.
 class HeldConnections {
  public:
-  HeldConnections(std::unique_ptr<rdma::Manager> manager,
+  HeldConnections(std::unique_ptr<rdma::ConnectionManager> manager,
                   std::vector<std::unique_ptr<Channel>> channels)
       : manager_(std::move(manager)), channels_(std::move(channels)) {}
 
@@ -29,7 +29,7 @@ class HeldConnections {
   void await_hang_up();
 
  private:
-  std::unique_ptr<rdma::Manager> manager_;
+  std::unique_ptr<rdma::ConnectionManager> manager_;
   std::vector<std::unique_ptr<Channel>> channels_;
 };
 

@@ -35,33 +35,35 @@ Result<> PageServer::run() {
     VERBENA_TRY(listen());
     if (verdict_) return fail(ErrorCode::kPeerFailed, "it reported an error");
     if (!main.is_peer_ready()) continue;
-    if (requests_.empty() && Clock::now() < feed_.next_turn()) {
-      VERBENA_TRY(peer_.sleep_until(feed_.next_turn(), [&] { return return_path.has_message(); }));
+    if (requests_.empty() && Clock::now() < stream_.next_turn()) {
+      VERBENA_TRY(
+          peer_.sleep_until(stream_.next_turn(), [&] { return return_path.has_message(); }));
       continue;
     }
     // A section for each message, since QEMU holds a lock for as long as one lasts.
-    feed_.out().begin_section(Tag::kPart);
+    stream_.out().begin_section(Tag::kPart);
     const bool has_more = VERBENA_TRY(add_next_pages());
-    feed_.out().end_section();
+    stream_.out().end_section();
     if (!has_more) return finish();
-    VERBENA_TRY(feed_.flush());
+    VERBENA_TRY(stream_.flush());
   }
 }
 
 Result<bool> PageServer::add_next_pages() {
-  const std::size_t empty = feed_.out().size();
+  const std::size_t empty = stream_.out().size();
   for (; !requests_.empty(); requests_.pop_front()) {
     const auto [block, pages] = requests_.front();
-    if (feed_.sent(block).contains(pages)) continue;
+    if (stream_.sent(block).contains(pages)) continue;
     block_ = block;
-    page_ = VERBENA_TRY(feed_.add_pages(block, pages, SIZE_MAX, /*is_requested=*/true));
+    page_ = VERBENA_TRY(stream_.add_pages(block, pages, SIZE_MAX, /*is_requested=*/true));
   }
-  if (feed_.out().size() != empty) return true;
+  if (stream_.out().size() != empty) return true;
 
   // The block in hand comes up twice: it may have been entered in the middle.
   for (std::size_t finished = 0; finished <= outline_.blocks.size(); ++finished) {
     const std::uint64_t end = outline_.pages_in(block_);
-    page_ = VERBENA_TRY(feed_.add_pages(block_, PageRun::between(page_, end), kBackgroundMessage));
+    page_ =
+        VERBENA_TRY(stream_.add_pages(block_, PageRun::between(page_, end), kBackgroundMessage));
     if (page_ != end) return true;
     block_ = (block_ + 1) % outline_.blocks.size();
     page_ = 0;
@@ -70,11 +72,11 @@ Result<bool> PageServer::add_next_pages() {
 }
 
 Result<> PageServer::finish() {
-  VERBENA_TRY(feed_.guest().check_unchanged());
-  feed_.out().begin_section(Tag::kEnd);
-  feed_.out().end_section();
-  feed_.out().put(Tag::kEof);
-  return feed_.flush();
+  VERBENA_TRY(stream_.guest().check_unchanged());
+  stream_.out().begin_section(Tag::kEnd);
+  stream_.out().end_section();
+  stream_.out().put(Tag::kEof);
+  return stream_.flush();
 }
 
 Result<bool> PageServer::await_verdict() {

@@ -15,8 +15,8 @@ class PageServer {
   static constexpr std::uint32_t kDevicesLoaded = 3;
 
   // `on_running` is called when QEMU has answered that PING.
-  PageServer(Feed& feed, std::function<void()> on_running)
-      : feed_(feed), on_running_(std::move(on_running)) {}
+  PageServer(StreamWriter& stream, std::function<void()> on_running)
+      : stream_(stream), on_running_(std::move(on_running)) {}
 
   // Returns when all is sent, with the end of the stream.
   Result<> run();
@@ -36,9 +36,9 @@ class PageServer {
   Result<bool> add_next_pages();
   Result<> finish();
 
-  Feed& feed_;
-  Peer& peer_ = feed_.peer();
-  const Outline& outline_ = feed_.guest().outline();
+  StreamWriter& stream_;
+  Peer& peer_ = stream_.peer();
+  const Outline& outline_ = stream_.guest().outline();
   std::function<void()> on_running_;
   Bytes unread_;  // From the return path.
   std::optional<std::size_t> named_block_;

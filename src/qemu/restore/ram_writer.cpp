@@ -71,7 +71,7 @@ Result<> RamWriter::clear_zeros(std::size_t block) {
                       .offset = blocks_[block].origin.value() + stretch.pages.first * page_size,
                       .size = stretch.pages.count * page_size};
       VERBENA_TRY(peer_.send(peer_.main(), Type::kCompress, bytes_of(fill)));
-      feed_.mark_sent(block, stretch);
+      stream_.mark_sent(block, stretch);
     }
     rest = PageRun::between(stretch.pages.end(), rest.end());
   }
@@ -81,7 +81,7 @@ Result<> RamWriter::clear_zeros(std::size_t block) {
 Result<rdma::RemoteAddress> RamWriter::grant_for(std::uint64_t number) {
   const ReadAhead::Chunk& chunk = chunks_[number];
   const RemoteBlock& block = blocks_[chunk.block];
-  if (pin_all_) return rdma::RemoteAddress{block.address.value(), block.key.value()};
+  if (pin_all_) return rdma::RemoteAddress{block.address.value(), block.rkey.value()};
   if (number < granted_until_) return grant_;
 
   // One request covers the neighbours that have data too.
@@ -99,13 +99,13 @@ Result<rdma::RemoteAddress> RamWriter::grant_for(std::uint64_t number) {
       VERBENA_TRY(peer_.ask(Type::kRegisterRequest, bytes_of(request), Type::kRegisterResult)));
   if (!granted) return violation("a registration without its key");
   granted_until_ = end;
-  grant_ = {granted->block_address.value(), granted->key.value()};
+  grant_ = {granted->block_address.value(), granted->rkey.value()};
   return grant_;
 }
 
 Result<> RamWriter::write_chunk(std::uint64_t number) {
   const rdma::RemoteAddress block = VERBENA_TRY(grant_for(number));
-  VERBENA_TRY(peer_.sleep_until(feed_.next_turn()));
+  VERBENA_TRY(peer_.sleep_until(stream_.next_turn()));
   VERBENA_TRY(peer_.await([&] {
     release_buffers();
     return read_ahead_->is_settled(number);
@@ -121,8 +121,8 @@ Result<> RamWriter::write_chunk(std::uint64_t number) {
     channel.write(
         read_ahead_->buffer(number).subspan((stretch.pages.first - chunk.pages.first) * page_size,
                                             stretch.pages.count * page_size),
-        read_ahead_->local_key(), {block.address + stretch.pages.first * page_size, block.key});
-    feed_.mark_sent(chunk.block, stretch);
+        read_ahead_->lkey(), {block.address + stretch.pages.first * page_size, block.rkey});
+    stream_.mark_sent(chunk.block, stretch);
   }
   last_writes_.push_back(channel.posted());
   return channel.health();

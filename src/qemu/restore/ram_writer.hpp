@@ -12,7 +12,7 @@ namespace verbena::qemu {
 // COMPRESS. What is cheaper as records in the stream, or only possible so, is left unsent.
 class RamWriter {
  public:
-  RamWriter(Feed& feed, bool pin_all) : feed_(feed), pin_all_(pin_all) {}
+  RamWriter(StreamWriter& stream, bool pin_all) : stream_(stream), pin_all_(pin_all) {}
 
   // In the window of the START section.
   Result<> ask_for_blocks();
@@ -26,9 +26,9 @@ class RamWriter {
   Result<rdma::RemoteAddress> grant_for(std::uint64_t number);
   void release_buffers();
 
-  Feed& feed_;
-  Peer& peer_ = feed_.peer();
-  const SavedGuest& guest_ = feed_.guest();
+  StreamWriter& stream_;
+  Peer& peer_ = stream_.peer();
+  const SavedGuest& guest_ = stream_.guest();
   const Outline& outline_ = guest_.outline();
   const bool pin_all_;
   std::vector<RemoteBlock> blocks_;

@@ -27,7 +27,7 @@ class ReadAhead {
   [[nodiscard]] bool is_settled(std::uint64_t number);
   [[nodiscard]] Result<> health();
   [[nodiscard]] std::span<std::byte> buffer(std::uint64_t number) const;
-  [[nodiscard]] std::uint32_t local_key() const { return buffers_.local_key(); }
+  [[nodiscard]] std::uint32_t lkey() const { return buffers_.lkey(); }
   // The first `count` chunks have left their buffers.
   void release(std::uint64_t count);
 

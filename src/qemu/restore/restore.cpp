@@ -37,12 +37,13 @@ class Restore {
       : options_(options), held_(held) {}
 
   Report run(int fd, std::string_view address) {
-    meter_.report().protocol = Protocol::kQemu;
+    stats_.report().protocol = Protocol::kQemu;
     Result<> outcome = guarded([&] { return restore(fd, address); });
-    meter_.stop();
-    if (feed_) meter_.report().bytes.control = peer_->bytes_carried() - feed_->payload_in_stream();
+    stats_.stop();
+    if (stream_)
+      stats_.report().bytes.control = peer_->bytes_carried() - stream_->payload_in_stream();
     if (outcome && is_lazy()) outcome = guarded([&] { return leave(); });
-    if (outcome) return meter_.conclude(Status::kCompleted, outcome);
+    if (outcome) return stats_.conclude(Status::kCompleted, outcome);
 
     Error& error = outcome.error();
     const bool has_left = error.code == ErrorCode::kPeerFailed;
@@ -53,13 +54,13 @@ class Restore {
     }
     if (is_in_doubt) error.message += "; its `info status` says whether the guest runs";
     if (peer_) peer_->give_up();
-    return meter_.conclude(is_in_doubt ? Status::kInDoubt : Status::kFailed, outcome);
+    return stats_.conclude(is_in_doubt ? Status::kInDoubt : Status::kFailed, outcome);
   }
 
  private:
   [[nodiscard]] bool is_lazy() const { return options_.mode == Mode::kPostcopy; }
   [[nodiscard]] const Outline& outline() const { return guest_->outline(); }
-  Encoder& out() { return feed_->out(); }
+  Encoder& out() { return stream_->out(); }
 
   Result<> restore(int fd, std::string_view address) {
     if (options_.key) {
@@ -75,21 +76,21 @@ class Restore {
     waiter_ = VERBENA_TRY(rdma::Waiter::create(options_.cancel));
     // A QEMU that gets half a guest exits, so the file is checked before it is disturbed.
     guest_ = VERBENA_TRY(SavedGuest::index(fd, [&] { return waiter_->check_cancelled(); }));
-    meter_.report().page_size = outline().page_size;
+    stats_.report().page_size = outline().page_size;
     VERBENA_TRY(connect(peers.front()));
-    feed_.emplace(*peer_, *guest_, meter_, options_.max_bandwidth);
+    stream_.emplace(*peer_, *guest_, stats_, options_.max_bandwidth);
     VERBENA_TRY(introduce());
     return is_lazy() ? start_then_fill() : fill_then_start();
   }
 
   Result<> connect(const SocketAddress& address) {
-    manager_ = VERBENA_TRY(
-        rdma::Manager::open(*VERBENA_TRY(rdma::choose_library(options_.device, address))));
-    peer_.emplace(*manager_, *waiter_, meter_, options_.timeout);
+    manager_ = VERBENA_TRY(rdma::ConnectionManager::open(
+        *VERBENA_TRY(rdma::choose_library(options_.device, address))));
+    peer_.emplace(*manager_, *waiter_, stats_, options_.timeout);
     const Time start = Clock::now();
     VERBENA_TRY(add_channel(address, nullptr, options_.timeout));
     const rdma::Connection& main = peer_->main().connection();
-    meter_.connected(main, start);
+    stats_.connected(main, start);
     const std::optional<Handshake> answer = record_at<Handshake>(main.answer());
     pin_all_ = options_.pin_all && answer && answer->pins_all();
     if (!is_lazy()) return {};
@@ -106,7 +107,7 @@ class Restore {
                 "`migrate_set_capability postcopy-ram on` before `migrate_incoming`");
   }
 
-  Result<> add_channel(const SocketAddress& address, std::shared_ptr<rdma::Domain> domain,
+  Result<> add_channel(const SocketAddress& address, std::shared_ptr<rdma::ProtectionDomain> domain,
                        std::chrono::milliseconds patience) {
     const Time deadline = Clock::now() + patience;
     auto channel = VERBENA_TRY(Channel::create(
@@ -129,7 +130,7 @@ class Restore {
     } else {
       out().start_section();
     }
-    VERBENA_TRY(feed_->flush_and_confirm());
+    VERBENA_TRY(stream_->flush_and_confirm());
     if (!is_lazy()) return {};
 
     suspicion_ =
@@ -137,7 +138,7 @@ class Restore {
         "use userfaultfd, and RAM in ordinary pages";
     const std::array<Be64, 2> page_sizes{memory::page_size(), outline().page_size};
     out().command(Command::kPostcopyAdvise, bytes_of(page_sizes));
-    return feed_->flush_and_confirm();
+    return stream_->flush_and_confirm();
   }
 
   void list_blocks() {
@@ -150,11 +151,11 @@ class Restore {
 
   Result<> open_window() {
     out().put(record::kHook);
-    return feed_->flush_and_confirm();
+    return stream_->flush_and_confirm();
   }
 
   Result<> fill_then_start() {
-    RamWriter& writer = writer_.emplace(*feed_, pin_all_);
+    RamWriter& writer = ram_writer_.emplace(*stream_, pin_all_);
     list_blocks();
     VERBENA_TRY(open_window());
     suspicion_ =
@@ -162,7 +163,7 @@ class Restore {
     VERBENA_TRY(writer.ask_for_blocks());
     out().end_section();
 
-    meter_.begin_round(outline().total_size());
+    stats_.begin_round(outline().total_size());
     out().begin_section(Tag::kPart);
     VERBENA_TRY(open_window());
     VERBENA_TRY(writer.write_all());
@@ -171,12 +172,12 @@ class Restore {
     out().begin_section(Tag::kEnd);
     VERBENA_TRY(add_unsent_pages());
     out().end_section();
-    VERBENA_TRY(feed_->flush_and_confirm());
+    VERBENA_TRY(stream_->flush_and_confirm());
     VERBENA_TRY(guest_->check_unchanged());
 
     begin_devices();
     out().put(guest_->devices());
-    VERBENA_TRY(feed_->flush_and_confirm());
+    VERBENA_TRY(stream_->flush_and_confirm());
     return start_guest();
   }
 
@@ -185,8 +186,8 @@ class Restore {
       const std::uint64_t end = outline().pages_in(block);
       for (std::uint64_t page = 0; page != end;) {
         page = VERBENA_TRY(
-            feed_->add_pages(block, memory::PageRun::between(page, end), kMaxPayload / 2));
-        if (page != end) VERBENA_TRY(feed_->flush());
+            stream_->add_pages(block, memory::PageRun::between(page, end), kMaxPayload / 2));
+        if (page != end) VERBENA_TRY(stream_->flush());
       }
     }
     return {};
@@ -196,7 +197,7 @@ class Restore {
     suspicion_ =
         "QEMU refused the device state; start the same version or a later one, with the same "
         "devices and -cpu as the guest was saved with";
-    meter_.paused();
+    stats_.paused();
   }
 
   // QEMU has read every device, and runs the guest once it has read the end.
@@ -204,16 +205,16 @@ class Restore {
     peer_->ignore_cancel();
     may_be_running_ = may_be_whole_ = true;
     suspicion_ = "QEMU left at the very end of the stream, or the link broke";
-    meter_.report().downtime = meter_.time_paused();
-    meter_.stop();
-    return end_stream(*feed_);
+    stats_.report().downtime = stats_.time_paused();
+    stats_.stop();
+    return end_stream(*stream_);
   }
 
   Result<> start_then_fill() {
     out().start_section();
     list_blocks();
     out().end_section();
-    VERBENA_TRY(feed_->flush_and_confirm());
+    VERBENA_TRY(stream_->flush_and_confirm());
 
     begin_devices();
     Encoder package(outline());
@@ -229,14 +230,14 @@ class Restore {
     VERBENA_TRY(waiter_->check_cancelled());
     peer_->ignore_cancel();
     may_be_running_ = true;
-    VERBENA_TRY(feed_->flush());
+    VERBENA_TRY(stream_->flush());
 
     const auto on_running = [this] {
-      meter_.report().downtime = meter_.time_paused();
-      meter_.begin_postcopy(outline().total_size());
+      stats_.report().downtime = stats_.time_paused();
+      stats_.begin_postcopy(outline().total_size());
       suspicion_ = "QEMU left before it had all its memory; start another, and send the file again";
     };
-    PageServer server(*feed_, on_running);
+    PageServer server(*stream_, on_running);
     VERBENA_TRY(server.run());
     may_be_whole_ = true;
     suspicion_ = "QEMU left before it confirmed that it has all its memory, or the link broke";
@@ -246,14 +247,14 @@ class Restore {
 
   Result<> leave() {
     if (may_leave(*peer_, outline())) return {};
-    if (held_ == nullptr) return leave_regardless(*peer_, meter_);
+    if (held_ == nullptr) return leave_regardless(*peer_, stats_);
     held_->emplace(std::move(manager_), peer_->take_channels());
     return {};
   }
 
   const SendOptions& options_;
   std::optional<HeldConnections>* const held_;
-  Meter meter_{options_};
+  Stats stats_{options_};
   std::string suspicion_;  // The likely cause, should QEMU leave now.
   bool pin_all_ = false;
   bool may_be_running_ = false;
@@ -262,10 +263,10 @@ class Restore {
   // Made in this order as the restore gets that far, and destroyed in reverse.
   std::unique_ptr<rdma::Waiter> waiter_;
   std::optional<SavedGuest> guest_;
-  std::unique_ptr<rdma::Manager> manager_;
+  std::unique_ptr<rdma::ConnectionManager> manager_;
   std::optional<Peer> peer_;
-  std::optional<Feed> feed_;
-  std::optional<RamWriter> writer_;
+  std::optional<StreamWriter> stream_;
+  std::optional<RamWriter> ram_writer_;
 };
 
 }  // namespace

@@ -6,14 +6,19 @@ namespace verbena::qemu {
 
 using memory::PageRun;
 
-Feed::Feed(Peer& peer, const SavedGuest& guest, Meter& meter, std::uint64_t max_bandwidth)
-    : peer_(peer), guest_(guest), meter_(meter), pacer_(max_bandwidth), out_(guest.outline()) {
+StreamWriter::StreamWriter(Peer& peer, const SavedGuest& guest, Stats& stats,
+                           std::uint64_t max_bandwidth)
+    : peer_(peer),
+      guest_(guest),
+      stats_(stats),
+      rate_limiter_(max_bandwidth),
+      out_(guest.outline()) {
   for (std::size_t block = 0; block < guest.outline().blocks.size(); ++block) {
     sent_.emplace_back(guest.outline().pages_in(block));
   }
 }
 
-Result<> Feed::flush() {
+Result<> StreamWriter::flush() {
   // Divided from the end, so that a hook stays whole and last in its message.
   for (View rest = out_.bytes(); !rest.empty();) {
     const std::size_t size = (rest.size() - 1) % kMaxPayload + 1;
@@ -24,25 +29,25 @@ Result<> Feed::flush() {
   return {};
 }
 
-Result<> Feed::flush_and_confirm() {
+Result<> StreamWriter::flush_and_confirm() {
   VERBENA_TRY(flush());
   return peer_.await([&] { return peer_.main().is_peer_ready(); });
 }
 
-void Feed::mark_sent(std::size_t block, SavedGuest::Stretch stretch, bool is_requested) {
+void StreamWriter::mark_sent(std::size_t block, SavedGuest::Stretch stretch, bool is_requested) {
   sent_[block].add(stretch.pages);
   Tally tally{.covered = stretch.pages.count * guest_.outline().page_size};
   (stretch.has_data ? tally.pages.normal : tally.pages.zero) = stretch.pages.count;
   if (is_requested) tally.pages.requested = stretch.pages.count;
   if (stretch.has_data) {
     tally.payload = tally.covered;
-    next_turn_ = pacer_.schedule(tally.payload, Clock::now());
+    next_turn_ = rate_limiter_.schedule(tally.payload, Clock::now());
   }
-  meter_.landed(tally);
+  stats_.landed(tally);
 }
 
-Result<std::uint64_t> Feed::add_pages(std::size_t block, PageRun pages, std::size_t limit,
-                                      bool is_requested) {
+Result<std::uint64_t> StreamWriter::add_pages(std::size_t block, PageRun pages, std::size_t limit,
+                                              bool is_requested) {
   const std::uint64_t page_size = guest_.outline().page_size;
   while (out_.size() < limit) {
     pages = PageRun::between(sent_[block].first_missing(pages), pages.end());
@@ -57,7 +62,7 @@ Result<std::uint64_t> Feed::add_pages(std::size_t block, PageRun pages, std::siz
   return pages.first;
 }
 
-Result<> Feed::add_stretch(std::size_t block, SavedGuest::Stretch stretch) {
+Result<> StreamWriter::add_stretch(std::size_t block, SavedGuest::Stretch stretch) {
   const PageRun pages = stretch.pages;
   if (!stretch.has_data) {
     for (std::uint64_t page = pages.first; page < pages.end(); ++page) out_.zero_page(block, page);

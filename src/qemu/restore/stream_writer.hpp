@@ -7,9 +7,9 @@
 namespace verbena::qemu {
 
 // The stream that a QEMU destination reads, and the account of the pages that it has been sent.
-class Feed {
+class StreamWriter {
  public:
-  Feed(Peer& peer, const SavedGuest& guest, Meter& meter, std::uint64_t max_bandwidth);
+  StreamWriter(Peer& peer, const SavedGuest& guest, Stats& stats, std::uint64_t max_bandwidth);
 
   [[nodiscard]] Peer& peer() const { return peer_; }
   [[nodiscard]] const SavedGuest& guest() const { return guest_; }
@@ -38,8 +38,8 @@ class Feed {
 
   Peer& peer_;
   const SavedGuest& guest_;
-  Meter& meter_;
-  Pacer pacer_;
+  Stats& stats_;
+  RateLimiter rate_limiter_;
   Time next_turn_;
   Encoder out_;
   std::vector<memory::PageSet> sent_;

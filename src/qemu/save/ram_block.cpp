@@ -18,11 +18,11 @@ constexpr std::size_t kShortestFreed = 32 << 10;
 
 }  // namespace
 
-Result<RamBlock> RamBlock::create(const rdma::Domain& domain, std::uint64_t size) {
+Result<RamBlock> RamBlock::create(const rdma::ProtectionDomain& domain, std::uint64_t size) {
   return RamBlock(domain, VERBENA_TRY(rdma::Pages::create(size, memory::kHugePage)));
 }
 
-RamBlock::RamBlock(const rdma::Domain& domain, rdma::Pages memory)
+RamBlock::RamBlock(const rdma::ProtectionDomain& domain, rdma::Pages memory)
     : domain_(&domain), memory_(std::move(memory)), used_(chunk_count()) {}
 
 std::span<std::byte> RamBlock::part(PageRun chunks) const {

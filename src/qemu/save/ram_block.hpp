@@ -12,7 +12,7 @@ namespace verbena::qemu {
 // One RAM block of an arriving guest. QEMU writes into it unseen, and keeps every key to the end.
 class RamBlock {
  public:
-  static Result<RamBlock> create(const rdma::Domain& domain, std::uint64_t size);
+  static Result<RamBlock> create(const rdma::ProtectionDomain& domain, std::uint64_t size);
 
   [[nodiscard]] std::span<std::byte> bytes() const { return memory_.bytes(); }
   [[nodiscard]] std::uint64_t address() const {
@@ -33,12 +33,12 @@ class RamBlock {
   std::uint64_t sweep();
 
  private:
-  RamBlock(const rdma::Domain& domain, rdma::Pages memory);
+  RamBlock(const rdma::ProtectionDomain& domain, rdma::Pages memory);
   [[nodiscard]] std::span<std::byte> part(memory::PageRun chunks) const;
   [[nodiscard]] bool is_resident(std::uint64_t chunk) const;
   void free_zeros(memory::PageRun chunks) const;
 
-  const rdma::Domain* domain_;
+  const rdma::ProtectionDomain* domain_;
   rdma::Pages memory_;
   memory::PageSet used_;                                // In chunks.
   std::map<std::uint64_t, rdma::Registration> grants_;  // By their first chunk.

@@ -12,8 +12,8 @@ void append(Bytes& bytes, const auto& record) {
 // Every block's origin is zero, so QEMU's offsets count from the block's start.
 class Window {
  public:
-  Window(Peer& peer, std::span<RamBlock> ram, bool pin_all, Meter& meter)
-      : peer_(peer), ram_(ram), pin_all_(pin_all), meter_(meter) {}
+  Window(Peer& peer, std::span<RamBlock> ram, bool pin_all, Stats& stats)
+      : peer_(peer), ram_(ram), pin_all_(pin_all), stats_(stats) {}
 
   Result<> take(const Message& message) {
     switch (message.type) {
@@ -33,9 +33,9 @@ class Window {
   Result<> describe_blocks() {
     Bytes table;
     for (RamBlock& block : ram_) {
-      const std::uint32_t key = pin_all_ ? VERBENA_TRY(block.grant({0, block.chunk_count()})) : 0;
+      const std::uint32_t rkey = pin_all_ ? VERBENA_TRY(block.grant({0, block.chunk_count()})) : 0;
       append(table,
-             RemoteBlock{.address = block.address(), .size = block.bytes().size(), .key = key});
+             RemoteBlock{.address = block.address(), .size = block.bytes().size(), .rkey = rkey});
     }
     return peer_.post(peer_.main(), Type::kBlocksResult, table);
   }
@@ -49,7 +49,7 @@ class Window {
       return violation("a fill beyond the end of its block");
     }
     block->clear(range);
-    meter_.landed({.covered = range.size});
+    stats_.landed({.covered = range.size});
     return {};
   }
 
@@ -67,8 +67,8 @@ class Window {
         return violation("a chunk beyond the end of its block");
       }
       if (grants) {
-        const std::uint32_t key = VERBENA_TRY(block->grant({chunk, further + 1}));
-        append(results, Registered{.key = key, .block_address = block->address()});
+        const std::uint32_t rkey = VERBENA_TRY(block->grant({chunk, further + 1}));
+        append(results, Registered{.rkey = rkey, .block_address = block->address()});
       } else {
         block->revoke(chunk);
       }
@@ -85,13 +85,13 @@ class Window {
   Peer& peer_;
   const std::span<RamBlock> ram_;
   const bool pin_all_;
-  Meter& meter_;
+  Stats& stats_;
 };
 
 }  // namespace
 
-Result<> serve_window(Peer& peer, std::span<RamBlock> ram, bool pin_all, Meter& meter) {
-  Window window(peer, ram, pin_all, meter);
+Result<> serve_window(Peer& peer, std::span<RamBlock> ram, bool pin_all, Stats& stats) {
+  Window window(peer, ram, pin_all, stats);
   while (true) {
     const Message message = VERBENA_TRY(peer.receive());
     if (message.type == Type::kRegisterFinished) return {};

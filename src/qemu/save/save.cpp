@@ -18,7 +18,7 @@ constexpr std::chrono::seconds kFirstWord(5);
 
 class Save : public StreamReader {
  public:
-  Save(rdma::Manager& manager, const rdma::Waiter& waiter, const Destination& destination,
+  Save(rdma::ConnectionManager& manager, const rdma::Waiter& waiter, const Destination& destination,
        const Options& options, std::function<void()> turn_others_away)
       : manager_(manager),
         waiter_(waiter),
@@ -35,7 +35,7 @@ class Save : public StreamReader {
     if (!outcome && outcome.error().code != ErrorCode::kCancelled &&
         (!has_begun_ || lacks_return_path())) {
       const std::string cause = printable(outcome.error().message);
-      meter_.notice(
+      stats_.notice(
           outcome.error().code == ErrorCode::kSystem
               ? fmt::format("turned away {}: {}", caller.text(), cause)
               : fmt::format(
@@ -45,9 +45,9 @@ class Save : public StreamReader {
       return std::nullopt;
     }
     if (!outcome) outcome = tl::unexpected(give_up(outcome.error()));
-    Report& report = meter_.report();
+    Report& report = stats_.report();
     report.bytes = {report.pages.normal * outline_.page_size, peer_.bytes_carried()};
-    return meter_.conclude(outcome ? Status::kCompleted : Status::kFailed, outcome);
+    return stats_.conclude(outcome ? Status::kCompleted : Status::kFailed, outcome);
   }
 
  private:
@@ -64,10 +64,10 @@ class Save : public StreamReader {
     VERBENA_TRY(await_caller([&] { return main.has_message(); }));
     VERBENA_TRY(take_stream_bytes(main.take_message()));
     has_begun_ = true;
-    meter_.report().protocol = Protocol::kQemu;
-    meter_.connected(main.connection(), start);
+    stats_.report().protocol = Protocol::kQemu;
+    stats_.connected(main.connection(), start);
     if (options_.pin_all && !pin_all_) {
-      meter_.notice("registering on demand: only QEMU can ask for pin-all, with rdma-pin-all");
+      stats_.notice("registering on demand: only QEMU can ask for pin-all, with rdma-pin-all");
     }
     return {};
   }
@@ -101,7 +101,7 @@ class Save : public StreamReader {
     if (!second) return;
     // QEMU sees a failure as a refusal.
     if (const Result<> accepted = accept(std::move(*second)); !accepted) {
-      meter_.notice("turned away QEMU's return path: " + printable(accepted.error().message));
+      stats_.notice("turned away QEMU's return path: " + printable(accepted.error().message));
     }
   }
 
@@ -112,11 +112,11 @@ class Save : public StreamReader {
     VERBENA_TRY(check_page_size(outline_, View(tail).subspan(find_end(tail).value())));
     VERBENA_TRY(write_tail(file_.fd, outline_, tail));
     if (file_.keep) VERBENA_TRY(file_.keep());
-    meter_.report().downtime = meter_.time_paused();
-    meter_.stop();
+    stats_.report().downtime = stats_.time_paused();
+    stats_.stop();
     peer_.ignore_cancel();
     if (uses_return_path_ && !shut(0)) {
-      meter_.notice("the file is whole, but QEMU did not hear so; its guest may be running again");
+      stats_.notice("the file is whole, but QEMU did not hear so; its guest may be running again");
     }
     return {};
   }
@@ -204,8 +204,8 @@ class Save : public StreamReader {
     for (const Block& block : outline_.blocks) {
       ram_.push_back(VERBENA_TRY(RamBlock::create(*domain_, block.size)));
     }
-    meter_.report().page_size = outline_.page_size;
-    meter_.begin_round(outline_.total_size());
+    stats_.report().page_size = outline_.page_size;
+    stats_.begin_round(outline_.total_size());
     return {};
   }
 
@@ -220,11 +220,11 @@ class Save : public StreamReader {
   Result<> on_hook(Tag section) override {
     if (!unread_.empty()) return violation("stream bytes after a hook");
     if (section == Tag::kEnd) note_pause();
-    VERBENA_TRY(serve_window(peer_, ram_, pin_all_, meter_));
+    VERBENA_TRY(serve_window(peer_, ram_, pin_all_, stats_));
     if (section != Tag::kPart) return {};
     for (RamBlock& block : ram_) {
       const std::uint64_t arrived = block.sweep();
-      meter_.landed({.payload = arrived, .covered = arrived});
+      stats_.landed({.payload = arrived, .covered = arrived});
     }
     return {};
   }
@@ -232,7 +232,7 @@ class Save : public StreamReader {
   // QEMU cannot finish while we ask for nothing, so a full disk still leaves its guest running.
   Result<> on_ram_complete() override {
     note_pause();
-    meter_.report().pages = VERBENA_TRY(
+    stats_.report().pages = VERBENA_TRY(
         write_ram(file_.fd, outline_, ram_, [this] { return waiter_.check_cancelled(); }));
     return {};
   }
@@ -245,16 +245,16 @@ class Save : public StreamReader {
   }
 
   void note_pause() {
-    if (!std::exchange(is_paused_, true)) meter_.paused();
+    if (!std::exchange(is_paused_, true)) stats_.paused();
   }
 
-  rdma::Manager& manager_;
+  rdma::ConnectionManager& manager_;
   const rdma::Waiter& waiter_;
   const QemuFile& file_;
   const std::uint64_t max_size_;
   const Options& options_;
   const std::function<void()> turn_others_away_;
-  Meter meter_{options_};
+  Stats stats_{options_};
   Outline outline_;
   Bytes message_;
   View unread_;  // Of `message_`.
@@ -265,9 +265,9 @@ class Save : public StreamReader {
   bool has_whole_stream_ = false;
 
   // Members die bottom-up, so QEMU loses its connections before the memory goes.
-  std::shared_ptr<rdma::Domain> domain_;
+  std::shared_ptr<rdma::ProtectionDomain> domain_;
   std::vector<RamBlock> ram_;
-  Peer peer_{manager_, waiter_, meter_, options_.timeout, [this] { serve_requests(); }};
+  Peer peer_{manager_, waiter_, stats_, options_.timeout, [this] { serve_requests(); }};
 };
 
 }  // namespace
@@ -277,7 +277,7 @@ bool is_qemu(const rdma::Request& request) {
   return handshake && handshake->version == Handshake::kVersion;
 }
 
-std::optional<Report> save(rdma::Manager& manager, const rdma::Waiter& waiter,
+std::optional<Report> save(rdma::ConnectionManager& manager, const rdma::Waiter& waiter,
                            rdma::Request request, const Destination& destination,
                            const Options& options, const std::function<void()>& turn_others_away) {
   return Save(manager, waiter, destination, options, turn_others_away).run(std::move(request));
