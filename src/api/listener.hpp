@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "migration/acceptor.hpp"
+#include "session/acceptor.hpp"
 #include "verbena/destination.hpp"
 
 namespace verbena {

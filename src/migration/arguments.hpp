@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "memory/region.hpp"
-#include "migration/connection_group.hpp"
+#include "session/connection_group.hpp"
 #include "verbena/destination.hpp"
 
 namespace verbena::migration {

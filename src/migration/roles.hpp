@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "migration/acceptor.hpp"
+#include "session/acceptor.hpp"
 #include "verbena/destination.hpp"
 
 namespace verbena::migration {

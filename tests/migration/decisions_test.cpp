@@ -7,7 +7,7 @@
 
 #include "migration/protocol/convergence.hpp"
 #include "migration/protocol/handover.hpp"
-#include "migration/reconnection.hpp"
+#include "session/reconnection.hpp"
 #include "stats/rate_limiter.hpp"
 
 namespace verbena::migration {

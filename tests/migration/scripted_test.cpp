@@ -1,10 +1,10 @@
 // One real end against a peer that follows a script: strangers, broken rules, broken handovers.
 
-#include "migration/acceptor.hpp"
-#include "migration/outgoing_session.hpp"
 #include "migration/trip.hpp"
 #include "rdma/address.hpp"
 #include "rdma/device_choice.hpp"
+#include "session/acceptor.hpp"
+#include "session/outgoing_session.hpp"
 
 namespace verbena::test {
 namespace {

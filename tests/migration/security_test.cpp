@@ -1,7 +1,7 @@
 // What a key protects, seen from a relay between the two ends.
 
-#include "migration/credentials.hpp"
 #include "migration/relay.hpp"
+#include "session/credentials.hpp"
 
 namespace verbena::test {
 namespace {

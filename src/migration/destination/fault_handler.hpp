@@ -8,9 +8,9 @@
 #include <set>
 #include <thread>
 
-#include "migration/connection_group.hpp"
 #include "migration/destination/postcopy_stats.hpp"
 #include "migration/transfer/page_cipher.hpp"
+#include "session/connection_group.hpp"
 
 namespace verbena::migration {
 

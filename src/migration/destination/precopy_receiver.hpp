@@ -4,10 +4,10 @@
 #include <map>
 #include <optional>
 
-#include "migration/connection_group.hpp"
 #include "migration/destination/received_pages.hpp"
 #include "migration/transfer/lane_pool.hpp"
 #include "rdma/registration_cache.hpp"
+#include "session/connection_group.hpp"
 #include "stats/stats.hpp"
 
 namespace verbena::migration {

@@ -12,9 +12,9 @@
 #include "migration/destination/postcopy_thread.hpp"
 #include "migration/destination/precopy_receiver.hpp"
 #include "migration/destination/state_buffer.hpp"
-#include "migration/incoming_session.hpp"
 #include "migration/roles.hpp"
 #include "migration/transfer/tallies.hpp"
+#include "session/incoming_session.hpp"
 
 namespace verbena::migration {
 namespace {

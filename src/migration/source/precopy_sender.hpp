@@ -6,8 +6,8 @@
 #include <span>
 
 #include "memory/tracking/tracker.hpp"
-#include "migration/connection_group.hpp"
 #include "migration/transfer/offer_builder.hpp"
+#include "session/connection_group.hpp"
 #include "stats/rate_limiter.hpp"
 #include "stats/stats.hpp"
 

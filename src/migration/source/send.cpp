@@ -6,14 +6,14 @@
 #include "base/try.hpp"
 #include "errors/guarded.hpp"
 #include "migration/arguments.hpp"
-#include "migration/outgoing_session.hpp"
 #include "migration/protocol/handover.hpp"
-#include "migration/reconnection.hpp"
 #include "migration/roles.hpp"
 #include "migration/source/postcopy_sender.hpp"
 #include "migration/source/precopy_rounds.hpp"
 #include "migration/source/switchover.hpp"
 #include "migration/transfer/tallies.hpp"
+#include "session/outgoing_session.hpp"
+#include "session/reconnection.hpp"
 #include "verbena/source.hpp"
 
 namespace verbena::migration {

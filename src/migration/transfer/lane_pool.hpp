@@ -10,8 +10,8 @@
 #include <thread>
 #include <vector>
 
-#include "migration/connection_group.hpp"
 #include "rdma/reader.hpp"
+#include "session/connection_group.hpp"
 
 namespace verbena::migration {
 

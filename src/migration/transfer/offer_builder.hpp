@@ -10,10 +10,10 @@
 
 #include "memory/region.hpp"
 #include "memory/tracking/tracker.hpp"
-#include "migration/connection_group.hpp"
 #include "migration/transfer/encoder_pool.hpp"
 #include "migration/transfer/staging.hpp"
 #include "rdma/registration_cache.hpp"
+#include "session/connection_group.hpp"
 #include "stats/stats.hpp"
 
 namespace verbena::migration {

@@ -1,4 +1,4 @@
-#include "migration/outgoing_session.hpp"
+#include "session/outgoing_session.hpp"
 
 #include <unistd.h>
 

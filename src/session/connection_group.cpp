@@ -1,4 +1,4 @@
-#include "migration/connection_group.hpp"
+#include "session/connection_group.hpp"
 
 #include <algorithm>
 

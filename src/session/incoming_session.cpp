@@ -1,4 +1,4 @@
-#include "migration/incoming_session.hpp"
+#include "session/incoming_session.hpp"
 
 #include "base/try.hpp"
 #include "errors/guarded.hpp"

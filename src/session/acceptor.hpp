@@ -7,9 +7,9 @@
 #include <variant>
 #include <vector>
 
-#include "migration/connection_group.hpp"
-#include "migration/credentials.hpp"
 #include "migration/protocol/handover.hpp"
+#include "session/connection_group.hpp"
+#include "session/credentials.hpp"
 #include "verbena/options.hpp"
 
 namespace verbena::migration {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "migration/protocol/messages.hpp"
-#include "migration/reconnection.hpp"
 #include "rdma/message_channel.hpp"
+#include "session/reconnection.hpp"
 
 namespace verbena::migration {
 

@@ -1,4 +1,4 @@
-#include "migration/credentials.hpp"
+#include "session/credentials.hpp"
 
 #include <fmt/format.h>
 

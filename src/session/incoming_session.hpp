@@ -3,8 +3,8 @@
 #include <functional>
 #include <optional>
 
-#include "migration/acceptor.hpp"
-#include "migration/reconnection.hpp"
+#include "session/acceptor.hpp"
+#include "session/reconnection.hpp"
 #include "stats/stats.hpp"
 
 namespace verbena::migration {

@@ -1,4 +1,4 @@
-#include "migration/acceptor.hpp"
+#include "session/acceptor.hpp"
 
 #include <sys/eventfd.h>
 

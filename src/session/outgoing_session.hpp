@@ -4,8 +4,8 @@
 #include <optional>
 #include <string_view>
 
-#include "migration/connection_group.hpp"
-#include "migration/credentials.hpp"
+#include "session/connection_group.hpp"
+#include "session/credentials.hpp"
 #include "verbena/options.hpp"
 
 namespace verbena::migration {

@@ -1,0 +1,4 @@
+verbena_layer(session
+  SOURCES acceptor.cpp connection_group.cpp credentials.cpp incoming_session.cpp
+    outgoing_session.cpp
+  USES verbena_rdma verbena_text)
