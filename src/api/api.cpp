@@ -44,7 +44,7 @@ Report send_to_qemu(int fd, std::string_view address, const SendOptions& options
 }
 
 Result<> Receiver::Listener::open(std::string_view address) {
-  return acceptor_.open(address).map([this] { release(); });
+  return to_result(acceptor_.open(address).map([this] { release(); }));
 }
 
 std::string Receiver::Listener::address() const {
@@ -86,8 +86,9 @@ Result<Report> Receiver::Listener::await_and_take(const Destination& destination
     return destination.qemu && !acceptor_.options().key && qemu::is_qemu(request);
   };
   while (true) {
-    auto sender = VERBENA_TRY(acceptor_.await_sender(*waiter, is_welcome_qemu));
-    if (auto* caller = std::get_if<migration::PendingConnection>(&sender)) {
+    auto sender =
+        VERBENA_TRY(acceptor_.await_sender(*waiter, migration::Introduction(), is_welcome_qemu));
+    if (auto* caller = std::get_if<session::PendingConnection>(&sender)) {
       return migration::receive(acceptor_, *waiter, std::move(*caller), destination);
     }
     std::optional<Report> saved =

@@ -24,8 +24,8 @@ class Receiver::Listener {
  private:
   Result<Report> await_and_take(const Destination& destination);
 
-  migration::Acceptor acceptor_;  // It belongs to whoever has the turn.
-  mutable std::mutex mutex_;      // Guards the rest.
+  session::Acceptor acceptor_;  // It belongs to whoever has the turn.
+  mutable std::mutex mutex_;    // Guards the rest.
   bool is_claimed_ = false;
   std::string address_;
 };

@@ -12,6 +12,11 @@
 #include <tuple>
 #include <vector>
 
+// A structure lists its fields in the order in which they travel. Enumerations start at 1.
+#define VERBENA_FIELDS(...)                       \
+  auto fields() { return std::tie(__VA_ARGS__); } \
+  [[nodiscard]] auto fields() const { return std::tie(__VA_ARGS__); }
+
 namespace verbena {
 
 template <class T>

@@ -33,8 +33,8 @@ bool Cipher::transform(Direction direction, std::uint64_t nonce, std::span<const
          update(nullptr, context) && update(writable(output), input);
 }
 
-Result<Tag> Cipher::seal(std::uint64_t nonce, std::span<const std::byte> context,
-                         std::span<const std::byte> plain, std::span<std::byte> sealed) {
+Expected<Tag> Cipher::seal(std::uint64_t nonce, std::span<const std::byte> context,
+                           std::span<const std::byte> plain, std::span<std::byte> sealed) {
   Tag tag{};
   int none = 0;  // GCM holds no bytes back for the last call.
   if (transform(Direction::kSeal, nonce, context, plain, sealed) &&
@@ -45,8 +45,8 @@ Result<Tag> Cipher::seal(std::uint64_t nonce, std::span<const std::byte> context
   return fail(ErrorCode::kSystem, "OpenSSL cannot encrypt: " + take_failure());
 }
 
-Result<> Cipher::open(std::uint64_t nonce, std::span<const std::byte> context,
-                      std::span<const std::byte> sealed, Tag tag, std::span<std::byte> plain) {
+Expected<> Cipher::open(std::uint64_t nonce, std::span<const std::byte> context,
+                        std::span<const std::byte> sealed, Tag tag, std::span<std::byte> plain) {
   int none = 0;
   if (transform(Direction::kOpen, nonce, context, sealed, plain) &&
       EVP_CIPHER_CTX_ctrl(state_.get(), EVP_CTRL_AEAD_SET_TAG, sizeof tag, tag.data()) == 1 &&
@@ -55,7 +55,7 @@ Result<> Cipher::open(std::uint64_t nonce, std::span<const std::byte> context,
   }
   ERR_clear_error();
   std::ranges::fill(plain, std::byte{});
-  return fail(ErrorCode::kPeerFailed, "something was altered or replayed on the way");
+  return connection_failure("something was altered or replayed on the way");
 }
 
 }  // namespace verbena::crypto

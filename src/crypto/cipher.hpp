@@ -6,6 +6,7 @@
 #include <span>
 
 #include "crypto/derive.hpp"
+#include "errors/failure.hpp"
 
 struct evp_cipher_ctx_st;
 
@@ -21,11 +22,11 @@ class Cipher {
   explicit Cipher(const Key& key);
 
   // No two calls under one key may have the same nonce.
-  Result<Tag> seal(std::uint64_t nonce, std::span<const std::byte> context,
-                   std::span<const std::byte> plain, std::span<std::byte> sealed);
+  Expected<Tag> seal(std::uint64_t nonce, std::span<const std::byte> context,
+                     std::span<const std::byte> plain, std::span<std::byte> sealed);
   // If anything was altered, it fails and leaves zeros in `plain`.
-  Result<> open(std::uint64_t nonce, std::span<const std::byte> context,
-                std::span<const std::byte> sealed, Tag tag, std::span<std::byte> plain);
+  Expected<> open(std::uint64_t nonce, std::span<const std::byte> context,
+                  std::span<const std::byte> sealed, Tag tag, std::span<std::byte> plain);
 
  private:
   enum class Direction { kOpen, kSeal };

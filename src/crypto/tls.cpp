@@ -75,7 +75,7 @@ Tls::Tls(Role role, const Key& key)
   }
 }
 
-Result<std::vector<std::byte>> Tls::advance(std::span<const std::byte> input) {
+Expected<std::vector<std::byte>> Tls::advance(std::span<const std::byte> input) {
   const auto refuse = [](const std::string& why) {
     return fail(ErrorCode::kRefused, "it did not prove that it holds the key (" + why + ")");
   };

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "errors/failure.hpp"
 #include "verbena/key.hpp"
 
 struct ssl_st;
@@ -21,7 +22,7 @@ class Tls {
   Tls(Role role, const Key& key);
 
   // Takes what the peer has sent, or at first nothing, and returns what to send to it.
-  Result<std::vector<std::byte>> advance(std::span<const std::byte> input);
+  Expected<std::vector<std::byte>> advance(std::span<const std::byte> input);
   // Whether the peer has proved that it holds the key.
   [[nodiscard]] bool is_done() const { return is_done_; }
   // Then: a key that only these two ends can know, and only if they give the same context.

@@ -7,6 +7,7 @@
 
 #include "base/text.hpp"
 #include "base/thread.hpp"
+#include "errors/failure.hpp"
 #include "verbena/options.hpp"
 
 namespace verbena {
@@ -44,10 +45,10 @@ inline void call_resume(const std::function<void()>& resume, const Options& opti
   const auto call = [](const auto& hook, const auto&... arguments) {
     return guarded([&] {
       if (hook) hook(arguments...);
-      return Result<>();
+      return Expected<>();
     });
   };
-  if (const Result<> resumed = call(resume); !resumed) {
+  if (const Expected<> resumed = call(resume); !resumed) {
     std::ignore = call(options.on_log, "while resuming, " + printable(resumed.error().message));
   }
 }

@@ -25,7 +25,7 @@ std::string huge_page_mode() {
 Features probe_features() {
   Features features{.vector_instructions = std::string(zero_detectors().front().name),
                     .transparent_huge_pages = huge_page_mode()};
-  if (const Result<Userfault> userfault = Userfault::open(0)) {
+  if (const Expected<Userfault> userfault = Userfault::open(0)) {
     const std::uint64_t available = userfault->available_features();
     features.userfaultfd = true;
     features.kernel_faults = userfault->sees_kernel_faults();

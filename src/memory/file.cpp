@@ -31,7 +31,7 @@ tl::unexpected<Error> shrank() {
 }
 
 // Only a regular file has a length to hold it to.
-Result<bool> is_short(const FileRange& file) {
+Expected<bool> is_short(const FileRange& file) {
   struct stat status{};
   if (fstat(file.fd, &status) != 0) return cannot_be("examined");
   return S_ISREG(status.st_mode) && status.st_size < position(file, file.size);
@@ -39,7 +39,7 @@ Result<bool> is_short(const FileRange& file) {
 
 }  // namespace
 
-Result<> read(const FileRange& file, std::uint64_t offset, std::span<std::byte> bytes) {
+Expected<> read(const FileRange& file, std::uint64_t offset, std::span<std::byte> bytes) {
   while (!bytes.empty()) {
     const ssize_t count =
         TEMP_FAILURE_RETRY(pread(file.fd, bytes.data(), bytes.size(), position(file, offset)));
@@ -51,7 +51,7 @@ Result<> read(const FileRange& file, std::uint64_t offset, std::span<std::byte> 
   return {};
 }
 
-Result<> write(const FileRange& file, std::uint64_t offset, std::span<const std::byte> bytes) {
+Expected<> write(const FileRange& file, std::uint64_t offset, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
     const ssize_t count =
         TEMP_FAILURE_RETRY(pwrite(file.fd, bytes.data(), bytes.size(), position(file, offset)));
@@ -63,7 +63,7 @@ Result<> write(const FileRange& file, std::uint64_t offset, std::span<const std:
   return {};
 }
 
-Result<> clear(const FileRange& file, ByteRange bytes) {
+Expected<> clear(const FileRange& file, ByteRange bytes) {
   if (fallocate(file.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, position(file, bytes.offset),
                 static_cast<off_t>(bytes.size)) == 0) {
     return {};
@@ -75,12 +75,12 @@ Result<> clear(const FileRange& file, ByteRange bytes) {
   return {};
 }
 
-Result<> check_length(const FileRange& file) {
+Expected<> check_length(const FileRange& file) {
   if (VERBENA_TRY(is_short(file))) return shrank();
   return {};
 }
 
-Result<> extend(const FileRange& file) {
+Expected<> extend(const FileRange& file) {
   if (VERBENA_TRY(is_short(file)) && ftruncate(file.fd, position(file, file.size)) != 0) {
     return cannot_be("extended");
   }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <span>
 
+#include "errors/failure.hpp"
 #include "memory/pages.hpp"
 #include "verbena/source.hpp"
 
@@ -12,15 +13,15 @@
 // position is left as it was. Messages are phrased to follow the name of a region.
 namespace verbena::memory::file {
 
-Result<> read(const FileRange& file, std::uint64_t offset, std::span<std::byte> bytes);
-Result<> write(const FileRange& file, std::uint64_t offset, std::span<const std::byte> bytes);
+Expected<> read(const FileRange& file, std::uint64_t offset, std::span<std::byte> bytes);
+Expected<> write(const FileRange& file, std::uint64_t offset, std::span<const std::byte> bytes);
 // Leaves a hole where the file system can make one.
-Result<> clear(const FileRange& file, ByteRange bytes);
+Expected<> clear(const FileRange& file, ByteRange bytes);
 
 // Fails if the file ends before the range does.
-Result<> check_length(const FileRange& file);
+Expected<> check_length(const FileRange& file);
 // Lengthens it instead, with a hole.
-Result<> extend(const FileRange& file);
+Expected<> extend(const FileRange& file);
 
 // Visits, in order, the parts of `within` that are not known to be holes.
 void find_data(const FileRange& file, ByteRange within,

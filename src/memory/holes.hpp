@@ -23,7 +23,7 @@ class HoleFinder {
   void by_page_tables(const Region& region, ByteRange within, const Visit& visit) const;
   void by_residence(const Region& region, ByteRange within, const Visit& visit) const;
 
-  Result<PageTables> tables_;
+  Expected<PageTables> tables_;
 };
 
 }  // namespace verbena::memory

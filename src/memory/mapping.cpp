@@ -20,7 +20,7 @@ namespace {
 
 using DeviceNumber = std::pair<unsigned, unsigned>;
 
-Result<std::set<DeviceNumber>> tmpfs_devices() {
+Expected<std::set<DeviceNumber>> tmpfs_devices() {
   std::set<DeviceNumber> devices;
   std::istringstream mounts(VERBENA_TRY(read_proc("/proc/self/mountinfo")));
   for (std::string line; std::getline(mounts, line);) {
@@ -55,17 +55,17 @@ void take_detail(const std::string& line, Mapping& mapping) {
 
 }  // namespace
 
-Result<AddressSpace> AddressSpace::read() {
+Expected<AddressSpace> AddressSpace::read() {
   AddressSpace space;
   VERBENA_TRY(space.parse("/proc/self/maps"));
   return space;
 }
 
-Result<> AddressSpace::read_details() {
-  return std::exchange(has_details_, true) ? Result<>() : parse("/proc/self/smaps");
+Expected<> AddressSpace::read_details() {
+  return std::exchange(has_details_, true) ? Expected<>() : parse("/proc/self/smaps");
 }
 
-Result<> AddressSpace::parse(const char* file) {
+Expected<> AddressSpace::parse(const char* file) {
   const std::set<DeviceNumber> tmpfs = VERBENA_TRY(tmpfs_devices());
   areas_.clear();
   std::istringstream lines(VERBENA_TRY(read_proc(file)));
@@ -93,7 +93,7 @@ Result<> AddressSpace::parse(const char* file) {
   return {};
 }
 
-Result<Mapping> AddressSpace::describe(std::span<const std::byte> memory) {
+Expected<Mapping> AddressSpace::describe(std::span<const std::byte> memory) {
   if (areas_.empty()) return Mapping{.granule = page_size()};
   auto address = reinterpret_cast<std::uintptr_t>(memory.data());
   const std::uintptr_t end = address + memory.size();

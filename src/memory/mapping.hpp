@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "verbena/error.hpp"
+#include "errors/failure.hpp"
 
 namespace verbena::memory {
 
@@ -36,12 +36,12 @@ struct Mapping {
 // This process's mappings, as they were when it was made. Without /proc all memory is kOther.
 class AddressSpace {
  public:
-  static Result<AddressSpace> read();
+  static Expected<AddressSpace> read();
   // Adds what only smaps has. That walks every page table, so it is read only when needed.
-  Result<> read_details();
+  Expected<> read_details();
 
   // Fails if some of `memory` is not mapped.
-  [[nodiscard]] Result<Mapping> describe(std::span<const std::byte> memory);
+  [[nodiscard]] Expected<Mapping> describe(std::span<const std::byte> memory);
 
  private:
   struct Area {
@@ -50,7 +50,7 @@ class AddressSpace {
     Mapping mapping;
   };
   AddressSpace() = default;
-  Result<> parse(const char* file);
+  Expected<> parse(const char* file);
 
   std::vector<Area> areas_;  // In order of address.
   bool has_details_ = false;

@@ -30,7 +30,7 @@ tl::unexpected<Error> unreadable() {
 
 }  // namespace
 
-Result<PageTables> PageTables::open(Method method) {
+Expected<PageTables> PageTables::open(Method method) {
   PageTables tables;
   tables.pagemap_.reset(::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
   if (!tables.pagemap_) return unreadable();
@@ -44,8 +44,9 @@ Result<PageTables> PageTables::open(Method method) {
   return tables;
 }
 
-Result<> PageTables::classify(std::span<std::byte> pages,
-                              const std::function<void(std::span<std::byte>, State)>& visit) const {
+Expected<> PageTables::classify(
+    std::span<std::byte> pages,
+    const std::function<void(std::span<std::byte>, State)>& visit) const {
   if (!can_scan_) return read_entries(pages, visit);
   const pm_scan_arg written_or_not_present{.category_inverted = PAGE_IS_PRESENT,
                                            .category_anyof_mask = PAGE_IS_WRITTEN | PAGE_IS_PRESENT,
@@ -63,7 +64,7 @@ Result<> PageTables::classify(std::span<std::byte> pages,
   });
 }
 
-Result<> PageTables::protect_writable(
+Expected<> PageTables::protect_writable(
     std::span<std::byte> pages, const std::function<void(std::span<std::byte>)>& visit) const {
   // Holes are left out, since protecting them would build their page tables.
   const pm_scan_arg request{.flags = PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC,
@@ -80,7 +81,7 @@ bool PageTables::is_guard(const std::byte* page) const {
          (entry & PM_GUARD_REGION) != 0;
 }
 
-Result<> PageTables::scan(
+Expected<> PageTables::scan(
     std::span<std::byte> pages, pm_scan_arg request,
     const std::function<void(std::span<std::byte>, std::uint64_t)>& visit) const {
   // No longer than the kernel's own buffer: past that, some kernels report a stale `walk_end`.
@@ -100,7 +101,7 @@ Result<> PageTables::scan(
   return {};
 }
 
-Result<> PageTables::read_entries(
+Expected<> PageTables::read_entries(
     std::span<std::byte> pages,
     const std::function<void(std::span<std::byte>, State)>& visit) const {
   const std::size_t size = page_size();

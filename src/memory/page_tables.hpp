@@ -5,8 +5,8 @@
 #include <span>
 
 #include "base/unique_fd.hpp"
+#include "errors/failure.hpp"
 #include "memory/kernel.hpp"
-#include "verbena/error.hpp"
 
 namespace verbena::memory {
 
@@ -27,24 +27,24 @@ class PageTables {
   // In anonymous memory.
   static bool is_hole(State state) { return state == State::kAbsent || state == State::kZeroPage; }
 
-  static Result<PageTables> open(Method method);
+  static Expected<PageTables> open(Method method);
   [[nodiscard]] bool can_scan() const { return can_scan_; }
 
   // Visits, in order, the stretches that are in one of those states.
-  Result<> classify(std::span<std::byte> pages,
-                    const std::function<void(std::span<std::byte>, State)>& visit) const;
+  Expected<> classify(std::span<std::byte> pages,
+                      const std::function<void(std::span<std::byte>, State)>& visit) const;
   // Protects what is kWritable, and visits it. Needs `can_scan` and asynchronous protection.
-  Result<> protect_writable(std::span<std::byte> pages,
-                            const std::function<void(std::span<std::byte>)>& visit) const;
+  Expected<> protect_writable(std::span<std::byte> pages,
+                              const std::function<void(std::span<std::byte>)>& visit) const;
   // Whether MADV_GUARD_INSTALL has made it a guard. Kernels say so from Linux 6.15.
   [[nodiscard]] bool is_guard(const std::byte* page) const;
 
  private:
   PageTables() = default;
-  Result<> scan(std::span<std::byte> pages, pm_scan_arg request,
-                const std::function<void(std::span<std::byte>, std::uint64_t)>& visit) const;
-  Result<> read_entries(std::span<std::byte> pages,
-                        const std::function<void(std::span<std::byte>, State)>& visit) const;
+  Expected<> scan(std::span<std::byte> pages, pm_scan_arg request,
+                  const std::function<void(std::span<std::byte>, std::uint64_t)>& visit) const;
+  Expected<> read_entries(std::span<std::byte> pages,
+                          const std::function<void(std::span<std::byte>, State)>& visit) const;
 
   UniqueFd pagemap_;
   bool can_scan_ = false;

@@ -7,13 +7,13 @@
 
 #include "base/system_error.hpp"
 #include "base/unique_fd.hpp"
-#include "verbena/error.hpp"
+#include "errors/failure.hpp"
 
 namespace verbena::memory {
 
 // The text of a file in /proc or /sys, which is empty if there is no such file or it is forbidden.
 // It fails only for a shortage, which must not pass for either.
-inline Result<std::string> read_proc(const std::string& path) {
+inline Expected<std::string> read_proc(const std::string& path) {
   const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::string text;
   std::array<char, 4096> part;

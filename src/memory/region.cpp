@@ -10,14 +10,14 @@
 
 namespace verbena::memory {
 
-Result<> Region::write(std::uint64_t offset, std::span<const std::byte> bytes) const {
+Expected<> Region::write(std::uint64_t offset, std::span<const std::byte> bytes) const {
   if (is_file()) return named(file::write(file, offset, bytes));
   std::memcpy(&memory[offset], bytes.data(), bytes.size());
   return {};
 }
 
 // Memory is not discarded: an adapter would go on writing to the pages that it had pinned.
-Result<> Region::clear(PageRun pages) const {
+Expected<> Region::clear(PageRun pages) const {
   if (is_file()) return named(file::clear(file, grid.bytes_of(pages)));
   for (std::uint64_t page = pages.first; page < pages.end(); ++page) {
     const std::span<std::byte> bytes = bytes_of({page, 1});
@@ -26,7 +26,7 @@ Result<> Region::clear(PageRun pages) const {
   return {};
 }
 
-Result<> Region::check_whole_pages() const {
+Expected<> Region::check_whole_pages() const {
   if (grid.size == 0) return {};
   if (is_file()) return fail(ErrorCode::kUnsupported, label + " is a file at rest; use precopy");
   if ((reinterpret_cast<std::uintptr_t>(memory.data()) | memory.size()) % mapping.granule != 0) {
@@ -36,7 +36,7 @@ Result<> Region::check_whole_pages() const {
   return {};
 }
 
-Result<> Region::drop(PageRun pages) const {
+Expected<> Region::drop(PageRun pages) const {
   const bool is_private =
       mapping.backing == Backing::kAnonymous || mapping.backing == Backing::kPrivateHuge;
   const std::span<std::byte> bytes = bytes_of(pages);

@@ -30,16 +30,16 @@ struct Region {
   }
 
   // For the destination, whichever kind it is. The source uses a SafeReader.
-  [[nodiscard]] Result<> write(std::uint64_t offset, std::span<const std::byte> bytes) const;
-  [[nodiscard]] Result<> clear(PageRun pages) const;
+  [[nodiscard]] Expected<> write(std::uint64_t offset, std::span<const std::byte> bytes) const;
+  [[nodiscard]] Expected<> clear(PageRun pages) const;
   // Fails unless it is memory that starts and ends at the boundaries of its pages.
-  [[nodiscard]] Result<> check_whole_pages() const;
+  [[nodiscard]] Expected<> check_whole_pages() const;
   // For such memory: gives the pages back to the kernel, so that they are missing.
-  [[nodiscard]] Result<> drop(PageRun pages) const;
+  [[nodiscard]] Expected<> drop(PageRun pages) const;
 
   // Puts the label before a message.
   template <class T>
-  [[nodiscard]] Result<T> named(Result<T> result) const {
+  [[nodiscard]] Expected<T> named(Expected<T> result) const {
     if (!result) result.error().message.insert(0, label + " ");
     return result;
   }

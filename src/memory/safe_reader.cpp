@@ -35,7 +35,7 @@ std::span<iovec> without_front(std::span<iovec> pieces, std::size_t size) {
 }
 
 // A guard that was put into anonymous memory has replaced the page's contents.
-Result<bool> is_emptied_by_guard(const Region& region, std::span<std::byte> part) {
+Expected<bool> is_emptied_by_guard(const Region& region, std::span<std::byte> part) {
   if (region.mapping.backing != Backing::kAnonymous) return false;
   const PageTables tables = VERBENA_TRY(PageTables::open(PageTables::Method::kEntries));
   return tables.is_guard(part.data());
@@ -55,8 +55,8 @@ bool read_second_mapping(const SafeReader& reader, const Region& region, std::sp
 }
 
 // For a part of one page. As a debugger does, this reads past PROT_NONE and protection keys.
-Result<> read_by_force(const SafeReader& reader, const Region& region, std::uint64_t offset,
-                       std::span<std::byte> to) {
+Expected<> read_by_force(const SafeReader& reader, const Region& region, std::uint64_t offset,
+                         std::span<std::byte> to) {
   const std::span<std::byte> from = region.memory.subspan(offset, to.size());
   const UniqueFd memory(open("/proc/self/mem", O_RDONLY | O_CLOEXEC));
   if (!memory && is_shortage(errno)) {
@@ -78,7 +78,7 @@ Result<> read_by_force(const SafeReader& reader, const Region& region, std::uint
 
 }  // namespace
 
-Result<std::unique_ptr<SafeReader>> SafeReader::create() {
+Expected<std::unique_ptr<SafeReader>> SafeReader::create() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) {
     return fail(ErrorCode::kSystem, "cannot create a pipe: " + error_text());
@@ -86,8 +86,8 @@ Result<std::unique_ptr<SafeReader>> SafeReader::create() {
   return std::make_unique<SafeReader>(UniqueFd(ends[0]), UniqueFd(ends[1]));
 }
 
-Result<> SafeReader::read(const Region& region, std::uint64_t offset,
-                          std::span<std::byte> to) const {
+Expected<> SafeReader::read(const Region& region, std::uint64_t offset,
+                            std::span<std::byte> to) const {
   if (region.is_file()) return region.named(file::read(region.file, offset, to));
   if (copy(region.memory.subspan(offset, to.size()), to)) return {};
   while (!to.empty()) {

@@ -17,12 +17,12 @@ namespace verbena::memory {
 // every copy, and a bad page is only an error. Any thread may call.
 class SafeReader {
  public:
-  static Result<std::unique_ptr<SafeReader>> create();
+  static Expected<std::unique_ptr<SafeReader>> create();
   SafeReader(UniqueFd pipe_out, UniqueFd pipe_in)
       : pipe_out_(std::move(pipe_out)), pipe_in_(std::move(pipe_in)) {}
 
   // Reads a file at rest too, and pages that the workload itself may not read.
-  Result<> read(const Region& region, std::uint64_t offset, std::span<std::byte> to) const;
+  Expected<> read(const Region& region, std::uint64_t offset, std::span<std::byte> to) const;
 
   // These give false at a page that the workload could not read.
   [[nodiscard]] bool copy(std::span<const std::byte> from, std::span<std::byte> to) const;

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "base/text.hpp"
-#include "verbena/error.hpp"
+#include "errors/failure.hpp"
 
 namespace verbena {
 
@@ -12,7 +12,7 @@ namespace verbena {
 constexpr std::uint64_t kMaxTotalSize = std::uint64_t{16} << 40;
 
 // Holds a sender to `Destination::max_size`.
-inline Result<> check_size(std::uint64_t size, std::uint64_t max_size) {
+inline Expected<> check_size(std::uint64_t size, std::uint64_t max_size) {
   if (size <= max_size) return {};
   return fail(ErrorCode::kRefused, "the sender's " + std::to_string(size) +
                                        " bytes are more than the " + size_text(max_size) +

@@ -39,7 +39,7 @@ Userfault::Filled fill(int fd, unsigned long call, Request request, Count Reques
 
 }  // namespace
 
-Result<Userfault> Userfault::open(std::uint64_t features) {
+Expected<Userfault> Userfault::open(std::uint64_t features) {
   Userfault result;
   result.fd_ = by_system_call(kFlags);
   if (!result.fd_ && errno == EPERM) {
@@ -63,7 +63,7 @@ Result<Userfault> Userfault::open(std::uint64_t features) {
   return result;
 }
 
-Result<> Userfault::watch(std::span<std::byte> pages, std::uint64_t modes) const {
+Expected<> Userfault::watch(std::span<std::byte> pages, std::uint64_t modes) const {
   uffdio_register request{.range = range_of(pages), .mode = modes};
   if (ioctl(fd(), UFFDIO_REGISTER, &request) == 0) return {};
   if (is_shortage(errno)) return fail(ErrorCode::kSystem, "cannot be watched: " + error_text());

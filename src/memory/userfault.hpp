@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "base/unique_fd.hpp"
-#include "verbena/error.hpp"
+#include "errors/failure.hpp"
 
 namespace verbena::memory {
 
@@ -15,7 +15,7 @@ namespace verbena::memory {
 class Userfault {
  public:
   // Takes faults in the kernel too where that is allowed, and otherwise those in user mode.
-  static Result<Userfault> open(std::uint64_t features);
+  static Expected<Userfault> open(std::uint64_t features);
 
   [[nodiscard]] int fd() const { return fd_.get(); }
   [[nodiscard]] bool sees_kernel_faults() const { return sees_kernel_faults_; }
@@ -23,7 +23,7 @@ class Userfault {
   [[nodiscard]] std::uint64_t available_features() const { return available_features_; }
 
   // `modes` are UFFDIO_REGISTER_MODE_*.
-  Result<> watch(std::span<std::byte> pages, std::uint64_t modes) const;
+  Expected<> watch(std::span<std::byte> pages, std::uint64_t modes) const;
   void unwatch(std::span<std::byte> pages) const;
   // These return zero or an errno value, which is EAGAIN while an event waits to be read.
   [[nodiscard]] int protect(std::span<std::byte> pages) const;

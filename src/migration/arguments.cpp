@@ -25,7 +25,7 @@ tl::unexpected<Error> invalid(std::string message) {
 }
 
 // Fills in the mapping, and refuses memory that the engine may not access.
-Result<> inspect(Region& region, memory::AddressSpace& space, bool will_write) {
+Expected<> inspect(Region& region, memory::AddressSpace& space, bool will_write) {
   if (region.grid.size == 0) return {};
   if (region.file.offset > std::numeric_limits<std::int64_t>::max() - region.grid.size) {
     return invalid(region.label + " lies beyond the largest file offset");
@@ -40,7 +40,7 @@ Result<> inspect(Region& region, memory::AddressSpace& space, bool will_write) {
   return {};
 }
 
-Result<> check_apart(std::span<const Region> regions) {
+Expected<> check_apart(std::span<const Region> regions) {
   std::vector<const Region*> sorted;
   for (const Region& region : regions) {
     if (!region.is_file()) sorted.push_back(&region);
@@ -59,7 +59,7 @@ std::uint64_t size_of(const auto& region) {
 
 }  // namespace
 
-Result<std::vector<Region>> source_regions(std::span<const SourceRegion> given) {
+Expected<std::vector<Region>> source_regions(std::span<const SourceRegion> given) {
   if (given.size() > kMaxRegions) {
     return invalid(
         fmt::format("{} regions are more than the {} allowed", given.size(), kMaxRegions));
@@ -92,9 +92,9 @@ Result<std::vector<Region>> source_regions(std::span<const SourceRegion> given) 
   return regions;
 }
 
-Result<std::vector<Region>> destination_regions(std::span<const DestinationRegion> given,
-                                                std::span<const RegionEntry> wanted,
-                                                std::uint32_t page_size) {
+Expected<std::vector<Region>> destination_regions(std::span<const DestinationRegion> given,
+                                                  std::span<const RegionEntry> wanted,
+                                                  std::uint32_t page_size) {
   if (given.size() != wanted.size()) {
     return fail(ErrorCode::kRefused,
                 fmt::format("the regions do not match: the sender has {}, and the receiver {}",
@@ -128,22 +128,23 @@ Result<std::vector<Region>> destination_regions(std::span<const DestinationRegio
   return regions;
 }
 
-Result<> check_pin_all(const ConnectionGroup& connections, std::span<const Region> regions) {
-  if (connections.page_key())
+Expected<> check_pin_all(const session::ConnectionGroup& connections,
+                         std::span<const Region> regions) {
+  if (connections.data_key())
     return {};  // Sealed pages pass through staging, and none is registered.
   std::uint64_t size = 0;
   for (const Region& region : regions) size += region.memory.size();
   return connections.domain()->check_pin_all(size);
 }
 
-Result<> check_postcopy_source(std::span<const Region> regions) {
+Expected<> check_postcopy_source(std::span<const Region> regions) {
   for (const Region& region : regions) VERBENA_TRY(region.check_whole_pages());
   return {};
 }
 
-Result<> check_postcopy_destination(std::span<const Region> regions,
-                                    std::span<const RegionEntry> at_source,
-                                    const Destination& destination, Mode mode) {
+Expected<> check_postcopy_destination(std::span<const Region> regions,
+                                      std::span<const RegionEntry> at_source,
+                                      const Destination& destination, Mode mode) {
   if (mode == Mode::kPrecopy) {
     return fail(ErrorCode::kRefused, "the receiver's mode is precopy; set it to auto");
   }

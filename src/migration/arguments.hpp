@@ -6,25 +6,27 @@
 #include <vector>
 
 #include "memory/region.hpp"
+#include "migration/protocol/messages.hpp"
 #include "session/connection_group.hpp"
 #include "verbena/destination.hpp"
 
 namespace verbena::migration {
 
-Result<std::vector<memory::Region>> source_regions(std::span<const SourceRegion> given);
+Expected<std::vector<memory::Region>> source_regions(std::span<const SourceRegion> given);
 
 // Also lengthens a file that ends before its range does.
-Result<std::vector<memory::Region>> destination_regions(std::span<const DestinationRegion> given,
-                                                        std::span<const RegionEntry> wanted,
-                                                        std::uint32_t page_size);
+Expected<std::vector<memory::Region>> destination_regions(std::span<const DestinationRegion> given,
+                                                          std::span<const RegionEntry> wanted,
+                                                          std::uint32_t page_size);
 
 // Fails if the locked-memory limit rules out registering all of the regions.
-Result<> check_pin_all(const ConnectionGroup& connections, std::span<const memory::Region> regions);
+Expected<> check_pin_all(const session::ConnectionGroup& connections,
+                         std::span<const memory::Region> regions);
 
 // Both say why this end cannot take part in postcopy, and what would let it.
-Result<> check_postcopy_source(std::span<const memory::Region> regions);
-Result<> check_postcopy_destination(std::span<const memory::Region> regions,
-                                    std::span<const RegionEntry> at_source,
-                                    const Destination& destination, Mode mode);
+Expected<> check_postcopy_source(std::span<const memory::Region> regions);
+Expected<> check_postcopy_destination(std::span<const memory::Region> regions,
+                                      std::span<const RegionEntry> at_source,
+                                      const Destination& destination, Mode mode);
 
 }  // namespace verbena::migration

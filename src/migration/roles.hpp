@@ -4,13 +4,15 @@
 
 #include <string_view>
 
+#include "migration/protocol/introduction.hpp"
 #include "session/acceptor.hpp"
 #include "verbena/destination.hpp"
 
 namespace verbena::migration {
 
 Report send(const Source& source, std::string_view address, const SendOptions& options);
-Report receive(Acceptor& acceptor, const rdma::Waiter& waiter, PendingConnection sender,
-               const Destination& destination);
+// `sender` was awaited with an Introduction.
+Report receive(session::Acceptor& acceptor, const rdma::Waiter& waiter,
+               session::PendingConnection sender, const Destination& destination);
 
 }  // namespace verbena::migration

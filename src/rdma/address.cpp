@@ -12,7 +12,7 @@
 
 namespace verbena::rdma {
 
-Result<HostAndPort> parse_address(std::string_view text) {
+Expected<HostAndPort> parse_address(std::string_view text) {
   const auto invalid = [](std::string_view problem) {
     return fail(ErrorCode::kInvalidArgument,
                 fmt::format("the address {}; write rdma:HOST:PORT or rdma:[IPv6]:PORT", problem));
@@ -40,7 +40,7 @@ Result<HostAndPort> parse_address(std::string_view text) {
   return result;
 }
 
-Result<std::vector<SocketAddress>> resolve(std::string_view text) {
+Expected<std::vector<SocketAddress>> resolve(std::string_view text) {
   const HostAndPort name = VERBENA_TRY(parse_address(text));
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/socket_address.hpp"
-#include "verbena/error.hpp"
+#include "errors/failure.hpp"
 
 namespace verbena::rdma {
 
@@ -16,9 +16,9 @@ struct HostAndPort {
 };
 
 // Takes "HOST:PORT" or "[IPv6]:PORT", with or without "rdma:" before it.
-Result<HostAndPort> parse_address(std::string_view text);
+Expected<HostAndPort> parse_address(std::string_view text);
 
 // Never empty. IPv4 comes first, so that both ends take the same address for the same name.
-Result<std::vector<SocketAddress>> resolve(std::string_view text);
+Expected<std::vector<SocketAddress>> resolve(std::string_view text);
 
 }  // namespace verbena::rdma

@@ -28,9 +28,9 @@ Connection::~Connection() {
   if (was_joined_) library_.disconnect(id_.get());
 }
 
-Result<std::unique_ptr<Connection>> Connection::towards(ConnectionManager& manager,
-                                                        const SocketAddress& peer,
-                                                        const Waiter& waiter, Time deadline) {
+Expected<std::unique_ptr<Connection>> Connection::towards(ConnectionManager& manager,
+                                                          const SocketAddress& peer,
+                                                          const Waiter& waiter, Time deadline) {
   Owned<rdma_cm_id> owned = VERBENA_TRY(manager.create_id());
   rdma_cm_id* id = owned.get();
   auto connection = std::make_unique<Connection>(manager, std::move(owned), peer);
@@ -46,8 +46,8 @@ Result<std::unique_ptr<Connection>> Connection::towards(ConnectionManager& manag
   return connection;
 }
 
-Result<> Connection::connect(std::span<const std::byte> private_data, const Waiter& waiter,
-                             Time deadline, const Connection* partner) {
+Expected<> Connection::connect(std::span<const std::byte> private_data, const Waiter& waiter,
+                               Time deadline, const Connection* partner) {
   request_.assign(private_data.begin(), private_data.end());
   rdma_conn_param wanted = parameters(private_data);
   if (library_.connect(id_.get(), &wanted) != 0) return tl::unexpected(unreachable(errno));
@@ -60,7 +60,7 @@ std::unique_ptr<Connection> Connection::adopt(ConnectionManager& manager, Reques
   return connection;
 }
 
-Result<> Connection::accept(std::span<const std::byte> private_data) {
+Expected<> Connection::accept(std::span<const std::byte> private_data) {
   rdma_conn_param granted = parameters(private_data);
   if (library_.accept(id_.get(), &granted) != 0) return cannot("accept a connection");
   was_joined_ = true;
@@ -80,8 +80,8 @@ rdma_conn_param Connection::parameters(std::span<const std::byte> private_data) 
           .rnr_retry_count = 0};
 }
 
-Result<> Connection::create_queues(std::shared_ptr<ProtectionDomain> domain,
-                                   std::uint32_t send_depth, std::uint32_t receive_depth) {
+Expected<> Connection::create_queues(std::shared_ptr<ProtectionDomain> domain,
+                                     std::uint32_t send_depth, std::uint32_t receive_depth) {
   if (!domain) domain = VERBENA_TRY(ProtectionDomain::open(library_, *id_));
   if (domain->get()->context != id_->verbs) {
     return fail(ErrorCode::kUnsupported, "the peer's connections use different RDMA devices");
@@ -140,10 +140,11 @@ void Connection::handle_event(const rdma_cm_event& event) {
         why_closed_ = {ErrorCode::kPeerFailed,
                        peer_.text() +
                            " has no descriptor or memory left for the connection; see "
-                           "the receiver's limits on those and on file size"};
+                           "the receiver's limits on those and on file size",
+                       Cause::kConnectionFailed};
       } else {
-        why_closed_ = {ErrorCode::kUnreachable,
-                       "nobody is listening on " + peer_.text() + "; start the receiver first"};
+        why_closed_ = {ErrorCode::kUnreachable, "nobody is listening on " + peer_.text(),
+                       Cause::kConnectionFailed, "start the receiver first"};
       }
       break;
     default:
@@ -161,16 +162,16 @@ bool Connection::is_from_listener(const rdma_cm_event& rejection) const {
   return in_data != data.end() && (request_.empty() || in_request != request_.end());
 }
 
-Error Connection::unreachable(int error) const {
+Failure Connection::unreachable(int error) const {
   if (is_local_shortage(error)) return cannot("connect to " + peer_.text(), error).value();
   return {ErrorCode::kUnreachable,
-          fmt::format("cannot reach {}: {}; check the address, and that a receiver listens there "
-                      "on the same kind of device",
-                      peer_.text(), error_text(error))};
+          fmt::format("cannot reach {}: {}", peer_.text(), error_text(error)),
+          Cause::kConnectionFailed,
+          "check the address, and that a receiver listens there on the same kind of device"};
 }
 
-Result<> Connection::await(State wanted, const Waiter& waiter, Time deadline,
-                           const Connection* partner) {
+Expected<> Connection::await(State wanted, const Waiter& waiter, Time deadline,
+                             const Connection* partner) {
   while (true) {
     manager_.poll();
     if (state_ == wanted) return {};
@@ -178,30 +179,36 @@ Result<> Connection::await(State wanted, const Waiter& waiter, Time deadline,
     if (partner != nullptr && partner->is_closed()) return tl::unexpected(partner->why_closed_);
     VERBENA_TRY(waiter.check_cancelled());
     if (Clock::now() >= deadline) {
-      return fail(ErrorCode::kTimedOut, unreachable(ETIMEDOUT).message);
+      Failure late = unreachable(ETIMEDOUT);
+      late.code = ErrorCode::kTimedOut;
+      return tl::unexpected(late);
     }
     waiter.wait(std::array{manager_.fd()}, deadline);
   }
 }
 
-std::string Connection::link() const {
-  if (!library_.is_soft) return domain_->device().transport;
+bool Connection::is_local() const {
   const ibv_sa_path_rec* path = id_->route.path_rec;
-  return path != nullptr && path->hop_limit == 0 ? "local" : "tcp";
+  return library_.is_soft && path != nullptr && path->hop_limit == 0;
 }
 
-Result<> Connection::post(ibv_send_wr& requests) {
+std::string Connection::link() const {
+  if (!library_.is_soft) return domain_->device().transport;
+  return is_local() ? "local" : "tcp";
+}
+
+Expected<> Connection::post(ibv_send_wr& requests) {
   ibv_send_wr* refused = nullptr;
   if (const int error = ibv_post_send(id_->qp, &requests, &refused)) {
-    return fail(ErrorCode::kPeerFailed, cannot("post a work request", error).value().message);
+    return connection_failure(cannot("post a work request", error).value().message);
   }
   return {};
 }
 
-Result<> Connection::post(ibv_recv_wr& requests) {
+Expected<> Connection::post(ibv_recv_wr& requests) {
   ibv_recv_wr* refused = nullptr;
   if (const int error = ibv_post_recv(id_->qp, &requests, &refused)) {
-    return fail(ErrorCode::kPeerFailed, cannot("post a receive", error).value().message);
+    return connection_failure(cannot("post a receive", error).value().message);
   }
   return {};
 }
@@ -210,22 +217,22 @@ ibv_cq* Connection::completions(Queue queue) const {
   return queue == Queue::kSend ? sent_.get() : received_.get();
 }
 
-Result<std::span<ibv_wc>> Connection::poll(Queue queue, std::span<ibv_wc> space) {
+Expected<std::span<ibv_wc>> Connection::poll(Queue queue, std::span<ibv_wc> space) {
   const int count = ibv_poll_cq(completions(queue), static_cast<int>(space.size()), space.data());
   if (count < 0) return cannot("poll a completion queue", EIO);
   return space.first(count);
 }
 
-Result<> Connection::check(const ibv_wc& completion) const {
+Expected<> Connection::check(const ibv_wc& completion) const {
   switch (completion.status) {
     case IBV_WC_SUCCESS:
       return {};
     case IBV_WC_WR_FLUSH_ERR:
     case IBV_WC_RETRY_EXC_ERR:
-      return fail(ErrorCode::kPeerFailed, "the connection was lost");
+      return connection_failure("the connection was lost");
     default:
-      return fail(ErrorCode::kPeerFailed, fmt::format("a transfer failed with \"{}\"",
-                                                      library_.wc_status_str(completion.status)));
+      return connection_failure(
+          fmt::format("a transfer failed with \"{}\"", library_.wc_status_str(completion.status)));
   }
 }
 

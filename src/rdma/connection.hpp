@@ -22,22 +22,22 @@ enum class Queue { kSend, kReceive };
 class Connection {
  public:
   // The active end: `towards`, `create_queues`, `connect`.
-  static Result<std::unique_ptr<Connection>> towards(ConnectionManager& manager,
-                                                     const SocketAddress& peer,
-                                                     const Waiter& waiter, Time deadline);
+  static Expected<std::unique_ptr<Connection>> towards(ConnectionManager& manager,
+                                                       const SocketAddress& peer,
+                                                       const Waiter& waiter, Time deadline);
   // It also fails when `partner` is closed: the listener may still be there, but no longer answer.
-  Result<> connect(std::span<const std::byte> private_data, const Waiter& waiter, Time deadline,
-                   const Connection* partner = nullptr);
+  Expected<> connect(std::span<const std::byte> private_data, const Waiter& waiter, Time deadline,
+                     const Connection* partner = nullptr);
   // The private data with which a listener accepted, or refused with ErrorCode::kRefused.
   [[nodiscard]] std::span<const std::byte> answer() const { return answer_; }
 
   // The passive end: `adopt`, `create_queues`, `accept`; later `is_established` turns true.
   static std::unique_ptr<Connection> adopt(ConnectionManager& manager, Request request);
-  Result<> accept(std::span<const std::byte> private_data = {});
+  Expected<> accept(std::span<const std::byte> private_data = {});
 
   // With no `domain`, a new one is opened. Depths are cut to what the device allows.
-  Result<> create_queues(std::shared_ptr<ProtectionDomain> domain, std::uint32_t send_depth,
-                         std::uint32_t receive_depth);
+  Expected<> create_queues(std::shared_ptr<ProtectionDomain> domain, std::uint32_t send_depth,
+                           std::uint32_t receive_depth);
 
   Connection(ConnectionManager& manager, Owned<rdma_cm_id> id, const SocketAddress& peer);
   Connection(const Connection&) = delete;
@@ -51,14 +51,16 @@ class Connection {
   [[nodiscard]] const SocketAddress& peer() const { return peer_; }
   [[nodiscard]] const std::shared_ptr<ProtectionDomain>& domain() const { return domain_; }
   [[nodiscard]] std::uint32_t send_depth() const { return send_depth_; }
+  // Whether it goes through shared memory to a process on this host.
+  [[nodiscard]] bool is_local() const;
   // As `Report::link`.
   [[nodiscard]] std::string link() const;
 
-  Result<> post(ibv_send_wr& requests);
-  Result<> post(ibv_recv_wr& requests);
+  Expected<> post(ibv_send_wr& requests);
+  Expected<> post(ibv_recv_wr& requests);
   // Fills the front of `space` with completions, failed ones too.
-  Result<std::span<ibv_wc>> poll(Queue queue, std::span<ibv_wc> space);
-  [[nodiscard]] Result<> check(const ibv_wc& completion) const;
+  Expected<std::span<ibv_wc>> poll(Queue queue, std::span<ibv_wc> space);
+  [[nodiscard]] Expected<> check(const ibv_wc& completion) const;
 
   // Makes the queue's next completion turn `completion_fd` readable. Poll once more afterwards.
   void arm(Queue queue);
@@ -68,10 +70,10 @@ class Connection {
  private:
   enum class State { kNew, kAddressResolved, kRouteResolved, kEstablished, kClosed };
 
-  Result<> await(State wanted, const Waiter& waiter, Time deadline,
-                 const Connection* partner = nullptr);
+  Expected<> await(State wanted, const Waiter& waiter, Time deadline,
+                   const Connection* partner = nullptr);
   [[nodiscard]] bool is_from_listener(const rdma_cm_event& rejection) const;
-  [[nodiscard]] Error unreachable(int error) const;
+  [[nodiscard]] Failure unreachable(int error) const;
   [[nodiscard]] rdma_conn_param parameters(std::span<const std::byte> private_data) const;
   [[nodiscard]] ibv_cq* completions(Queue queue) const;
 
@@ -80,7 +82,7 @@ class Connection {
   const SocketAddress peer_;
   State state_ = State::kNew;
   bool was_joined_ = false;  // Accepted or established, so there is something to disconnect.
-  Error why_closed_;
+  Failure why_closed_;
   std::vector<std::byte> request_;  // The private data of each.
   std::vector<std::byte> answer_;
   std::uint8_t peer_reads_served_ = UINT8_MAX;

@@ -35,7 +35,7 @@ std::vector<std::byte> private_data_of(const rdma_cm_event& event) {
   return {data, data + event.param.conn.private_data_len};
 }
 
-Result<std::unique_ptr<ConnectionManager>> ConnectionManager::open(const Library& library) {
+Expected<std::unique_ptr<ConnectionManager>> ConnectionManager::open(const Library& library) {
   auto channel = VERBENA_TRY(own(library.create_event_channel(), library.destroy_event_channel,
                                  "open the RDMA connection manager"));
   VERBENA_TRY(make_nonblocking(channel->fd));
@@ -58,20 +58,20 @@ void ConnectionManager::poll() {
   }
 }
 
-Result<Owned<rdma_cm_id>> ConnectionManager::create_id() {
+Expected<Owned<rdma_cm_id>> ConnectionManager::create_id() {
   rdma_cm_id* id = nullptr;
   if (library_.create_id(channel_.get(), &id, nullptr, RDMA_PS_TCP) != 0) id = nullptr;
   return own(id, library_.destroy_id, "create an RDMA endpoint");
 }
 
 bool ConnectionManager::has_device_at(const SocketAddress& local) {
-  const Result<Owned<rdma_cm_id>> id = create_id();
+  const Expected<Owned<rdma_cm_id>> id = create_id();
   return id &&
          library_.bind_addr(id->get(), const_cast<sockaddr*>(local.with_port(0).get())) == 0 &&
          (*id)->verbs != nullptr;
 }
 
-Result<SocketAddress> ConnectionManager::listen(const SocketAddress& address) {
+Expected<SocketAddress> ConnectionManager::listen(const SocketAddress& address) {
   Owned<rdma_cm_id> id = VERBENA_TRY(create_id());
   if (library_.bind_addr(id.get(), const_cast<sockaddr*>(address.get())) != 0 ||
       library_.listen(id.get(), kBacklog) != 0) {

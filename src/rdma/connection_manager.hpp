@@ -28,7 +28,7 @@ using RequestFilter = std::function<bool(const Request&)>;
 // connections, and one thread at a time uses it.
 class ConnectionManager {
  public:
-  static Result<std::unique_ptr<ConnectionManager>> open(const Library& library);
+  static Expected<std::unique_ptr<ConnectionManager>> open(const Library& library);
   ConnectionManager(const Library& library, Owned<rdma_event_channel, void> channel)
       : library_(library), channel_(std::move(channel)) {}
 
@@ -38,11 +38,11 @@ class ConnectionManager {
   // Hands each waiting event to its connection, and queues requests. Never blocks.
   void poll();
 
-  Result<Owned<rdma_cm_id>> create_id();
+  Expected<Owned<rdma_cm_id>> create_id();
   bool has_device_at(const SocketAddress& local);
 
   // Returns the address with the port that was taken.
-  Result<SocketAddress> listen(const SocketAddress& address);
+  Expected<SocketAddress> listen(const SocketAddress& address);
   [[nodiscard]] bool has_requests() const { return !requests_.empty(); }
   // The oldest, or the oldest that `filter` lets through.
   std::optional<Request> take_request(const RequestFilter& filter = {});

@@ -19,17 +19,17 @@ std::optional<SocketAddress> local_address_towards(const SocketAddress& address)
 
 bool system_serves(const SocketAddress& address) {
   if (address.is_loopback()) return false;
-  const Result<const Library*> library = system_library();
+  const Expected<const Library*> library = system_library();
   if (!library || device_names(**library).empty()) return false;
   if (address.is_any()) return true;
   const std::optional<SocketAddress> local = local_address_towards(address);
-  const Result<std::unique_ptr<ConnectionManager>> manager = ConnectionManager::open(**library);
+  const Expected<std::unique_ptr<ConnectionManager>> manager = ConnectionManager::open(**library);
   return local && manager && (*manager)->has_device_at(*local);
 }
 
 }  // namespace
 
-Result<const Library*> choose_library(Device device, const SocketAddress& address) {
+Expected<const Library*> choose_library(Device device, const SocketAddress& address) {
   if (device == Device::kSoft || (device == Device::kAuto && !system_serves(address))) {
     return soft_library();
   }

@@ -4,7 +4,7 @@
 
 namespace verbena::rdma {
 
-Result<> check_exposure(const SocketAddress& address, const Options& options, Protocol protocol) {
+Expected<> check_exposure(const SocketAddress& address, const Options& options, Protocol protocol) {
   if (address.is_loopback() || options.key || options.insecure) return {};
   return fail(
       ErrorCode::kInvalidArgument,

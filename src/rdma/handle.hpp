@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "base/system_error.hpp"
-#include "verbena/error.hpp"
+#include "errors/failure.hpp"
 
 namespace verbena::rdma {
 
@@ -31,7 +31,7 @@ inline bool is_local_shortage(int error) { return is_shortage(error) || error ==
 
 // Takes what a call has just created, or reports the errno that it left.
 template <class T, class Returned>
-Result<Owned<T, Returned>> own(T* object, Returned (*destroy)(T*), std::string_view action) {
+Expected<Owned<T, Returned>> own(T* object, Returned (*destroy)(T*), std::string_view action) {
   if (object == nullptr) return cannot(action);
   return Owned<T, Returned>(object, {destroy});
 }

@@ -84,7 +84,7 @@ int shortage_behind(std::string_view cause) {
 }
 
 // A look-up in librdmacm also searches libibverbs, on which it depends.
-Result<Library> open_library(const std::string& file, bool is_soft, std::string_view remedy) {
+Expected<Library> open_library(const std::string& file, bool is_soft, std::string_view remedy) {
   Binder bind{dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)};
   if (bind.handle == nullptr) {
     const std::string cause = dlerror();
@@ -104,8 +104,8 @@ Result<Library> open_library(const std::string& file, bool is_soft, std::string_
 }
 
 // A failure is not kept, since a shortage may pass.
-Result<const Library*> open_once(std::optional<Library>& library,
-                                 const std::function<Result<Library>()>& open) {
+Expected<const Library*> open_once(std::optional<Library>& library,
+                                   const std::function<Expected<Library>()>& open) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   if (!library) library = VERBENA_TRY(open());
@@ -133,7 +133,7 @@ std::vector<fs::path> places_to_look() {
 
 }  // namespace
 
-Result<std::string> soft_library_path() {
+Expected<std::string> soft_library_path() {
   std::error_code error;
   if (const char* chosen = secure_getenv(kDeviceVariable); chosen != nullptr && *chosen != '\0') {
     const fs::path path = fs::canonical(chosen, error);
@@ -150,14 +150,14 @@ Result<std::string> soft_library_path() {
                           places.front().string(), kDeviceVariable));
 }
 
-Result<const Library*> system_library() {
+Expected<const Library*> system_library() {
   static std::optional<Library> library;
   return open_once(library, [] {
     return open_library("librdmacm.so.1", false, "install rdma-core, or use the soft device");
   });
 }
 
-Result<const Library*> soft_library() {
+Expected<const Library*> soft_library() {
   static std::optional<Library> library;
   return open_once(library, [] {
     return soft_library_path().and_then(

@@ -6,7 +6,7 @@
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
 
-#include "verbena/error.hpp"
+#include "errors/failure.hpp"
 
 namespace verbena::rdma {
 
@@ -51,15 +51,15 @@ struct Library {
 };
 
 // Each is opened on first use and stays loaded; the pointer is never null.
-Result<const Library*> system_library();
-Result<const Library*> soft_library();
+Expected<const Library*> system_library();
+Expected<const Library*> soft_library();
 
 // Whether the program's own verbs calls go to Verbena's device, as under `verbena run`.
 bool is_soft_device_preloaded();
 
 // The absolute path of libverbena-device.so: $VERBENA_DEVICE_LIBRARY, or else lib/verbena/ in the
 // tree that holds the running program or library.
-Result<std::string> soft_library_path();
+Expected<std::string> soft_library_path();
 
 // Empty if the library has no device, or the kernel has no RDMA support.
 std::vector<std::string> device_names(const Library& library);

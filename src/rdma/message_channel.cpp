@@ -18,7 +18,7 @@ constexpr std::uint64_t kReadId = 1;  // A frame's is 0.
 
 }  // namespace
 
-Result<std::unique_ptr<MessageChannel>> MessageChannel::create(
+Expected<std::unique_ptr<MessageChannel>> MessageChannel::create(
     std::unique_ptr<Connection> connection, std::shared_ptr<ProtectionDomain> domain) {
   VERBENA_TRY(connection->create_queues(std::move(domain), kWindow + kMaxReads, kWindow));
   Buffer frames =
@@ -80,7 +80,7 @@ void MessageChannel::read(std::span<std::byte> target, std::uint32_t lkey, Remot
 
 void MessageChannel::poll() {
   // Even after a failed send, the peer's last words may be waiting.
-  const Result<> postcopy_stats = take_arrivals();
+  const Expected<> postcopy_stats = take_arrivals();
   if (health_) health_ = postcopy_stats;
   if (health_) health_ = flush();
 }
@@ -106,7 +106,7 @@ bool MessageChannel::can_post(std::uint16_t credits_needed) const {
   return credits_ >= credits_needed && posted_ - completed_ < kWindow;
 }
 
-Result<> MessageChannel::post_receive(std::uint64_t slot) {
+Expected<> MessageChannel::post_receive(std::uint64_t slot) {
   ibv_sge space{.addr = reinterpret_cast<std::uintptr_t>(frame(Queue::kReceive, slot).data()),
                 .length = kFrameSize,
                 .lkey = frames_.lkey()};
@@ -114,7 +114,7 @@ Result<> MessageChannel::post_receive(std::uint64_t slot) {
   return connection_->post(request);
 }
 
-Result<> MessageChannel::post_frame(std::span<const std::byte> message) {
+Expected<> MessageChannel::post_frame(std::span<const std::byte> message) {
   const std::span<std::byte> space = frame(Queue::kSend, posted_);
   const Be16 returned = std::exchange(owed_, 0);
   std::memcpy(space.data(), &returned, sizeof returned);
@@ -139,7 +139,7 @@ Result<> MessageChannel::post_frame(std::span<const std::byte> message) {
   return {};
 }
 
-Result<std::span<std::byte>> MessageChannel::open_frame(std::span<std::byte> bytes) {
+Expected<std::span<std::byte>> MessageChannel::open_frame(std::span<std::byte> bytes) {
   if (!decryptor_) return bytes;
   crypto::Tag tag;
   std::ranges::copy(bytes.last(tag.size()), tag.begin());
@@ -148,18 +148,18 @@ Result<std::span<std::byte>> MessageChannel::open_frame(std::span<std::byte> byt
   return bytes;
 }
 
-Result<> MessageChannel::take_frame(const ibv_wc& completion) {
+Expected<> MessageChannel::take_frame(const ibv_wc& completion) {
   VERBENA_TRY(connection_->check(completion));
   Be16 returned;
   if (completion.opcode != IBV_WC_RECV ||
       completion.byte_len < sizeof returned + (decryptor_ ? sizeof(crypto::Tag) : 0)) {
-    return fail(ErrorCode::kPeerFailed, "a malformed frame arrived");
+    return connection_failure("a malformed frame arrived");
   }
   const std::span<std::byte> bytes =
       VERBENA_TRY(open_frame(frame(Queue::kReceive, completion.wr_id).first(completion.byte_len)));
   std::memcpy(&returned, bytes.data(), sizeof returned);
   if (returned.value() > kWindow - credits_) {
-    return fail(ErrorCode::kPeerFailed, "a frame returned credits that were never spent");
+    return connection_failure("a frame returned credits that were never spent");
   }
   credits_ += returned.value();
   if (bytes.size() > sizeof returned) {
@@ -172,7 +172,7 @@ Result<> MessageChannel::take_frame(const ibv_wc& completion) {
   return post_receive(completion.wr_id);
 }
 
-Result<> MessageChannel::take_arrivals() {
+Expected<> MessageChannel::take_arrivals() {
   if (inbox_.size() >= kInboxLimit) return {};
   std::array<ibv_wc, kWindow> space;
   const std::size_t most = expects_encryption_ ? 1 : space.size();
@@ -180,12 +180,12 @@ Result<> MessageChannel::take_arrivals() {
       VERBENA_TRY(connection_->poll(Queue::kReceive, std::span(space).first(most)));
   for (const ibv_wc& arrival : postcopy_stats) VERBENA_TRY(take_frame(arrival));
   if (expects_encryption_ && !postcopy_stats.empty() && inbox_.empty()) {
-    return fail(ErrorCode::kPeerFailed, "an empty frame arrived in the handshake");
+    return connection_failure("an empty frame arrived in the handshake");
   }
   return {};
 }
 
-Result<> MessageChannel::flush() {
+Expected<> MessageChannel::flush() {
   if (completed_ < posted_ || reads_done_ < reads_posted_) {
     std::array<ibv_wc, kWindow + kMaxReads> space;
     const std::span<ibv_wc> sent = VERBENA_TRY(connection_->poll(Queue::kSend, space));

@@ -26,8 +26,8 @@ class MessageChannel {
   static constexpr std::uint16_t kMaxReads = 16;
 
   // Creates the connection's queues and posts its receives. The caller then connects or accepts.
-  static Result<std::unique_ptr<MessageChannel>> create(std::unique_ptr<Connection> connection,
-                                                        std::shared_ptr<ProtectionDomain> domain);
+  static Expected<std::unique_ptr<MessageChannel>> create(std::unique_ptr<Connection> connection,
+                                                          std::shared_ptr<ProtectionDomain> domain);
   MessageChannel(std::unique_ptr<Connection> connection, Buffer frames);
 
   [[nodiscard]] Connection& connection() const { return *connection_; }
@@ -56,7 +56,7 @@ class MessageChannel {
   void poll_and_arm();
 
   // The first failure. Messages that arrived before it can still be received.
-  [[nodiscard]] const Result<>& health() const { return health_; }
+  [[nodiscard]] const Expected<>& health() const { return health_; }
   [[nodiscard]] std::size_t backlog() const { return outbox_.size(); }
   // Whether the peer's device has everything that was sent.
   [[nodiscard]] bool is_flushed() const { return outbox_.empty() && completed_ == posted_; }
@@ -67,17 +67,17 @@ class MessageChannel {
  private:
   [[nodiscard]] std::span<std::byte> frame(Queue queue, std::uint64_t number) const;
   [[nodiscard]] bool can_post(std::uint16_t credits_needed) const;
-  Result<> post_receive(std::uint64_t slot);
-  Result<> post_frame(std::span<const std::byte> message);
-  Result<std::span<std::byte>> open_frame(std::span<std::byte> bytes);
-  Result<> take_frame(const ibv_wc& completion);
-  Result<> take_arrivals();
-  Result<> flush();
+  Expected<> post_receive(std::uint64_t slot);
+  Expected<> post_frame(std::span<const std::byte> message);
+  Expected<std::span<std::byte>> open_frame(std::span<std::byte> bytes);
+  Expected<> take_frame(const ibv_wc& completion);
+  Expected<> take_arrivals();
+  Expected<> flush();
 
   std::shared_ptr<ProtectionDomain> domain_;  // Outlives the registration of `frames_`.
   Buffer frames_;  // `kWindow` frames for sending, then as many for receiving.
   std::unique_ptr<Connection> connection_;
-  Result<> health_;
+  Expected<> health_;
   bool expects_encryption_ = false;
   std::optional<crypto::Cipher> encryptor_;
   std::optional<crypto::Cipher> decryptor_;

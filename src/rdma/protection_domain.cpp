@@ -24,7 +24,7 @@ const char* transport_of(const ibv_device& device, const ibv_port_attr& port) {
   return port.link_layer == IBV_LINK_LAYER_ETHERNET ? "roce" : "infiniband";
 }
 
-Result<DeviceInfo> describe(const Library& library, const rdma_cm_id& id) {
+Expected<DeviceInfo> describe(const Library& library, const rdma_cm_id& id) {
   ibv_device_attr device{};
   ibv_port_attr port{};
   if (const int error = library.query_device(id.verbs, &device)) {
@@ -57,16 +57,16 @@ std::uint64_t size_of_pages_under(std::span<const std::byte> memory) {
 
 }  // namespace
 
-Result<std::shared_ptr<ProtectionDomain>> ProtectionDomain::open(const Library& library,
-                                                                 const rdma_cm_id& id) {
+Expected<std::shared_ptr<ProtectionDomain>> ProtectionDomain::open(const Library& library,
+                                                                   const rdma_cm_id& id) {
   DeviceInfo device = VERBENA_TRY(describe(library, id));
   auto domain = VERBENA_TRY(
       own(library.alloc_pd(id.verbs), library.dealloc_pd, "allocate a protection domain"));
   return std::make_shared<ProtectionDomain>(library, std::move(domain), std::move(device));
 }
 
-Result<Registration> ProtectionDomain::register_memory(std::span<std::byte> memory,
-                                                       Access access) const {
+Expected<Registration> ProtectionDomain::register_memory(std::span<std::byte> memory,
+                                                         Access access) const {
   int flags = IBV_ACCESS_REMOTE_READ;
   if (access == Access::kLocal) {
     // On iWARP the answer to a READ arrives as a remote write.
@@ -100,15 +100,15 @@ std::string ProtectionDomain::registration_error_text(int error) const {
 std::optional<std::uint64_t> ProtectionDomain::enforced_limit_below(std::uint64_t wanted) const {
   const std::uint64_t limit = locked_memory_limit();
   if (limit >= wanted) return std::nullopt;
-  const Result<Pages> trial = Pages::create(limit + getpagesize());
+  const Expected<Pages> trial = Pages::create(limit + getpagesize());
   if (!trial) return std::nullopt;
   if (device_.pins) mprotect(trial->bytes().data(), trial->bytes().size(), PROT_NONE);
-  const Result<Registration> registered = register_memory(trial->bytes(), Access::kRemoteRead);
+  const Expected<Registration> registered = register_memory(trial->bytes(), Access::kRemoteRead);
   if (registered || registered.error().code == ErrorCode::kUnsupported) return std::nullopt;
   return limit;
 }
 
-Result<> ProtectionDomain::check_pin_all(std::uint64_t size) const {
+Expected<> ProtectionDomain::check_pin_all(std::uint64_t size) const {
   const std::optional<std::uint64_t> limit = enforced_limit_below(size);
   if (!limit) return {};
   return fail(ErrorCode::kSystem,
@@ -117,7 +117,7 @@ Result<> ProtectionDomain::check_pin_all(std::uint64_t size) const {
                           (size + 1023) >> 10, *limit >> 10));
 }
 
-Result<Pages> Pages::create(std::size_t size, std::size_t huge_page) {
+Expected<Pages> Pages::create(std::size_t size, std::size_t huge_page) {
   void* mapped = mmap(nullptr, size + huge_page, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapped == MAP_FAILED) return cannot(fmt::format("map {} bytes of memory", size));
@@ -138,8 +138,8 @@ Result<Pages> Pages::create(std::size_t size, std::size_t huge_page) {
 
 void Pages::Unmap::operator()(std::byte* memory) const noexcept { munmap(memory, size); }
 
-Result<Buffer> Buffer::create(const ProtectionDomain& domain, std::size_t size, Access access,
-                              std::size_t huge_page) {
+Expected<Buffer> Buffer::create(const ProtectionDomain& domain, std::size_t size, Access access,
+                                std::size_t huge_page) {
   Pages pages = VERBENA_TRY(Pages::create(size, huge_page));
   auto registration = VERBENA_TRY(domain.register_memory(pages.bytes(), access));
   return Buffer(std::move(pages), std::move(registration));

@@ -43,8 +43,8 @@ using Registration = std::unique_ptr<ibv_mr, Deregister>;
 class ProtectionDomain {
  public:
   // On the device that `id` is bound to.
-  static Result<std::shared_ptr<ProtectionDomain>> open(const Library& library,
-                                                        const rdma_cm_id& id);
+  static Expected<std::shared_ptr<ProtectionDomain>> open(const Library& library,
+                                                          const rdma_cm_id& id);
   ProtectionDomain(const Library& library, Owned<ibv_pd> domain, DeviceInfo device)
       : library_(library), domain_(std::move(domain)), device_(std::move(device)) {}
 
@@ -52,13 +52,13 @@ class ProtectionDomain {
   [[nodiscard]] const DeviceInfo& device() const { return device_; }
 
   // ErrorCode::kUnsupported means that the device cannot take these pages as they are mapped.
-  [[nodiscard]] Result<Registration> register_memory(std::span<std::byte> memory,
-                                                     Access access) const;
+  [[nodiscard]] Expected<Registration> register_memory(std::span<std::byte> memory,
+                                                       Access access) const;
   // The process's locked-memory limit, if it is below `wanted` bytes and a trial shows that the
   // device enforces it.
   [[nodiscard]] std::optional<std::uint64_t> enforced_limit_below(std::uint64_t wanted) const;
   // Fails, naming that limit, if it rules out registering so many bytes at once.
-  [[nodiscard]] Result<> check_pin_all(std::uint64_t size) const;
+  [[nodiscard]] Expected<> check_pin_all(std::uint64_t size) const;
 
  private:
   [[nodiscard]] std::string registration_error_text(int error) const;
@@ -72,7 +72,7 @@ class ProtectionDomain {
 class Pages {
  public:
   // With `huge_page`, it is aligned to that size, and asks for transparent huge pages.
-  static Result<Pages> create(std::size_t size, std::size_t huge_page = 0);
+  static Expected<Pages> create(std::size_t size, std::size_t huge_page = 0);
 
   [[nodiscard]] std::span<std::byte> bytes() const {
     return {memory_.get(), memory_.get_deleter().size};
@@ -91,8 +91,8 @@ class Pages {
 // Registered pages of the engine's own.
 class Buffer {
  public:
-  static Result<Buffer> create(const ProtectionDomain& domain, std::size_t size, Access access,
-                               std::size_t huge_page = 0);
+  static Expected<Buffer> create(const ProtectionDomain& domain, std::size_t size, Access access,
+                                 std::size_t huge_page = 0);
 
   [[nodiscard]] std::span<std::byte> bytes() const { return pages_.bytes(); }
   [[nodiscard]] std::uint32_t lkey() const { return registration_->lkey; }

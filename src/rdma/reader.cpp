@@ -23,7 +23,7 @@ Reader::Reader(Connection& connection, const Waiter& waiter, std::chrono::millis
       largest_read_(std::min(kLargestRead, connection.domain()->device().max_message)),
       longest_list_((connection.send_depth() + 1) / 2) {}
 
-Result<> Reader::read(std::span<std::byte> target, std::uint32_t lkey, RemoteAddress source) {
+Expected<> Reader::read(std::span<std::byte> target, std::uint32_t lkey, RemoteAddress source) {
   if (!list_.empty() && target.size() + targets_.back().length <= largest_read_) {
     ibv_sge& last = targets_.back();
     const auto& remote = list_.back().wr.rdma;
@@ -49,7 +49,7 @@ Result<> Reader::read(std::span<std::byte> target, std::uint32_t lkey, RemoteAdd
   return {};
 }
 
-Result<> Reader::finish() {
+Expected<> Reader::finish() {
   if (list_.empty()) return await_completed(posted_);
   std::size_t size = 0;
   for (const ibv_sge& target : targets_) size += target.length;
@@ -61,7 +61,7 @@ Result<> Reader::finish() {
   return {};
 }
 
-Result<> Reader::post_list() {
+Expected<> Reader::post_list() {
   // READs complete in order, so one completion stands for all before it.
   std::size_t unsignalled = 0;
   for (std::size_t i = 0; i < list_.size(); ++i) {
@@ -84,7 +84,7 @@ Result<> Reader::post_list() {
   return {};
 }
 
-Result<> Reader::collect_completions() {
+Expected<> Reader::collect_completions() {
   std::array<ibv_wc, kDepth> space;
   const std::span<ibv_wc> completions = VERBENA_TRY(connection_.poll(Queue::kSend, space));
   for (const ibv_wc& completion : completions) {
@@ -94,7 +94,7 @@ Result<> Reader::collect_completions() {
   return {};
 }
 
-Result<> Reader::await_completed(std::uint64_t count) {
+Expected<> Reader::await_completed(std::uint64_t count) {
   Time deadline = Clock::now() + timeout_;
   bool is_armed = false;
   while (completed_ < count) {
@@ -109,7 +109,8 @@ Result<> Reader::await_completed(std::uint64_t count) {
     } else {
       VERBENA_TRY(waiter_.check_cancelled());
       if (Clock::now() >= deadline) {
-        return fail(ErrorCode::kTimedOut, "no data arrived within the time-out; check the link");
+        return tl::unexpected(Failure(ErrorCode::kTimedOut, "no data arrived within the time-out",
+                                      Cause::kConnectionFailed, "check the link"));
       }
       waiter_.wait(std::array{connection_.completion_fd()}, deadline);
       is_armed = false;

@@ -26,13 +26,13 @@ class Reader {
   Reader(Connection& connection, const Waiter& waiter, std::chrono::milliseconds timeout);
 
   // The bytes are in `target` only after `finish`. A READ that goes on from the last joins it.
-  Result<> read(std::span<std::byte> target, std::uint32_t lkey, RemoteAddress source);
-  Result<> finish();
+  Expected<> read(std::span<std::byte> target, std::uint32_t lkey, RemoteAddress source);
+  Expected<> finish();
 
  private:
-  Result<> post_list();
-  Result<> collect_completions();
-  Result<> await_completed(std::uint64_t count);
+  Expected<> post_list();
+  Expected<> collect_completions();
+  Expected<> await_completed(std::uint64_t count);
 
   Connection& connection_;
   const Waiter& waiter_;

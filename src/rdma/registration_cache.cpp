@@ -64,7 +64,7 @@ const ibv_mr* RegistrationCache::keep(std::span<std::byte> chunk) {
   return entry->registration.get();
 }
 
-Result<> RegistrationCache::register_all(std::span<std::byte> memory) {
+Expected<> RegistrationCache::register_all(std::span<std::byte> memory) {
   const std::scoped_lock lock(mutex_);
   budget_ = kNoBudget;
   for (std::size_t offset = 0; offset < memory.size();) {
@@ -84,7 +84,7 @@ RegistrationCache::Entry* RegistrationCache::find(std::span<std::byte> chunk) {
 
 RegistrationCache::Entry* RegistrationCache::add(std::span<std::byte> chunk) {
   if (!make_room(chunk.size())) return nullptr;
-  Result<Registration> registration = domain_.register_memory(chunk, access_);
+  Expected<Registration> registration = domain_.register_memory(chunk, access_);
   if (registration) return &insert(chunk, std::move(*registration));
   if (registration.error().code == ErrorCode::kUnsupported) return &insert(chunk, nullptr);
   // There is less room than the limit promised: others in this process pin memory too.

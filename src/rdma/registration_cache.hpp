@@ -31,7 +31,7 @@ class RegistrationCache {
   const ibv_mr* keep(std::span<std::byte> chunk);
 
   // Lifts the budget.
-  Result<> register_all(std::span<std::byte> memory);
+  Expected<> register_all(std::span<std::byte> memory);
 
  private:
   struct Entry {

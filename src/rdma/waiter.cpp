@@ -10,7 +10,7 @@
 
 namespace verbena::rdma {
 
-Result<std::unique_ptr<Waiter>> Waiter::create(const std::stop_token& cancel) {
+Expected<std::unique_ptr<Waiter>> Waiter::create(const std::stop_token& cancel) {
   UniqueFd event(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!event) return cannot("create an eventfd");
   return std::make_unique<Waiter>(std::move(event), cancel);
@@ -33,12 +33,12 @@ void Waiter::wait(std::span<const int> descriptors, Time until) const {
   if (watched.front().revents != 0) eventfd_read(event_.get(), &ignored);
 }
 
-Result<> Waiter::check_cancelled() const {
+Expected<> Waiter::check_cancelled() const {
   if (cancel_.stop_requested()) return fail(ErrorCode::kCancelled, "the migration was cancelled");
   return {};
 }
 
-Result<> make_nonblocking(int descriptor) {
+Expected<> make_nonblocking(int descriptor) {
   if (fcntl(descriptor, F_SETFL, fcntl(descriptor, F_GETFL) | O_NONBLOCK) == 0) return {};
   return cannot("set up an event descriptor");
 }

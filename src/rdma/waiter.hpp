@@ -7,21 +7,21 @@
 
 #include "base/clock.hpp"
 #include "base/unique_fd.hpp"
-#include "verbena/error.hpp"
+#include "errors/failure.hpp"
 
 namespace verbena::rdma {
 
 // Where one thread sleeps. Any thread may wake it, and so does a request to stop.
 class Waiter {
  public:
-  static Result<std::unique_ptr<Waiter>> create(const std::stop_token& cancel);
+  static Expected<std::unique_ptr<Waiter>> create(const std::stop_token& cancel);
   Waiter(UniqueFd event, const std::stop_token& cancel);
 
   void wake() const;
   // Returns when a descriptor is readable, `until` has passed, or it is woken; or for no reason.
   void wait(std::span<const int> descriptors, Time until) const;
   // Fails once a stop has been requested.
-  [[nodiscard]] Result<> check_cancelled() const;
+  [[nodiscard]] Expected<> check_cancelled() const;
 
  private:
   UniqueFd event_;
@@ -29,6 +29,6 @@ class Waiter {
   std::stop_callback<std::function<void()>> on_cancel_;
 };
 
-Result<> make_nonblocking(int descriptor);
+Expected<> make_nonblocking(int descriptor);
 
 }  // namespace verbena::rdma

@@ -12,13 +12,13 @@
 #include "rdma/device_choice.hpp"
 #include "rdma/exposure.hpp"
 
-namespace verbena::migration {
+namespace verbena::session {
 namespace {
 
 using Purpose = Greeting::Purpose;
 
-// When more are calling, the one that has had the longest to introduce itself is dropped.
-constexpr std::size_t kMaxCallers = 8;
+// When more are pending, the one that has had the longest to introduce itself is dropped.
+constexpr std::size_t kMaxPending = 8;
 constexpr std::size_t kMaxRecords = 256;
 
 std::string_view complaint_for(Answer refusal) {
@@ -39,7 +39,7 @@ std::string_view complaint_for(Answer refusal) {
 }
 
 // Linux's connection manager listens on every device when it is given a loopback address.
-Result<> check_loopback_is_private(const SocketAddress& local, const Options& options) {
+Expected<> check_loopback_is_private(const SocketAddress& local, const Options& options) {
   if (options.device != Device::kSystem || options.key || options.insecure) return {};
   return fail(ErrorCode::kInvalidArgument,
               fmt::format("on the system's RDMA stack, other hosts can reach a listener on {}; "
@@ -47,42 +47,22 @@ Result<> check_loopback_is_private(const SocketAddress& local, const Options& op
                           local.ip_text()));
 }
 
-Result<> take_introduction(PendingConnection& caller, const Message& message) {
-  if (const auto* hello = std::get_if<Hello>(&message); hello != nullptr && !caller.hello) {
-    caller.hello = *hello;
-    return {};
-  }
-  const auto* list = std::get_if<Regions>(&message);
-  if (std::holds_alternative<Abort>(message)) return fail(ErrorCode::kPeerFailed, "it gave up");
-  if (list == nullptr || !caller.hello) return violation("a message out of turn");
-  for (const RegionEntry& entry : list->entries) {
-    caller.total_size += entry.size;
-    if (caller.regions.size() == caller.hello->region_count ||
-        entry.skew >= caller.hello->page_size || caller.total_size > kMaxTotalSize) {
-      return violation("an impossible list of regions");
-    }
-    caller.regions.push_back(entry);
-  }
-  return {};
-}
-
 // True once the introduction is complete.
-Result<bool> hear(PendingConnection& caller, std::chrono::milliseconds timeout) {
-  if (caller.handshake) {
-    if (const auto own = VERBENA_TRY(caller.handshake->advance(*caller.control))) {
-      caller.credentials = *own;
-      caller.handshake.reset();
+Expected<bool> hear(PendingConnection& newcomer, std::chrono::milliseconds timeout) {
+  if (newcomer.handshake) {
+    if (const auto own = VERBENA_TRY(newcomer.handshake->advance(*newcomer.control))) {
+      newcomer.credentials = *own;
+      newcomer.handshake.reset();
     }
   }
-  if (!caller.handshake) caller.control->poll_and_arm();
-  while (const auto bytes = caller.control->receive()) {
-    const Message message = VERBENA_TRY(decode(*bytes));
-    VERBENA_TRY(take_introduction(caller, message));
-    if (caller.hello && caller.regions.size() == caller.hello->region_count) return true;
+  if (!newcomer.handshake) newcomer.control->poll_and_arm();
+  while (const auto bytes = newcomer.control->receive()) {
+    if (decode_abort(*bytes)) return fail(ErrorCode::kPeerFailed, "it gave up");
+    if (VERBENA_TRY(newcomer.introduction(*bytes))) return true;
   }
-  VERBENA_TRY(caller.control->health());
-  if (caller.control->connection().is_closed()) return fail(ErrorCode::kPeerFailed, "it hung up");
-  if (Clock::now() >= caller.since + timeout) {
+  VERBENA_TRY(newcomer.control->health());
+  if (newcomer.control->connection().is_closed()) return connection_failure("it hung up");
+  if (Clock::now() >= newcomer.since + timeout) {
     return fail(ErrorCode::kTimedOut, "it did not introduce itself in time");
   }
   return false;
@@ -90,8 +70,8 @@ Result<bool> hear(PendingConnection& caller, std::chrono::milliseconds timeout) 
 
 }  // namespace
 
-Result<> Acceptor::open(std::string_view address) {
-  const auto listen_on = [&](const SocketAddress& local) -> Result<> {
+Expected<> Acceptor::open(std::string_view address) {
+  const auto listen_on = [&](const SocketAddress& local) -> Expected<> {
     VERBENA_TRY(rdma::check_exposure(local, options_, Protocol::kVerbena));
     if (local.is_loopback()) VERBENA_TRY(check_loopback_is_private(local, options_));
     const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_.device, local));
@@ -100,58 +80,59 @@ Result<> Acceptor::open(std::string_view address) {
     manager_ = std::move(manager);
     return {};
   };
-  // If OpenSSL is unusable, this shows it now rather than at the first caller.
+  // If OpenSSL is unusable, this shows it now rather than at the first newcomer.
   std::ignore = shared_.signed_greeting({});
   // Only a name's first address: were that taken, senders would reach whatever holds it.
   return listen_on(VERBENA_TRY(rdma::resolve(address)).front());
 }
 
-Result<> Acceptor::check_room() {
+Expected<> Acceptor::check_room() {
   std::array<UniqueFd, 4> trial;
   for (UniqueFd& descriptor : trial) {
     descriptor.reset(eventfd(0, EFD_CLOEXEC));
     if (!descriptor) return rdma::cannot("take a sender's connection");
   }
-  constexpr std::size_t kMappedForALink = 16 << 20;
-  VERBENA_TRY(rdma::Pages::create(kMappedForALink));
+  constexpr std::size_t kMappedForASender = 16 << 20;
+  VERBENA_TRY(rdma::Pages::create(kMappedForASender));
   return {};
 }
 
-Result<std::variant<PendingConnection, rdma::Request>> Acceptor::await_sender(
-    const rdma::Waiter& waiter, const rdma::RequestFilter& is_wanted) {
+Expected<std::variant<PendingConnection, rdma::Request>> Acceptor::await_sender(
+    const rdma::Waiter& waiter, const Introduction& introduction,
+    const rdma::RequestFilter& is_wanted) {
   VERBENA_TRY(check_room());
-  std::deque<PendingConnection> callers;
+  std::deque<PendingConnection> pending;
   while (true) {
     VERBENA_TRY(waiter.check_cancelled());
     manager_->poll();
     // One request to a turn, so that a crowd cannot push a sender out before it is heard.
     std::optional<ConnectRequest> newcomer = next_request(std::not_fn(is_wanted));
     const bool had_request = newcomer.has_value();
-    if (had_request) admit(std::move(*newcomer), callers);
-    if (std::optional<PendingConnection> sender = listen_to(callers)) return std::move(*sender);
+    if (had_request) admit(std::move(*newcomer), introduction, pending);
+    if (std::optional<PendingConnection> sender = listen_to(pending)) return std::move(*sender);
     if (auto request = manager_->take_request(is_wanted)) return std::move(*request);
     if (had_request) continue;
 
     std::vector<int> descriptors{manager_->fd()};
-    for (const PendingConnection& it : callers)
+    for (const PendingConnection& it : pending)
       descriptors.push_back(it.control->connection().completion_fd());
     waiter.wait(descriptors,
-                callers.empty() ? Time::max() : callers.front().since + options_.timeout);
+                pending.empty() ? Time::max() : pending.front().since + options_.timeout);
   }
 }
 
-std::optional<PendingConnection> Acceptor::listen_to(std::deque<PendingConnection>& callers) {
-  for (auto caller = callers.begin(); caller != callers.end();) {
-    const Result<bool> is_complete = hear(*caller, options_.timeout);
+std::optional<PendingConnection> Acceptor::listen_to(std::deque<PendingConnection>& pending) {
+  for (auto newcomer = pending.begin(); newcomer != pending.end();) {
+    const Expected<bool> is_complete = hear(*newcomer, options_.timeout);
     if (!is_complete) {
-      notice(caller->control->connection().peer(), is_complete.error().message);
-      caller = callers.erase(caller);
+      notice(newcomer->control->connection().peer(), is_complete.error().message);
+      newcomer = pending.erase(newcomer);
     } else if (!*is_complete) {
-      ++caller;
+      ++newcomer;
     } else {
-      PendingConnection sender = std::move(*caller);
-      callers.erase(caller);
-      for (const PendingConnection& other : callers) {
+      PendingConnection sender = std::move(*newcomer);
+      pending.erase(newcomer);
+      for (const PendingConnection& other : pending) {
         if (other.handshake) continue;
         other.control->send_last(
             encode(Abort{Abort::Reason::kRefused, "it is busy with another migration"}));
@@ -162,32 +143,40 @@ std::optional<PendingConnection> Acceptor::listen_to(std::deque<PendingConnectio
   return std::nullopt;
 }
 
-void Acceptor::admit(ConnectRequest request, std::deque<PendingConnection>& callers) {
+void Acceptor::admit(ConnectRequest request, const Introduction& introduction,
+                     std::deque<PendingConnection>& pending) {
   const Greeting greeting = request.greeting;
   // A record must never be begun again: it may have refused a commit.
-  if (greeting.purpose != Purpose::kControl || find_record(greeting.migration) != nullptr ||
-      std::ranges::count(callers, greeting.migration, &PendingConnection::migration) != 0) {
-    return turn_away(std::move(request), Answer::kUnknownMigration);
+  if (greeting.purpose != Purpose::kControl || find_record(greeting.session) != nullptr ||
+      std::ranges::count(pending, greeting.session, &PendingConnection::session) != 0) {
+    return turn_away(std::move(request), Answer::kUnknownSession);
   }
-  if (callers.size() == kMaxCallers) callers.pop_front();
+  const std::optional<Terms> terms = agree(support_, greeting.support());
+  if (!terms) {
+    notice(request.request.peer, version_mismatch(greeting.support(), support_));
+    return reject(std::move(request), Answer::kOtherVersion);
+  }
+  if (pending.size() == kMaxPending) pending.pop_front();
   const SocketAddress peer = request.request.peer;
-  PendingConnection caller{.migration = greeting.migration, .since = Clock::now()};
-  const Result<> accepted =
+  PendingConnection newcomer{.session = greeting.session,
+                             .terms = *terms,
+                             .since = Clock::now(),
+                             .introduction = introduction};
+  const Expected<> accepted =
       rdma::MessageChannel::create(rdma::Connection::adopt(*manager_, std::move(request.request)),
                                    nullptr)
           .and_then([&](std::unique_ptr<rdma::MessageChannel> control) {
-            caller.control = std::move(control);
-            return caller.control->connection().accept(
-                encode(shared_.reply_to(greeting, Answer::kAccepted)));
+            newcomer.control = std::move(control);
+            return accept(newcomer.control->connection(), greeting);
           });
   if (!accepted) return notice(peer, accepted.error().message);
-  caller.handshake = std::make_unique<Handshake>(shared_, greeting.migration);
-  callers.push_back(std::move(caller));
+  newcomer.handshake = std::make_unique<Handshake>(shared_, greeting.session, *terms);
+  pending.push_back(std::move(newcomer));
 }
 
-std::optional<Acceptor::Addition> Acceptor::serve(const MigrationId& current) {
+std::optional<Acceptor::Addition> Acceptor::serve(const SessionId& current) {
   while (std::optional<ConnectRequest> request = next_request()) {
-    if (request->greeting.migration == current && request->greeting.purpose != Purpose::kControl) {
+    if (request->greeting.session == current && request->greeting.purpose != Purpose::kControl) {
       return Addition{request->greeting,
                       rdma::Connection::adopt(*manager_, std::move(request->request))};
     }
@@ -200,13 +189,13 @@ std::optional<Acceptor::Addition> Acceptor::serve(const MigrationId& current) {
 std::optional<Acceptor::ConnectRequest> Acceptor::next_request(
     const rdma::RequestFilter& is_eligible) {
   while (std::optional<rdma::Request> raw = manager_->take_request(is_eligible)) {
-    const Result<Greeting> greeting = decode_greeting(raw->private_data);
+    const std::optional<Greeting> greeting = decode_greeting(raw->private_data);
     if (!greeting) {
-      const bool may_be_qemu = options_.key && greeting.error().code == ErrorCode::kRefused;
-      notice(raw->peer,
-             greeting.error().message +
-                 (may_be_qemu ? "; a QEMU can use no key, and needs --insecure instead" : ""));
-      manager_->reject(std::move(*raw), encode(Reply{Answer::kOtherVersion}));
+      notice(
+          raw->peer,
+          fmt::format("it does not speak Verbena's protocol{}",
+                      options_.key ? "; a QEMU can use no key, and needs --insecure instead" : ""));
+      manager_->reject(std::move(*raw), encode(Reply{Answer::kOtherVersion, {}, support_}));
       continue;
     }
     ConnectRequest request{*greeting, std::move(*raw)};
@@ -225,11 +214,11 @@ std::optional<Acceptor::ConnectRequest> Acceptor::next_request(
   return std::nullopt;
 }
 
-// What names an unknown migration cannot be checked, and is refused later in any case.
+// What names an unknown session cannot be checked, and is refused later in any case.
 std::optional<Answer> Acceptor::objection_to(const Greeting& greeting) {
   if (const std::optional<Answer> mismatch = shared_.mismatch_with(greeting)) return mismatch;
   const bool is_first = greeting.purpose == Purpose::kControl;
-  const Record* record = is_first ? nullptr : find_record(greeting.migration);
+  const Record* record = is_first ? nullptr : find_record(greeting.session);
   if (!options_.key || (!is_first && record == nullptr)) return std::nullopt;
   if (!credentials_for(greeting).vouches_for(greeting)) return Answer::kWrongKey;
   return std::nullopt;
@@ -237,7 +226,7 @@ std::optional<Answer> Acceptor::objection_to(const Greeting& greeting) {
 
 // For a greeting that is proven. After an outage, the sender's earlier tries may arrive late.
 bool Acceptor::is_repeated(const Greeting& greeting) {
-  Record* record = find_record(greeting.migration);
+  Record* record = find_record(greeting.session);
   if (!options_.key || greeting.purpose == Purpose::kControl || record == nullptr) return false;
   if (greeting.serial <= record->last_serial) return true;
   record->last_serial = greeting.serial;
@@ -245,36 +234,39 @@ bool Acceptor::is_repeated(const Greeting& greeting) {
 }
 
 const Credentials& Acceptor::credentials_for(const Greeting& greeting) {
-  const Record* record = find_record(greeting.migration);
+  const Record* record = find_record(greeting.session);
   return record != nullptr && greeting.purpose != Purpose::kControl ? record->credentials : shared_;
 }
 
-// A source that comes back to a migration that is complete needs only to hear that.
 std::optional<Answer> Acceptor::answer_to(const Greeting& greeting) {
-  Record* record = find_record(greeting.migration);
-  if (greeting.purpose == Purpose::kResume && record != nullptr && record->handover.is_complete()) {
-    return record->handover.handle_question(0);
-  }
-  if (greeting.purpose != Purpose::kQuestion) return std::nullopt;
-  return record != nullptr ? record->handover.handle_question(greeting.number)
-                           : Answer::kUnknownMigration;
+  const bool is_question = greeting.purpose == Purpose::kQuestion;
+  if (!is_question && greeting.purpose != Purpose::kResume) return std::nullopt;
+  if (const Record* record = find_record(greeting.session)) return record->responder(greeting);
+  return is_question ? std::optional(Answer::kUnknownSession) : std::nullopt;
 }
 
-DestinationHandover& Acceptor::open_record(const MigrationId& migration,
-                                           const Credentials& credentials) {
+void Acceptor::remember(const SessionId& id, const Credentials& credentials, Responder responder) {
   if (records_.size() == kMaxRecords) records_.pop_front();
-  records_.push_back({migration, credentials});
-  return records_.back().handover;
+  records_.push_back({id, credentials, std::move(responder)});
 }
 
-Acceptor::Record* Acceptor::find_record(const MigrationId& migration) {
-  const auto record = std::ranges::find(records_, migration, &Record::migration);
+Acceptor::Record* Acceptor::find_record(const SessionId& id) {
+  const auto record = std::ranges::find(records_, id, &Record::session);
   return record != records_.end() ? &*record : nullptr;
 }
 
+Bytes Acceptor::reply_to(const Greeting& greeting, Answer answer) {
+  Reply reply = credentials_for(greeting).reply_to(greeting, answer);
+  reply.support = support_;
+  return encode(reply);
+}
+
+Expected<> Acceptor::accept(rdma::Connection& connection, const Greeting& greeting) {
+  return connection.accept(reply_to(greeting, Answer::kAccepted));
+}
+
 void Acceptor::reject(ConnectRequest request, Answer answer) {
-  const Reply reply = credentials_for(request.greeting).reply_to(request.greeting, answer);
-  manager_->reject(std::move(request.request), encode(reply));
+  manager_->reject(std::move(request.request), reply_to(request.greeting, answer));
 }
 
 void Acceptor::turn_away(ConnectRequest request, Answer answer) {
@@ -286,4 +278,4 @@ void Acceptor::notice(const SocketAddress& peer, std::string_view why) const {
   if (options_.on_log) options_.on_log(fmt::format("turned away {}: {}", peer.text(), why));
 }
 
-}  // namespace verbena::migration
+}  // namespace verbena::session

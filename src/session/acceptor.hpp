@@ -1,46 +1,52 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string_view>
 #include <variant>
 #include <vector>
 
-#include "migration/protocol/handover.hpp"
 #include "session/connection_group.hpp"
 #include "session/credentials.hpp"
 #include "verbena/options.hpp"
 
-namespace verbena::migration {
+namespace verbena::session {
 
-// A connection that is saying who it is. It becomes the sender once it has listed its regions.
+// Takes a sender's first messages, one at a time, and returns true once they are complete. Each
+// pending connection has a copy of its own.
+using Introduction = std::function<Expected<bool>(std::span<const std::byte> message)>;
+// Answers a question about a session, or a request to resume it, in place of a connection.
+using Responder = std::function<std::optional<Answer>(const Greeting& greeting)>;
+
+// A connection that is saying who it is. It becomes the sender once it has introduced itself.
 struct PendingConnection {
-  MigrationId migration{};
+  SessionId session{};
+  Terms terms;
   Time since;
   std::unique_ptr<rdma::MessageChannel> control;
   std::unique_ptr<Handshake> handshake;  // Until it has given `credentials`.
   Credentials credentials;
-  std::optional<Hello> hello;
-  std::vector<RegionEntry> regions;
-  std::uint64_t total_size = 0;
+  Introduction introduction;
 };
 
 // The listening address. It lets one sender in at a time, turns everyone else away, and answers
-// questions about recent handovers. Nothing that a stranger does makes it fail or wait.
+// questions about recent sessions. Nothing that a stranger does makes it fail or wait.
 class Acceptor {
  public:
-  // A further connection of the migration in hand, which has proved that it is one.
+  // A further connection of the session in hand, which has proved that it is one.
   struct Addition {
     Greeting greeting;
     std::unique_ptr<rdma::Connection> connection;
   };
 
-  explicit Acceptor(Options options) : options_(std::move(options)) {}
+  explicit Acceptor(Options options, Support support = kSupport)
+      : options_(std::move(options)), support_(support) {}
   // It may be opened again elsewhere, while it has no connection. A failure changes nothing.
-  Result<> open(std::string_view address);
+  Expected<> open(std::string_view address);
 
-  // Between migrations, to change the hooks and the token. Returns the options as they were.
+  // Between sessions, to change the hooks and the token. Returns the options as they were.
   Options exchange_options(Options options) { return std::exchange(options_, std::move(options)); }
 
   [[nodiscard]] const Options& options() const { return options_; }
@@ -49,24 +55,25 @@ class Acceptor {
 
   // A device that has no descriptor or memory for a sender's connection cannot tell us of it, so
   // this looks.
-  static Result<> check_room();
+  static Expected<> check_room();
   // A request that `is_wanted` recognises is handed over as it came. Fails only when cancelled, or
   // at once for lack of those.
-  Result<std::variant<PendingConnection, rdma::Request>> await_sender(
-      const rdma::Waiter& waiter, const rdma::RequestFilter& is_wanted);
-  // The record from which questions about this migration are answered. The reference holds until
-  // the next call.
-  DestinationHandover& open_record(const MigrationId& migration,
-                                   const Credentials& credentials = {});
+  Expected<std::variant<PendingConnection, rdma::Request>> await_sender(
+      const rdma::Waiter& waiter, const Introduction& introduction,
+      const rdma::RequestFilter& is_wanted);
+  // From now on `responder` answers for this session, also after its end, until many more have
+  // come.
+  void remember(const SessionId& id, const Credentials& credentials, Responder responder);
   // While `current` is in hand: deals with the requests that the manager has queued, and returns
   // the next that wants to join it.
-  std::optional<Addition> serve(const MigrationId& current);
+  std::optional<Addition> serve(const SessionId& current);
+  Expected<> accept(rdma::Connection& connection, const Greeting& greeting);
 
  private:
   struct Record {
-    MigrationId migration;
+    SessionId session;
     Credentials credentials;
-    DestinationHandover handover;
+    Responder responder;
     std::uint32_t last_serial = 0;
   };
   struct ConnectRequest {
@@ -78,19 +85,22 @@ class Acceptor {
   std::optional<Answer> objection_to(const Greeting& greeting);
   bool is_repeated(const Greeting& greeting);
   std::optional<Answer> answer_to(const Greeting& greeting);
-  Record* find_record(const MigrationId& migration);
-  void admit(ConnectRequest request, std::deque<PendingConnection>& callers);
-  std::optional<PendingConnection> listen_to(std::deque<PendingConnection>& callers);
+  Record* find_record(const SessionId& id);
+  void admit(ConnectRequest request, const Introduction& introduction,
+             std::deque<PendingConnection>& pending);
+  std::optional<PendingConnection> listen_to(std::deque<PendingConnection>& pending);
   const Credentials& credentials_for(const Greeting& greeting);
+  Bytes reply_to(const Greeting& greeting, Answer answer);
   void reject(ConnectRequest request, Answer answer);
   void turn_away(ConnectRequest request, Answer answer);
   void notice(const SocketAddress& peer, std::string_view why) const;
 
   Options options_;
-  const Credentials shared_{End::kDestination, options_};
+  const Support support_;
+  const Credentials shared_{End::kReceiver, options_};
   std::unique_ptr<rdma::ConnectionManager> manager_;
   SocketAddress address_;
   std::deque<Record> records_;
 };
 
-}  // namespace verbena::migration
+}  // namespace verbena::session

@@ -1,6 +1,7 @@
 #include "session/connection_group.hpp"
 
 #include <algorithm>
+#include <condition_variable>
 
 #include <fmt/format.h>
 
@@ -8,7 +9,7 @@
 #include "base/try.hpp"
 #include "errors/guarded.hpp"
 
-namespace verbena::migration {
+namespace verbena::session {
 namespace {
 
 constexpr std::chrono::milliseconds kSlowestHeartbeat(100);
@@ -19,26 +20,23 @@ constexpr std::chrono::milliseconds kLongestFlush(500);
 // Connections are not ordered against each other: when another one fails, the message that explains
 // it may still be on its way on the control connection.
 constexpr std::chrono::milliseconds kLastWords(250);
-
-bool takes_return_path(const Message& message) {
-  return std::holds_alternative<Ack>(message) || std::holds_alternative<Ready>(message);
-}
+constexpr std::string_view kRemedyForABreak = "check that it still runs, and the link";
 
 }  // namespace
 
 ConnectionGroup::ConnectionGroup(rdma::ConnectionManager& manager, const rdma::Waiter& waiter,
                                  std::unique_ptr<rdma::MessageChannel> control,
                                  std::string_view peer_role, std::chrono::milliseconds timeout,
-                                 std::optional<Key> page_key)
+                                 std::optional<DataKey> data_key)
     : manager_(manager),
       waiter_(waiter),
       peer_name_(fmt::format("the {} at {}", peer_role, control->connection().peer().text())),
       longest_silence_(std::min<Clock::duration>(kLongestSilence, Clock::duration(timeout) / 2)),
       heartbeat_(std::min<Clock::duration>(kSlowestHeartbeat, Clock::duration(timeout) / 8)),
-      page_key_(std::move(page_key)) {
+      data_key_(std::move(data_key)) {
   channels_.push_back(std::move(control));
   heartbeat_thread_ =
-      start_thread("verbena-keeper", [this](const std::stop_token& stop) { keep_alive(stop); });
+      start_thread("verbena-beat", [this](const std::stop_token& stop) { keep_alive(stop); });
 }
 
 void ConnectionGroup::add_return_path(std::unique_ptr<rdma::MessageChannel> channel) {
@@ -55,14 +53,14 @@ bool ConnectionGroup::is_established() const {
   return !any_connection([](const rdma::Connection& it) { return !it.is_established(); });
 }
 
-void ConnectionGroup::send(const Message& message) {
+void ConnectionGroup::send(Bytes message) {
   const std::scoped_lock lock(mutex_);
-  (takes_return_path(message) ? own_channels().back() : channels_.front())->send(encode(message));
+  channels_.front()->send(std::move(message));
 }
 
-void ConnectionGroup::send_on_return_path(const Message& message) {
+void ConnectionGroup::send_on_return_path(Bytes message) {
   const std::scoped_lock lock(mutex_);
-  channels_.back()->send(encode(message));
+  own_channels().back()->send(std::move(message));
 }
 
 rdma::MessageChannel& ConnectionGroup::lend_return_path() {
@@ -87,7 +85,7 @@ std::uint64_t ConnectionGroup::bytes_carried() {
   return bytes;
 }
 
-Result<std::optional<Message>> ConnectionGroup::receive(Time until) {
+Expected<std::optional<Bytes>> ConnectionGroup::receive(Time until) {
   const std::scoped_lock lock(mutex_);
   const std::size_t backlog_before = channels_.front()->backlog();
   auto bytes = take_message();
@@ -95,21 +93,24 @@ Result<std::optional<Message>> ConnectionGroup::receive(Time until) {
     exchange();
     bytes = take_message();
   }
-  if (bytes) return VERBENA_TRY(decode(*bytes));
-  VERBENA_TRY(check_link());
+  if (const std::optional<Abort> abort = bytes ? decode_abort(*bytes) : std::nullopt) {
+    return tl::unexpected(failure_for(*abort, Cause::kPeerAborted));
+  }
+  if (bytes) return bytes;
+  VERBENA_TRY(check_health());
   if (channels_.front()->backlog() == backlog_before) sleep(until);
   return std::nullopt;
 }
 
-Result<> ConnectionGroup::await_event(Time until) {
+Expected<> ConnectionGroup::await_event(Time until) {
   const std::scoped_lock lock(mutex_);
   exchange();
-  VERBENA_TRY(check_link());
+  VERBENA_TRY(check_health());
   sleep(until);
   return {};
 }
 
-std::optional<rdma::MessageChannel::Bytes> ConnectionGroup::take_message() {
+std::optional<Bytes> ConnectionGroup::take_message() {
   for (const auto& channel : own_channels()) {
     if (auto message = channel->receive()) return message;
   }
@@ -123,51 +124,26 @@ void ConnectionGroup::exchange() {
   if (!channels_.front()->health() && !first_failure_) first_failure_ = last_exchange_;
 }
 
-tl::unexpected<Error> ConnectionGroup::lost(std::string_view how) {
-  is_broken_ = true;
-  return fail(ErrorCode::kPeerFailed,
-              fmt::format("lost {}: {}; check that it still runs, and the link", peer_name_, how));
-}
-
-Result<> ConnectionGroup::blame_link(const Result<>& outcome) {
-  const bool is_links = !outcome && (outcome.error().code == ErrorCode::kPeerFailed ||
-                                     outcome.error().code == ErrorCode::kUnreachable ||
-                                     outcome.error().code == ErrorCode::kTimedOut);
-  return is_links ? lost(outcome.error().message) : outcome;
-}
-
-std::optional<Reconnection::Break> ConnectionGroup::find_break(const Error& cause) {
-  const bool is_links = cause.code == ErrorCode::kPeerFailed || cause.code == ErrorCode::kTimedOut;
-  if (!is_broken_ || has_peer_aborted_ || !is_links) return std::nullopt;
-  const std::scoped_lock lock(mutex_);
-  const Time last_heard = channels_.front()->last_heard();
-  const bool was_sudden =
-      is_control_down() && first_failure_.value_or(Clock::now()) - last_heard < kSudden;
-  return Reconnection::Break{last_heard, was_sudden && control().link() == "local"};
-}
-
 bool ConnectionGroup::is_control_down() const {
   return control().is_closed() || !channels_.front()->health();
 }
 
-Result<> ConnectionGroup::check_link() {
-  Result<> state;
+Expected<> ConnectionGroup::check_health() {
+  Expected<> state;
   for (const auto& channel : own_channels()) {
-    if (state && !channel->health()) state = lost(channel->health().error().message);
+    if (state) state = channel->health();
   }
   if (any_connection([](const rdma::Connection& it) { return it.is_closed(); })) {
-    state = lost("the connection was closed");
+    state = connection_failure("the connection was closed");
   }
   if (!state) {
     if (!first_failure_) first_failure_ = last_exchange_;
     if (is_control_down() || last_exchange_ >= *first_failure_ + kLastWords) return state;
   }
   if (last_exchange_ - channels_.front()->last_heard() > longest_silence_) {
-    is_broken_ = true;
-    return fail(
-        ErrorCode::kTimedOut,
-        fmt::format("timed out: {} has fallen silent; check that it still runs, and the link",
-                    peer_name_));
+    return tl::unexpected(Failure(ErrorCode::kTimedOut,
+                                  fmt::format("timed out: {} has fallen silent", peer_name_),
+                                  Cause::kPeerSilent, kRemedyForABreak));
   }
   return {};
 }
@@ -189,15 +165,15 @@ void ConnectionGroup::keep_alive(const std::stop_token& stop) {
       !never_notified.wait_for(asleep, stop, heartbeat_, [&] { return stop.stop_requested(); })) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock || Clock::now() - last_exchange_ < heartbeat_ / 2) continue;
-    // Without memory it misses a beat, and the migrating thread finds out why.
-    std::ignore = guarded([this] { return exchange(), Result<>(); });
-    waiter_.wake();  // The migrating thread may be about to sleep on what it saw before this.
+    // Without memory it misses a beat, and the owner finds out why.
+    std::ignore = guarded([this] { return exchange(), Expected<>(); });
+    waiter_.wake();  // The owner may be about to sleep on what it saw before this.
   }
 }
 
-void ConnectionGroup::send_last(const Message& message) {
+void ConnectionGroup::send_last(Bytes message) {
   const std::scoped_lock lock(mutex_);
-  channels_.front()->send_last(encode(message));
+  channels_.front()->send_last(std::move(message));
 }
 
 void ConnectionGroup::flush() {
@@ -205,50 +181,67 @@ void ConnectionGroup::flush() {
   const Time deadline = Clock::now() + kLongestFlush;
   while (true) {
     exchange();
-    if (channels_.front()->is_flushed() || !check_link() || Clock::now() >= deadline) return;
+    if (channels_.front()->is_flushed() || !check_health() || Clock::now() >= deadline) return;
     sleep(deadline);
   }
 }
 
-Error ConnectionGroup::fail_with(Error error, Abort::Reason reason) {
-  error = cause_of(std::move(error));
-  if (!has_peer_aborted_) {
-    if (error.code == ErrorCode::kCancelled) reason = Abort::Reason::kCancelled;
-    send_last(Abort{reason, error.message.substr(0, kMaxErrorText)});
-    flush();
-  }
-  return error;
+void ConnectionGroup::abort(const Failure& failure) {
+  if (has_peer_stopped_) return;
+  auto reason = failure.cause == Cause::kRefusal ? Abort::Reason::kRefused : Abort::Reason::kFailed;
+  if (failure.code == ErrorCode::kCancelled) reason = Abort::Reason::kCancelled;
+  send_last(encode(Abort{reason, failure.message.substr(0, kMaxErrorText)}));
+  flush();
 }
 
-Error ConnectionGroup::error_for(const Message& message) {
-  const auto* abort = std::get_if<Abort>(&message);
-  if (abort == nullptr) return violation("a message out of turn").value();
-  has_peer_aborted_ = true;
-  const std::string text = printable(abort->text);
-  switch (abort->reason) {
+Failure ConnectionGroup::failure_for(const Abort& abort, Cause cause) {
+  has_peer_stopped_ = true;
+  const std::string text = printable(abort.text);
+  switch (abort.reason) {
     case Abort::Reason::kCancelled:
-      return {ErrorCode::kCancelled, peer_name_ + " cancelled the migration"};
+      return {ErrorCode::kCancelled, peer_name_ + " cancelled the migration", cause};
     case Abort::Reason::kRefused:
-      return {ErrorCode::kRefused, fmt::format("{} refused the migration: {}", peer_name_, text)};
+      return {ErrorCode::kRefused, fmt::format("{} refused the migration: {}", peer_name_, text),
+              cause};
     default:
-      return {ErrorCode::kPeerFailed, fmt::format("{} failed: {}", peer_name_, text)};
+      return {ErrorCode::kPeerFailed, fmt::format("{} failed: {}", peer_name_, text), cause};
   }
 }
 
-Error ConnectionGroup::cause_of(Error error) {
-  if (has_peer_aborted_ || error.code != ErrorCode::kPeerFailed) return error;
+Failure ConnectionGroup::diagnose(Failure failure) {
+  if (failure.cause != Cause::kConnectionFailed && failure.cause != Cause::kProtocolViolation) {
+    return failure;
+  }
   const std::scoped_lock lock(mutex_);
+  if (const auto abort = await_last_words()) return failure_for(*abort, Cause::kPeerLeft);
+  return name_peer_in(std::move(failure));
+}
+
+Failure ConnectionGroup::name_peer_in(Failure failure) const {
+  if (failure.cause != Cause::kConnectionFailed) return failure;
+  return {ErrorCode::kPeerFailed, fmt::format("lost {}: {}", peer_name_, failure.problem()),
+          failure.cause, kRemedyForABreak};
+}
+
+std::optional<Abort> ConnectionGroup::await_last_words() {
   if (!first_failure_) first_failure_ = Clock::now();
   const Time deadline = *first_failure_ + kLastWords;
   while (true) {
     exchange();
     while (const auto bytes = take_message()) {
-      const Result<Message> message = decode(*bytes);
-      if (message && std::holds_alternative<Abort>(*message)) return error_for(*message);
+      if (std::optional<Abort> abort = decode_abort(*bytes)) return abort;
     }
-    if (is_control_down() || Clock::now() >= deadline) return error;
+    if (is_control_down() || Clock::now() >= deadline) return std::nullopt;
     sleep(deadline);
   }
 }
 
-}  // namespace verbena::migration
+Reconnection::Break ConnectionGroup::describe_break() {
+  const std::scoped_lock lock(mutex_);
+  const Time last_heard = channels_.front()->last_heard();
+  const bool was_sudden =
+      is_control_down() && first_failure_.value_or(Clock::now()) - last_heard < kSudden;
+  return {last_heard, was_sudden && control().is_local()};
+}
+
+}  // namespace verbena::session

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -9,26 +8,27 @@
 #include <thread>
 #include <vector>
 
-#include "migration/protocol/messages.hpp"
 #include "rdma/message_channel.hpp"
+#include "session/credentials.hpp"
+#include "session/messages.hpp"
 #include "session/reconnection.hpp"
 
-namespace verbena::migration {
+namespace verbena::session {
 
-// The connections between the two ends of a migration, and the messages on them.
+// One generation of a session's connections: the control channel, the return path, and the lanes
+// for bulk data. After a break the session makes a new group.
 //
-// The migrating thread makes every call. While that thread is busy elsewhere, as in a slow hook, a
-// thread of the session's keeps the heartbeat going, so only a stopped peer or link is silent.
+// One thread makes every call. While it is busy elsewhere, as in a slow hook, a thread of the
+// group's keeps the heartbeat going, so only a stopped peer or link is silent.
 class ConnectionGroup {
  public:
-  // `peer_role` is "sender" or "receiver". The manager and the waiter outlive the session.
+  // `peer_role` is "sender" or "receiver". The manager and the waiter outlive the group.
   ConnectionGroup(rdma::ConnectionManager& manager, const rdma::Waiter& waiter,
                   std::unique_ptr<rdma::MessageChannel> control, std::string_view peer_role,
-                  std::chrono::milliseconds timeout, std::optional<Key> page_key = {});
+                  std::chrono::milliseconds timeout, std::optional<DataKey> data_key = {});
 
-  // If pages are encrypted, this link's key for them; and a nonce that has not been used with it.
-  [[nodiscard]] const std::optional<Key>& page_key() const { return page_key_; }
-  [[nodiscard]] std::uint64_t take_nonce() { return next_nonce_++; }
+  // Nothing, if bulk data travels plain.
+  [[nodiscard]] const std::optional<DataKey>& data_key() const { return data_key_; }
   [[nodiscard]] const rdma::Waiter& waiter() const { return waiter_; }
 
   void add_return_path(std::unique_ptr<rdma::MessageChannel> channel);
@@ -41,49 +41,48 @@ class ConnectionGroup {
   }
   [[nodiscard]] bool is_established() const;
 
-  // Never blocks; a failure shows in `receive`.
-  void send(const Message& message);
-  void send_on_return_path(const Message& message);
-  // From now on it is the borrower's alone, and all else goes on the control connection.
+  // Neither blocks; a failure shows in `receive`.
+  void send(Bytes message);
+  void send_on_return_path(Bytes message);
+  // From now on it is the borrower's alone, and all else goes on the control channel.
   rdma::MessageChannel& lend_return_path();
   // Messages that wait for credit.
   [[nodiscard]] std::size_t backlog();
   // The next message. Without one it sleeps, until `until` at most, and returns nothing as soon as
-  // anything may have changed: a wake-up, an event of the manager, a shorter backlog. It fails
-  // once the link is broken or silent, and all that came before has been received.
-  Result<std::optional<Message>> receive(Time until = Time::max());
+  // anything may have changed: a wake-up, an event of the manager, a shorter backlog. It fails for
+  // an Abort, and at a break once all that came before has been received.
+  Expected<std::optional<Bytes>> receive(Time until = Time::max());
   // As `receive`, but leaves messages for later.
-  Result<> await_event(Time until);
+  Expected<> await_event(Time until);
 
   // Sends this end's last message.
-  void send_last(const Message& message);
+  void send_last(Bytes message);
   // Gives that message a moment to arrive before the connections are closed.
   void flush();
-  // Tells the peer why this end stops, and returns `error`; or, if that was only the effect of the
-  // peer's stopping first, returns the cause.
-  [[nodiscard]] Error fail_with(Error error, Abort::Reason reason = Abort::Reason::kFailed);
+  // Tells the peer why this end stops, unless the peer has stopped first.
+  void abort(const Failure& failure);
 
-  // The error for a message that is out of place: for an Abort, the peer's reason.
-  [[nodiscard]] Error error_for(const Message& message);
-  // The error for a broken link; and the same, if `outcome` is a connection's failure.
-  [[nodiscard]] tl::unexpected<Error> lost(std::string_view how);
-  [[nodiscard]] Result<> blame_link(const Result<>& outcome);
-  // If `error` was only the effect of the peer's stopping, the peer's reason.
-  [[nodiscard]] Error cause_of(Error error);
-  // Nothing, unless that cause is a broken link, which is worth making again.
-  [[nodiscard]] std::optional<Reconnection::Break> find_break(const Error& cause);
-  [[nodiscard]] bool has_peer_aborted() const { return has_peer_aborted_; }
+  // What to act on and to report for a failure of the work on these connections. If it was only the
+  // effect of the peer's stopping, that is the peer's reason.
+  [[nodiscard]] Failure diagnose(Failure failure);
+  // The same, without waiting to hear whether the peer has stopped.
+  [[nodiscard]] Failure name_peer_in(Failure failure) const;
+  // For a failure that `is_break`.
+  [[nodiscard]] Reconnection::Break describe_break();
+  [[nodiscard]] bool has_peer_stopped() const { return has_peer_stopped_; }
   [[nodiscard]] std::uint64_t bytes_carried();
 
  private:
   // These need `mutex_`.
-  std::optional<rdma::MessageChannel::Bytes> take_message();
+  std::optional<Bytes> take_message();
   [[nodiscard]] std::span<const std::unique_ptr<rdma::MessageChannel>> own_channels() const;
   void exchange();
   [[nodiscard]] bool is_control_down() const;
-  [[nodiscard]] Result<> check_link();
+  [[nodiscard]] Expected<> check_health();
+  std::optional<Abort> await_last_words();
   void sleep(Time until);
 
+  [[nodiscard]] Failure failure_for(const Abort& abort, Cause cause);
   [[nodiscard]] bool any_connection(bool (*test)(const rdma::Connection&)) const;
   void keep_alive(const std::stop_token& stop);
 
@@ -92,14 +91,12 @@ class ConnectionGroup {
   const std::string peer_name_;
   const Clock::duration longest_silence_;
   const Clock::duration heartbeat_;
-  const std::optional<Key> page_key_;
-  std::uint64_t next_nonce_ = 0;
-  bool has_peer_aborted_ = false;
-  bool is_broken_ = false;
+  const std::optional<DataKey> data_key_;
+  bool has_peer_stopped_ = false;
   std::vector<std::unique_ptr<rdma::Connection>> lanes_;
 
-  // Guards what is in the channels, and changes to their list. Held while the migrating thread
-  // sleeps in `receive`, which then beats for itself.
+  // Guards what is in the channels, and changes to their list. Held while the owner sleeps in
+  // `receive`, which then beats for itself.
   std::mutex mutex_;
   std::vector<std::unique_ptr<rdma::MessageChannel>> channels_;  // Control, then the return path.
   bool has_lent_return_path_ = false;
@@ -108,4 +105,4 @@ class ConnectionGroup {
   std::jthread heartbeat_thread_;
 };
 
-}  // namespace verbena::migration
+}  // namespace verbena::session

@@ -4,16 +4,16 @@
 
 #include "base/try.hpp"
 
-namespace verbena::migration {
+namespace verbena::session {
 
 Security Credentials::security() const {
   if (!secret_) return Security::kNone;
-  return encrypts_pages_ ? Security::kEncrypted : Security::kAuthenticated;
+  return encrypts_data_ ? Security::kEncrypted : Security::kAuthenticated;
 }
 
 Greeting Credentials::signed_greeting(Greeting greeting) const {
   greeting.has_key = secret_.has_value();
-  greeting.encrypts_pages = encrypts_pages_;
+  greeting.encrypts_data = encrypts_data_;
   greeting.proof = {};
   if (secret_)
     greeting.proof = crypto::sign(crypto::derive(*secret_, "greeting"), encode(greeting));
@@ -23,7 +23,7 @@ Greeting Credentials::signed_greeting(Greeting greeting) const {
 std::optional<Answer> Credentials::mismatch_with(const Greeting& greeting) const {
   if (greeting.has_key != secret_.has_value())
     return secret_ ? Answer::kNeedsKey : Answer::kHasNoKey;
-  if (greeting.encrypts_pages != encrypts_pages_) return Answer::kOtherEncryption;
+  if (greeting.encrypts_data != encrypts_data_) return Answer::kOtherEncryption;
   return std::nullopt;
 }
 
@@ -42,30 +42,35 @@ bool Credentials::vouches_for(const Reply& reply, const Greeting& greeting) cons
   return !secret_ || crypto::are_equal(reply_to(greeting, reply.answer).proof, reply.proof);
 }
 
-void Credentials::protect(rdma::MessageChannel& channel, Channel kind, std::uint32_t link) const {
+void Credentials::protect(rdma::MessageChannel& channel, Channel kind,
+                          std::uint32_t generation) const {
   if (!secret_) return;
-  const auto key_of = [&](bool is_sources) {
-    return crypto::derive(*secret_, fmt::format("link {} {} {}", link,
+  const auto key_of = [&](bool is_senders) {
+    return crypto::derive(*secret_, fmt::format("link {} {} {}", generation,
                                                 kind == Channel::kControl ? "control" : "return",
-                                                is_sources ? "source" : "destination"));
+                                                is_senders ? "source" : "destination"));
   };
-  channel.encrypt(key_of(end_ == End::kSource), key_of(end_ != End::kSource));
+  channel.encrypt(key_of(end_ == End::kSender), key_of(end_ != End::kSender));
 }
 
-std::optional<Key> Credentials::page_key(std::uint32_t link) const {
-  if (!secret_ || !encrypts_pages_) return std::nullopt;
-  return crypto::derive(*secret_, fmt::format("link {} pages", link));
+std::optional<DataKey> Credentials::data_key(std::uint32_t generation) const {
+  if (!secret_ || !encrypts_data_) return std::nullopt;
+  return DataKey{crypto::derive(*secret_, fmt::format("link {} pages", generation))};
 }
 
-Handshake::Handshake(const Credentials& shared, const MigrationId& migration)
-    : credentials_(shared), migration_(migration) {}
+Handshake::Handshake(const Credentials& shared, const SessionId& id, const Terms& terms)
+    : credentials_(shared),
+      context_(encode(Greeting{.session = id,
+                               .number = terms.word(),
+                               .has_key = true,
+                               .encrypts_data = shared.encrypts_data_})) {}
 
-Result<std::optional<Credentials>> Handshake::advance(rdma::MessageChannel& control) {
+Expected<std::optional<Credentials>> Handshake::advance(rdma::MessageChannel& control) {
   using Role = crypto::Tls::Role;
   if (!credentials_.secret_) return credentials_;
   if (!tls_) {
     control.expect_encryption();
-    tls_.emplace(credentials_.end_ == End::kSource ? Role::kClient : Role::kServer,
+    tls_.emplace(credentials_.end_ == End::kSender ? Role::kClient : Role::kServer,
                  crypto::derive(*credentials_.secret_, "handshake"));
     VERBENA_TRY(exchange(control, {}));
   }
@@ -75,18 +80,16 @@ Result<std::optional<Credentials>> Handshake::advance(rdma::MessageChannel& cont
     if (!input) return control.health().map([] { return std::optional<Credentials>(); });
     VERBENA_TRY(exchange(control, *input));
   }
-  // What the two ends agreed on before the handshake is bound to it here.
-  credentials_.secret_ = tls_->export_key(encode(Greeting{
-      .migration = migration_, .has_key = true, .encrypts_pages = credentials_.encrypts_pages_}));
+  credentials_.secret_ = tls_->export_key(context_);
   credentials_.protect(control, Credentials::Channel::kControl, 0);
   return credentials_;
 }
 
-Result<> Handshake::exchange(rdma::MessageChannel& control, std::span<const std::byte> input) {
+Expected<> Handshake::exchange(rdma::MessageChannel& control, std::span<const std::byte> input) {
   std::vector<std::byte> output = VERBENA_TRY(tls_->advance(input));
   if (output.size() > rdma::MessageChannel::kMaxMessage) return violation("an odd handshake");
   if (!output.empty()) control.send(std::move(output));
   return {};
 }
 
-}  // namespace verbena::migration
+}  // namespace verbena::session

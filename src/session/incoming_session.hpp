@@ -4,59 +4,40 @@
 #include <optional>
 
 #include "session/acceptor.hpp"
-#include "session/reconnection.hpp"
-#include "stats/stats.hpp"
+#include "session/session.hpp"
 
-namespace verbena::migration {
+namespace verbena::session {
 
-// The destination's link to its sender: it takes the further connections, and after a break waits
-// for the sender to come back. One thread at a time uses it.
-class IncomingSession {
+// The receiver's end of a session. It takes the further connections, and after a break waits for
+// the sender to come back.
+class IncomingSession : public Session {
  public:
-  IncomingSession(Acceptor& acceptor, const rdma::Waiter& waiter, Stats& stats,
-                  PendingConnection& sender);
+  IncomingSession(Acceptor& acceptor, const rdma::Waiter& waiter, PendingConnection& sender,
+                  Responder responder, Patience patience = {});
 
-  // Not after `rejoin` has failed.
-  [[nodiscard]] ConnectionGroup& connections() { return *connections_; }
-  [[nodiscard]] DestinationHandover& handover() const { return handover_; }
-
-  // Begins the work on a link, and returns once the sender has opened all its connections.
-  Result<> welcome(const Welcome& welcome);
-  // As Session::receive. Before the commit, it also fails on a cancel.
-  Result<std::optional<Message>> next_message(Time until = Time::max());
-
-  // If `error` is a broken link, or a shortage after the commit, calls `leave`, which lets go of
-  // the session and returns the payload that was in flight, and succeeds once the sender is back.
-  // Otherwise fails with the cause.
-  Result<> rejoin(Error error, const std::function<std::uint64_t()>& leave);
-  // Tells the sender why this end stops, if it can be told.
-  [[nodiscard]] Error fail_with(Error error, Abort::Reason reason);
-  // Stays for a sender that may not know the outcome yet.
-  void linger();
+  // Begins the work on each generation of connections: sends the message that asks for this many
+  // lanes, and returns once the sender has opened them and the return path.
+  Expected<> welcome(Bytes message, std::size_t lanes);
+  // As ConnectionGroup::receive. It also serves the acceptor, and fails on a cancel.
+  Expected<std::optional<Bytes>> receive(Time until = Time::max());
+  // As ConnectionGroup::diagnose.
+  [[nodiscard]] Failure diagnose(Failure failure);
+  // After `disconnect`. It succeeds once the sender is back, and fails when patience runs out.
+  Expected<> reconnect();
+  // At the end: stays for a sender that `may_ask` what the outcome was.
+  void linger(const std::function<bool()>& may_ask);
 
  private:
-  Result<> await_connections(std::size_t besides_control);
-  Result<> serve_acceptor();
-  Result<> add_connection(Acceptor::Addition addition);
-  Result<> accept(rdma::Connection& connection, const Greeting& greeting) const;
-  void open_session(std::unique_ptr<rdma::MessageChannel> control);
-  Result<> await_return(Error cause);
-  Result<> take_return();
-  bool hold_on(const Error& cause);
-  void close_session();
+  Expected<> check_cancelled() const;
+  Expected<> await_connections(std::size_t besides_control);
+  Expected<> serve_acceptor();
+  Expected<> add_connection(Acceptor::Addition addition);
+  void adopt_control(std::unique_ptr<rdma::MessageChannel> control);
+  Expected<> take_return();
 
   Acceptor& acceptor_;
-  const rdma::Waiter& waiter_;
-  Stats& stats_;
-  const Options& options_ = acceptor_.options();
-  const MigrationId migration_;
-  const Credentials credentials_;
-  DestinationHandover& handover_;
-  Reconnection reconnection_{options_.timeout};
-  std::uint32_t link_number_ = 0;
-  std::uint8_t lanes_wanted_ = 0;
+  std::size_t lanes_wanted_ = 0;
   std::optional<Acceptor::Addition> returning_;  // The sender's next control connection.
-  std::optional<ConnectionGroup> connections_;
 };
 
-}  // namespace verbena::migration
+}  // namespace verbena::session

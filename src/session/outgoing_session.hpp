@@ -4,62 +4,55 @@
 #include <optional>
 #include <string_view>
 
-#include "session/connection_group.hpp"
-#include "session/credentials.hpp"
-#include "verbena/options.hpp"
+#include "session/session.hpp"
 
-namespace verbena::migration {
+namespace verbena::session {
 
-// Makes the source's connections to one receiver, for one migration. It outlives them.
-class OutgoingSession {
+// The sender's end of a session. It makes every connection.
+class OutgoingSession : public Session {
  public:
-  // Both outlive it.
-  OutgoingSession(const rdma::Waiter& waiter, const Options& options)
-      : waiter_(waiter), options_(options) {}
+  OutgoingSession(const rdma::Waiter& waiter, const Options& options, Patience patience = {},
+                  Support support = kSupport);
+  OutgoingSession(const OutgoingSession&) = delete;
+  OutgoingSession& operator=(const OutgoingSession&) = delete;
+  ~OutgoingSession() { connections_.reset(); }  // Before their manager.
 
-  // Tries each address of the name in turn, and keeps to the one that answers.
-  Result<std::unique_ptr<ConnectionGroup>> open(std::string_view address);
+  // Makes the control channel. Tries each address of the name in turn, and keeps to the one that
+  // answers.
+  Expected<> open(std::string_view address);
   // When the connection that succeeded was begun.
   [[nodiscard]] Time opened() const { return opened_; }
-  [[nodiscard]] Security security() const { return shared_.security(); }
   // Adds the return path and the lanes.
-  Result<> widen(ConnectionGroup& connections, std::size_t lanes);
-  // Asks, on a new connection, whether an attempt was committed. It fails if no answer came.
-  Result<Answer> ask(std::uint32_t attempt, const rdma::Waiter& waiter, Time deadline);
-  // Tries to go on over a new link. With Answer::kAccepted, `session` is that link.
-  Result<Answer> reopen(std::unique_ptr<ConnectionGroup>& connections, const rdma::Waiter& waiter,
-                        Time deadline);
-  // While there is no session: later tries go to this address.
-  Result<> turn_to(std::string_view address);
+  Expected<> widen(std::size_t lanes);
+  // Tells the receiver that this end knows the outcome.
+  void close();
+
+  // After `disconnect`, these two try until the receiver answers, and fail when patience runs out.
+  // With Answer::kAccepted, there is a new control channel.
+  Expected<Answer> reconnect();
+  // The question travels in a connection request, so it needs no working queue pair.
+  Expected<Answer> ask(std::uint32_t question);
 
  private:
-  // `control` is null for the control connection itself.
-  Result<std::unique_ptr<rdma::MessageChannel>> open_channel(Greeting::Purpose purpose,
-                                                             const rdma::Connection* control);
-  Result<std::unique_ptr<rdma::MessageChannel>> open_control(const SocketAddress& peer);
-  Result<> shake_hands(rdma::MessageChannel& control);
-  Result<> aim_at(const SocketAddress& peer);
-  Result<> connect(rdma::Connection& connection, Greeting::Purpose purpose,
-                   const rdma::Connection* control, Time deadline);
-  Greeting greet(Greeting::Purpose purpose, std::uint32_t number);
-  [[nodiscard]] std::optional<Answer> proven_answer(const rdma::Connection& connection,
-                                                    const Greeting& greeting) const;
-  [[nodiscard]] Result<Answer> outcome_of(const Result<>& connected,
-                                          const rdma::Connection& connection,
-                                          const Greeting& greeting) const;
-  [[nodiscard]] std::unique_ptr<ConnectionGroup> session_on(
-      std::unique_ptr<rdma::MessageChannel> control) const;
+  using Try = std::function<Expected<Answer>(const rdma::Waiter& waiter, Time deadline)>;
 
-  const rdma::Waiter& waiter_;
-  const Options& options_;
-  const Credentials shared_{End::kSource, options_};
-  Credentials credentials_ = shared_;  // The migration's own, after the handshake.
+  Expected<> aim_at(const SocketAddress& peer);
+  Expected<> open_control(const SocketAddress& peer);
+  Expected<> shake_hands(rdma::MessageChannel& control);
+  void adopt_control(std::unique_ptr<rdma::MessageChannel> control);
+  Expected<std::unique_ptr<rdma::MessageChannel>> open_channel(Greeting::Purpose purpose);
+  Expected<> connect(rdma::Connection& connection, Greeting::Purpose purpose, Time deadline);
+  Greeting greet(Greeting::Purpose purpose, std::uint32_t number);
+  Expected<Answer> request(rdma::Connection& connection, const Greeting& greeting,
+                           const rdma::Waiter& waiter, Time deadline);
+  Expected<Answer> retry(const Try& try_once);
+
+  const Support support_;
+  std::unique_ptr<rdma::Waiter> past_cancel_;  // For the waits that outlast a cancel.
   std::uint32_t serial_ = 0;
-  MigrationId migration_{};
-  std::uint32_t link_number_ = 0;
   SocketAddress peer_;
   std::unique_ptr<rdma::ConnectionManager> manager_;
   Time opened_;
 };
 
-}  // namespace verbena::migration
+}  // namespace verbena::session

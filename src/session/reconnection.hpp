@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <chrono>
 
-namespace verbena::migration {
+#include "base/clock.hpp"
 
-// When to try a broken link again, and when to give up. It does no I/O and reads no clock.
+namespace verbena::session {
+
+// When to try again after a break, and when to give up. It does no I/O and reads no clock.
 class Reconnection {
  public:
-  using Time = std::chrono::steady_clock::time_point;
   struct Break {
     Time last_heard;
     // The peer is on this host and was heard to the last moment: no link fails like that.
@@ -16,12 +17,12 @@ class Reconnection {
   };
   // How long a cancel lets an outcome that is about to arrive still do so.
   static constexpr std::chrono::seconds kCancelGrace{1};
-  // After a shortage at this end, before the link is made again.
+  // After a shortage at this end, before connecting again.
   static constexpr std::chrono::milliseconds kRestAfterShortage{250};
 
   explicit Reconnection(std::chrono::milliseconds timeout) : timeout_(timeout) {}
 
-  // A link that came back and moved nothing earns no more time.
+  // Connections that came back and moved nothing earn no more time.
   void handle_break(const Break& broken, bool has_advanced, Time now) {
     if (has_advanced || deadline_ == Time::max()) deadline_ = broken.last_heard + timeout_;
     death_deadline_ = broken.is_likely_death ? now + kDeathGrace : Time::max();
@@ -56,4 +57,4 @@ class Reconnection {
   std::chrono::milliseconds delay_ = kFirstDelay;
 };
 
-}  // namespace verbena::migration
+}  // namespace verbena::session

@@ -28,16 +28,7 @@ void Stats::notice(const std::string& text) const {
   if (options_.on_log) options_.on_log(text);
 }
 
-void Stats::link_broke(const Error& cause) const {
-  notice(printable(cause.message.substr(0, cause.message.find("; check"))) + "; reconnecting");
-}
-
-void Stats::link_restored() {
-  ++report_.reconnections;
-  notice("the link is back");
-}
-
-std::optional<std::string> Stats::report_outage(const Error& cause) const {
+std::optional<std::string> Stats::report_outage(const Failure& cause) const {
   if (!options_.on_outage) return std::nullopt;
   return options_.on_outage({{cause.code, printable(cause.message)}, report_.pages.missing});
 }
@@ -120,7 +111,7 @@ void Stats::stop() {
   if (!stopped_) stopped_ = Clock::now();
 }
 
-Report Stats::conclude(Status status, const Result<>& outcome) {
+Report Stats::conclude(Status status, const Expected<>& outcome) {
   stop();
   const Time postcopy = postcopy_.value_or(*stopped_);
   const Time pause = paused_.value_or(postcopy);

@@ -40,13 +40,11 @@ class Stats {
 
   // These tell the application.
   void notice(const std::string& text) const;
-  void link_broke(const Error& cause) const;
-  void link_restored();
-  [[nodiscard]] std::optional<std::string> report_outage(const Error& cause) const;
+  [[nodiscard]] std::optional<std::string> report_outage(const Failure& cause) const;
   // Whether any page has landed since the last call.
   bool take_advance() { return std::exchange(has_advanced_, false); }
 
-  [[nodiscard]] Report conclude(Status status, const Result<>& outcome);
+  [[nodiscard]] Report conclude(Status status, const Expected<>& outcome);
 
  private:
   void record(const Tally& step);

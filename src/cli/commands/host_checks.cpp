@@ -40,7 +40,7 @@ Finding blame_limit(const Error& error, Finding usual) {
 
 // The probe does not say why it found no userfaultfd.
 Finding unless_short_of_userfaultfd(Finding usual) {
-  const Result<memory::Userfault> trial = memory::Userfault::open(0);
+  const Expected<memory::Userfault> trial = memory::Userfault::open(0);
   return trial ? usual : blame_limit(trial.error(), std::move(usual));
 }
 

@@ -38,7 +38,7 @@ std::optional<nanoseconds> processor_time_of(pid_t thread) {
 
 }  // namespace
 
-Result<> MadviseCalls::find() {
+Expected<> MadviseCalls::find() {
   // Listed first, so that one descriptor is enough.
   std::vector<pid_t> threads;
   std::error_code error;
@@ -58,7 +58,7 @@ Result<> MadviseCalls::find() {
 
 // Of a thread that can run, /proc says only that. If it may be a caller that was woken in vain, it
 // is watched until it sleeps, or has run for too long to be one.
-Result<> MadviseCalls::look_at(pid_t thread, steady_clock::time_point deadline) {
+Expected<> MadviseCalls::look_at(pid_t thread, steady_clock::time_point deadline) {
   const std::string path = "/proc/self/task/" + std::to_string(thread) + "/syscall";
   std::string text = VERBENA_TRY(read_proc(path));
   // One look is not enough: it says the same of a thread that is just falling asleep.

@@ -7,7 +7,7 @@
 #include <map>
 #include <optional>
 
-#include "verbena/error.hpp"
+#include "errors/failure.hpp"
 
 namespace verbena::memory {
 
@@ -18,7 +18,7 @@ namespace verbena::memory {
 class MadviseCalls {
  public:
   // Finds every call whose event is waiting to be read, and perhaps others.
-  Result<> find();
+  Expected<> find();
   // For the event that has just been read: whether its call removes the data. Nothing if no thread
   // made it, as with io_uring, or /proc hides it, as in a process that is not dumpable.
   [[nodiscard]] std::optional<bool> take(std::uintptr_t start, std::uintptr_t end);
@@ -32,7 +32,7 @@ class MadviseCalls {
     std::uint64_t advice;
   };
 
-  Result<> look_at(pid_t thread, std::chrono::steady_clock::time_point deadline);
+  Expected<> look_at(pid_t thread, std::chrono::steady_clock::time_point deadline);
 
   std::map<pid_t, Call> calls_;
   // Reading an event wakes the callers of all the others for a moment. Until none is left, this has

@@ -22,7 +22,7 @@ bool has_read_events(Placer& placer) {
 
 }  // namespace
 
-Result<std::unique_ptr<OutageFaultHandler>> OutageFaultHandler::create(Placer& placer) {
+Expected<std::unique_ptr<OutageFaultHandler>> OutageFaultHandler::create(Placer& placer) {
   UniqueFd change(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!change) return fail(ErrorCode::kSystem, "cannot create an eventfd: " + error_text());
   return std::make_unique<OutageFaultHandler>(placer, std::move(change));

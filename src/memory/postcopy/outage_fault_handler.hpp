@@ -14,7 +14,7 @@ namespace verbena::memory {
 // idle, so that it can be had before the commit.
 class OutageFaultHandler {
  public:
-  static Result<std::unique_ptr<OutageFaultHandler>> create(Placer& placer);
+  static Expected<std::unique_ptr<OutageFaultHandler>> create(Placer& placer);
   OutageFaultHandler(Placer& placer, UniqueFd change);
 
   // After false, it reads no further event.

@@ -25,9 +25,9 @@ constexpr std::size_t kLargestGranule = 32 << 20;
 constexpr std::size_t kEventsAtOnce = 32;
 constexpr int kTriesToWatch = 8;
 
-Result<> check_mapping(const Region& region) {
+Expected<> check_mapping(const Region& region) {
   const auto unsupported = [&](const char* what) {
-    return region.named(Result<>(fail(ErrorCode::kUnsupported, what)));
+    return region.named(Expected<>(fail(ErrorCode::kUnsupported, what)));
   };
   const Mapping& mapping = region.mapping;
   const bool is_huge = mapping.granule > page_size();
@@ -43,15 +43,15 @@ Result<> check_mapping(const Region& region) {
   return {};
 }
 
-Result<Userfault> open_userfault() {
-  Result<Userfault> userfault = Userfault::open(UFFD_FEATURE_EVENT_REMOVE);
+Expected<Userfault> open_userfault() {
+  Expected<Userfault> userfault = Userfault::open(UFFD_FEATURE_EVENT_REMOVE);
   if (!userfault && userfault.error().code == ErrorCode::kUnsupported) {
     userfault.error().message += "; allow it in the seccomp profile";
   }
   return userfault;
 }
 
-Result<> watch_regions(const Userfault& userfault, std::span<const Region> regions) {
+Expected<> watch_regions(const Userfault& userfault, std::span<const Region> regions) {
   for (const Region& region : regions) {
     if (region.grid.size == 0) continue;
     VERBENA_TRY(region.named(userfault.watch(region.memory, UFFDIO_REGISTER_MODE_MISSING)));
@@ -66,7 +66,7 @@ void unwatch_regions(const Userfault& userfault, std::span<const Region> regions
 }
 
 // Returns how many it has read.
-Result<std::size_t> read_messages(int fd, std::span<uffd_msg> messages) {
+Expected<std::size_t> read_messages(int fd, std::span<uffd_msg> messages) {
   const ssize_t size = read(fd, messages.data(), messages.size_bytes());
   if (size >= 0) return size / sizeof(uffd_msg);
   if (errno == EAGAIN) return 0;
@@ -75,12 +75,12 @@ Result<std::size_t> read_messages(int fd, std::span<uffd_msg> messages) {
 
 }  // namespace
 
-Result<> Placer::check(std::span<const Region> regions, bool is_user_mode_enough) {
+Expected<> Placer::check(std::span<const Region> regions, bool is_user_mode_enough) {
   for (const Region& region : regions) {
     if (region.grid.size != 0) VERBENA_TRY(check_mapping(region));
   }
   const Userfault trial = VERBENA_TRY(open_userfault());
-  const Result<> watched = watch_regions(trial, regions);
+  const Expected<> watched = watch_regions(trial, regions);
   unwatch_regions(trial, regions);
   VERBENA_TRY(watched);
   if (trial.sees_kernel_faults() || is_user_mode_enough) return {};
@@ -89,7 +89,7 @@ Result<> Placer::check(std::span<const Region> regions, bool is_user_mode_enough
               "access to /dev/userfaultfd, or set Destination::touches_only_in_user_mode");
 }
 
-Result<std::unique_ptr<Placer>> Placer::create(std::span<const Region> regions) {
+Expected<std::unique_ptr<Placer>> Placer::create(std::span<const Region> regions) {
   auto placer = std::make_unique<Placer>(VERBENA_TRY(open_userfault()), regions);
   if (!placer->tables_ && placer->tables_.error().code == ErrorCode::kSystem) {
     return tl::unexpected(placer->tables_.error());
@@ -114,7 +114,7 @@ Placer::Placer(Userfault userfault, std::span<const Region> regions)
   std::ranges::sort(by_address_, {}, [this](std::uint32_t index) { return areas_[index].address; });
 }
 
-Result<> Placer::watch(std::vector<PageSet> settled) {
+Expected<> Placer::watch(std::vector<PageSet> settled) {
   const std::scoped_lock exclusive(order_);
   if (is_released_) return {};
   {
@@ -137,7 +137,7 @@ Result<> Placer::watch(std::vector<PageSet> settled) {
 
 // A touch between the drop and the watch, as by a profiler's handler, has put zeros in the place of
 // a missing page. True if there were any; the regions are then not watched.
-Result<bool> Placer::drop_strays() {
+Expected<bool> Placer::drop_strays() {
   if (!tables_ || !tables_->can_scan())
     return false;  // It would take too long; see `note_existing`.
   std::vector<Spot> strays;
@@ -182,17 +182,17 @@ std::span<std::byte> Placer::addresses_of(const Spot& spot) const {
           spot.pages.count * page_size()};
 }
 
-Result<> Placer::read_events() {
+Expected<> Placer::read_events() {
   std::vector<Spot> absent;
-  Result<> outcome = has_shared_ ? read_events_with_advice(absent) : read_events(absent);
+  Expected<> outcome = has_shared_ ? read_events_with_advice(absent) : read_events(absent);
   for (const Spot& spot : absent) {
-    const Result<> filled = fill_with_zeros(spot);
+    const Expected<> filled = fill_with_zeros(spot);
     if (outcome) outcome = filled;
   }
   return outcome;
 }
 
-Result<> Placer::read_events(std::vector<Spot>& absent) {
+Expected<> Placer::read_events(std::vector<Spot>& absent) {
   std::array<uffd_msg, kEventsAtOnce> events;
   const std::scoped_lock exclusive(order_);
   for (const uffd_msg& event : std::span(events).first(VERBENA_TRY(read_messages(fd(), events)))) {
@@ -207,7 +207,7 @@ Result<> Placer::read_events(std::vector<Spot>& absent) {
 // Reading a discard lets its caller go, so its advice must be found first. The kernel hands out
 // faults before discards, and the oldest discard first. So the message that is read here is one
 // that was waiting before the search began.
-Result<> Placer::read_events_with_advice(std::vector<Spot>& absent) {
+Expected<> Placer::read_events_with_advice(std::vector<Spot>& absent) {
   const std::scoped_lock exclusive(order_);
   pollfd waiting{.fd = fd(), .events = POLLIN};
   for (std::size_t count = 0; poll(&waiting, 1, 0) == 1; ++count) {
@@ -225,9 +225,9 @@ Result<> Placer::read_events_with_advice(std::vector<Spot>& absent) {
   return {};
 }
 
-Result<> Placer::find_madvise_calls() {
+Expected<> Placer::find_madvise_calls() {
   spare_.reset();
-  Result<> outcome = calls_.find();
+  Expected<> outcome = calls_.find();
   spare_.reset(eventfd(0, EFD_CLOEXEC));
   return outcome;
 }
@@ -275,7 +275,7 @@ void Placer::note_discard(std::uintptr_t start, std::uintptr_t end, std::optiona
 }
 
 // If it is there by now, or a discard is pending, the thread only has to try again.
-Result<> Placer::fill_with_zeros(const Spot& spot) {
+Expected<> Placer::fill_with_zeros(const Spot& spot) {
   const std::span<std::byte> target = addresses_of(spot);
   std::vector<std::byte> zeros(spot.pages.count > 1 ? target.size() : 0);
   const std::shared_lock shared(order_);
@@ -286,7 +286,7 @@ Result<> Placer::fill_with_zeros(const Spot& spot) {
   return fail(ErrorCode::kSystem, "cannot give the workload a page: " + error_text(error));
 }
 
-Result<> Placer::place(const Spot& spot, std::span<std::byte> bytes, Handing handing) {
+Expected<> Placer::place(const Spot& spot, std::span<std::byte> bytes, Handing handing) {
   const std::uint64_t granule = areas_[spot.area].granule;
   for (PageRun rest = spot.pages; !rest.empty();) {
     const std::uint64_t into = rest.first % granule;
@@ -302,7 +302,7 @@ Result<> Placer::place(const Spot& spot, std::span<std::byte> bytes, Handing han
   return {};
 }
 
-Result<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Handing handing) {
+Expected<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Handing handing) {
   const Area& area = areas_[spot.area];
   bool moves = handing == Handing::kMove && area.takes_moves && can_move_;
   std::uint64_t longest =
@@ -350,14 +350,14 @@ Result<> Placer::place_granules(const Spot& spot, std::span<std::byte> bytes, Ha
 // Shared memory keeps its data behind a guard, so the page goes in through a second mapping.
 // Returns zero, EEXIST if the file has the page already, or EAGAIN if a discard must be heard of
 // first.
-Result<int> Placer::place_behind_guard(const Spot& spot, std::span<const std::byte> bytes) {
+Expected<int> Placer::place_behind_guard(const Spot& spot, std::span<const std::byte> bytes) {
   void* const address = mremap(addresses_of(spot).data(), 0, bytes.size(), MREMAP_MAYMOVE);
   if (address == MAP_FAILED) {
     if (!is_shortage(errno)) return EEXIST;  // It is hugetlb memory, which has no guards.
     return fail(ErrorCode::kSystem, "cannot place a page: " + error_text());
   }
   const std::span alias(static_cast<std::byte*>(address), bytes.size());
-  const Result<> watched = userfault_.watch(alias, UFFDIO_REGISTER_MODE_MISSING);
+  const Expected<> watched = userfault_.watch(alias, UFFDIO_REGISTER_MODE_MISSING);
   const int error = watched ? userfault_.copy(alias, bytes).error : 0;
   munmap(address, alias.size());
   VERBENA_TRY(watched);
@@ -378,7 +378,7 @@ bool Placer::is_emptied_by_guard(const Spot& spot) const {
 // Usually another thread has just placed it, and the lock waits for that thread to say so. If not,
 // a guard is in the way, or the page came into being without a fault that we saw. False if it
 // must be tried again.
-Result<bool> Placer::note_existing(const Spot& spot, std::span<const std::byte> bytes) {
+Expected<bool> Placer::note_existing(const Spot& spot, std::span<const std::byte> bytes) {
   const std::scoped_lock exclusive(order_);
   if (first_missing(spot).empty()) return true;
   bool is_right = is_zero(bytes);
@@ -401,7 +401,7 @@ Result<bool> Placer::note_existing(const Spot& spot, std::span<const std::byte> 
 }
 
 // Empty `bytes` are zeros.
-Result<> Placer::assemble(const Spot& spot, std::span<const std::byte> bytes) {
+Expected<> Placer::assemble(const Spot& spot, std::span<const std::byte> bytes) {
   const std::uint64_t granule = areas_[spot.area].granule;
   const std::uint64_t into = spot.pages.first % granule;
   const Spot whole{spot.area, {spot.pages.first - into, granule}};
@@ -418,7 +418,7 @@ Result<> Placer::assemble(const Spot& spot, std::span<const std::byte> bytes) {
   return place_granules(whole, complete.mapped().bytes, Handing::kCopy);
 }
 
-Result<> Placer::place_zeros(const Spot& spot) {
+Expected<> Placer::place_zeros(const Spot& spot) {
   const std::uint64_t granule = areas_[spot.area].granule;
   const std::uint64_t first =
       std::min((spot.pages.first + granule - 1) / granule * granule, spot.pages.end());

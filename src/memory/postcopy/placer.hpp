@@ -43,18 +43,18 @@ class Placer {
   enum class Handing { kCopy, kMove };
 
   // Why these regions' pages could not be placed, if so. Changes nothing.
-  static Result<> check(std::span<const Region> regions, bool is_user_mode_enough);
+  static Expected<> check(std::span<const Region> regions, bool is_user_mode_enough);
   // It watches nothing yet. The regions outlive it.
-  static Result<std::unique_ptr<Placer>> create(std::span<const Region> regions);
+  static Expected<std::unique_ptr<Placer>> create(std::span<const Region> regions);
   Placer(Userfault userfault, std::span<const Region> regions);
   ~Placer();
 
   // From now on the pages outside `settled` are missing. They must have been dropped.
-  Result<> watch(std::vector<PageSet> settled);
+  Expected<> watch(std::vector<PageSet> settled);
 
   // Readable when `read_events` has something to do.
   [[nodiscard]] int fd() const { return userfault_.fd(); }
-  Result<> read_events();
+  Expected<> read_events();
   // Placing may have to read events too, and then calls this.
   void listen(std::function<void()> listener);
   // The granules for which threads are waiting, oldest first.
@@ -74,8 +74,8 @@ class Placer {
   [[nodiscard]] Damage damage() const;
 
   // Both leave settled pages alone.
-  Result<> place(const Spot& spot, std::span<std::byte> bytes, Handing handing = Handing::kCopy);
-  Result<> place_zeros(const Spot& spot);
+  Expected<> place(const Spot& spot, std::span<std::byte> bytes, Handing handing = Handing::kCopy);
+  Expected<> place_zeros(const Spot& spot);
 
   // Wakes every waiting thread, and lets missing pages read as zeros. So does the destructor.
   void release();
@@ -94,25 +94,25 @@ class Placer {
   };
 
   [[nodiscard]] std::span<std::byte> addresses_of(const Spot& spot) const;
-  Result<bool> drop_strays();
-  Result<> read_events(std::vector<Spot>& absent);
-  Result<> read_events_with_advice(std::vector<Spot>& absent);
-  Result<> find_madvise_calls();
+  Expected<bool> drop_strays();
+  Expected<> read_events(std::vector<Spot>& absent);
+  Expected<> read_events_with_advice(std::vector<Spot>& absent);
+  Expected<> find_madvise_calls();
   void note_fault(std::uintptr_t address, std::vector<Spot>& absent);
   // `removes` says whether shared memory loses its data.
   void note_discard(std::uintptr_t start, std::uintptr_t end, std::optional<bool> removes);
-  Result<bool> note_existing(const Spot& spot, std::span<const std::byte> bytes);
-  Result<int> place_behind_guard(const Spot& spot, std::span<const std::byte> bytes);
+  Expected<bool> note_existing(const Spot& spot, std::span<const std::byte> bytes);
+  Expected<int> place_behind_guard(const Spot& spot, std::span<const std::byte> bytes);
   [[nodiscard]] bool is_emptied_by_guard(const Spot& spot) const;
-  Result<> fill_with_zeros(const Spot& spot);
-  Result<> place_granules(const Spot& spot, std::span<std::byte> bytes, Handing handing);
-  Result<> assemble(const Spot& spot, std::span<const std::byte> bytes);
+  Expected<> fill_with_zeros(const Spot& spot);
+  Expected<> place_granules(const Spot& spot, std::span<std::byte> bytes, Handing handing);
+  Expected<> assemble(const Spot& spot, std::span<const std::byte> bytes);
   void tell_listener() const;
   void settle(const Spot& spot);
 
   Userfault userfault_;
   const std::span<const Region> regions_;
-  const Result<PageTables> tables_ = PageTables::open(PageTables::Method::kScan);
+  const Expected<PageTables> tables_ = PageTables::open(PageTables::Method::kScan);
   // These three never change.
   std::vector<Area> areas_;
   std::vector<std::uint32_t> by_address_;

@@ -44,7 +44,7 @@ std::uint64_t Checksums::sum_of(std::span<const std::byte> page) const {
   return XXH3_64bits_withSeed(page.data(), page.size(), seed_);
 }
 
-Result<> Checksums::read(std::size_t region, PageRun pages, std::span<std::byte> to) {
+Expected<> Checksums::read(std::size_t region, PageRun pages, std::span<std::byte> to) {
   const auto began = std::chrono::steady_clock::now();
   const PageGrid& grid = regions_[region].grid;
   VERBENA_TRY(reader_.read(regions_[region], grid.bytes_of(pages).offset, to));
@@ -72,8 +72,8 @@ void Checksums::note_zeros(std::size_t region, PageRun pages) {
   notes_[region].filled.remove(pages);
 }
 
-Result<> Checksums::compare_piece(std::size_t region, PageRun pages, std::span<std::byte> space,
-                                  std::vector<PageRun>& changed) const {
+Expected<> Checksums::compare_piece(std::size_t region, PageRun pages, std::span<std::byte> space,
+                                    std::vector<PageRun>& changed) const {
   const PageGrid& grid = regions_[region].grid;
   const ByteRange range = grid.bytes_of(pages);
   VERBENA_TRY(reader_.read(regions_[region], range.offset, space.first(range.size)));
@@ -92,8 +92,8 @@ Result<> Checksums::compare_piece(std::size_t region, PageRun pages, std::span<s
   return {};
 }
 
-Result<std::vector<PageRun>> Checksums::compare(std::size_t region,
-                                                std::span<const PageRun> runs) const {
+Expected<std::vector<PageRun>> Checksums::compare(std::size_t region,
+                                                  std::span<const PageRun> runs) const {
   const std::uint64_t piece_pages = std::max<std::uint64_t>(kPieceSize / page_size(), 1);
   std::vector<PageRun> pieces;
   std::uint64_t longest = 0;
@@ -104,7 +104,7 @@ Result<std::vector<PageRun>> Checksums::compare(std::size_t region,
     }
   }
   std::atomic<std::size_t> next = 0;
-  const auto compare_some = [&]() -> Result<std::vector<PageRun>> {
+  const auto compare_some = [&]() -> Expected<std::vector<PageRun>> {
     std::vector<std::byte> space(longest * page_size());
     std::vector<PageRun> changed;
     for (std::size_t index = next++; index < pieces.size(); index = next++) {
@@ -113,11 +113,11 @@ Result<std::vector<PageRun>> Checksums::compare(std::size_t region,
     return changed;
   };
 
-  std::vector<std::future<Result<std::vector<PageRun>>>> others;
+  std::vector<std::future<Expected<std::vector<PageRun>>>> others;
   std::vector<std::jthread> threads;
   try {
     while (threads.size() + 1 < threads_for(pieces.size())) {
-      std::packaged_task<Result<std::vector<PageRun>>()> task(compare_some);
+      std::packaged_task<Expected<std::vector<PageRun>>()> task(compare_some);
       auto result = task.get_future();
       threads.push_back(
           start_thread("verbena-verify", [task = std::move(task)]() mutable { task(); }));

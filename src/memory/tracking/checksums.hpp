@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "errors/failure.hpp"
 #include "memory/safe_reader.hpp"
 
 namespace verbena::memory {
@@ -18,7 +19,7 @@ class Checksums {
   Checksums(const SafeReader& reader, std::span<const Region> regions);
 
   // Copies the pages to `to`, from where they must be sent, and notes the copy's checksums.
-  Result<> read(std::size_t region, PageRun pages, std::span<std::byte> to);
+  Expected<> read(std::size_t region, PageRun pages, std::span<std::byte> to);
   // For pages that are sent as zeros without being read.
   void note_zeros(std::size_t region, PageRun pages);
   // The pages that have a checksum.
@@ -27,7 +28,7 @@ class Checksums {
   [[nodiscard]] const PageSet& filled(std::size_t region) const { return notes_[region].filled; }
 
   // Reads these known pages again, on every core, and returns those that have changed.
-  Result<std::vector<PageRun>> compare(std::size_t region, std::span<const PageRun> runs) const;
+  Expected<std::vector<PageRun>> compare(std::size_t region, std::span<const PageRun> runs) const;
   // For comparing every filled page, at the speed that `read` has had.
   [[nodiscard]] std::chrono::duration<double> time_to_compare() const;
 
@@ -39,8 +40,8 @@ class Checksums {
     std::unordered_map<std::uint64_t, std::vector<std::uint64_t>> sums;
   };
 
-  Result<> compare_piece(std::size_t region, PageRun pages, std::span<std::byte> space,
-                         std::vector<PageRun>& changed) const;
+  Expected<> compare_piece(std::size_t region, PageRun pages, std::span<std::byte> space,
+                           std::vector<PageRun>& changed) const;
   [[nodiscard]] std::uint64_t sum_of(std::span<const std::byte> page) const;
 
   const SafeReader& reader_;

@@ -73,7 +73,7 @@ std::optional<Ring> parse_ring(const std::string& fdinfo) {
 
 class Survey {
  public:
-  Result<> look_at(int fd) {
+  Expected<> look_at(int fd) {
     // Other threads open and close these meanwhile. That is harmless, but ThreadSanitizer would
     // report it in the application if this used fstat or the C library's getsockopt.
     struct statx status{};
@@ -133,7 +133,7 @@ class Survey {
     }
   }
 
-  Result<> look_at_name(int fd, ino_t inode) {
+  Expected<> look_at_name(int fd, ino_t inode) {
     std::error_code closed;
     const std::string name =
         std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", fd), closed).string();
@@ -148,7 +148,7 @@ class Survey {
     return {};
   }
 
-  Result<> look_at_ring(int fd) {
+  Expected<> look_at_ring(int fd) {
     std::optional<Ring> ring;
     for (int look = 0; !ring && look < kLooksAtABusyRing; ++look) {
       if (look != 0) std::this_thread::sleep_for(std::chrono::microseconds(50));
@@ -191,7 +191,7 @@ class Survey {
 
 }  // namespace
 
-Result<std::vector<PinSign>> find_pin_signs(const std::function<std::uint64_t()>& own_pins) {
+Expected<std::vector<PinSign>> find_pin_signs(const std::function<std::uint64_t()>& own_pins) {
   // Another migration may be registering memory meanwhile.
   const std::uint64_t own_before = own_pins();
   const std::string status = VERBENA_TRY(read_proc("/proc/thread-self/status"));

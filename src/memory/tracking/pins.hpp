@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "verbena/error.hpp"
+#include "errors/failure.hpp"
 
 namespace verbena::memory {
 
@@ -19,6 +19,6 @@ struct PinSign {
 };
 
 // The signs that there are now. `own_pins` gives the bytes that the engine may have pinned itself.
-Result<std::vector<PinSign>> find_pin_signs(const std::function<std::uint64_t()>& own_pins);
+Expected<std::vector<PinSign>> find_pin_signs(const std::function<std::uint64_t()>& own_pins);
 
 }  // namespace verbena::memory

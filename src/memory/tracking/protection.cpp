@@ -26,8 +26,8 @@ bool is_anonymous(const Region& region) {
 
 }  // namespace
 
-Result<std::unique_ptr<Protection>> Protection::create(Kind kind, std::span<const Region> regions,
-                                                       bool needs_kernel_faults) {
+Expected<std::unique_ptr<Protection>> Protection::create(Kind kind, std::span<const Region> regions,
+                                                         bool needs_kernel_faults) {
   const bool is_asynchronous = kind == Kind::kAsynchronous;
   const bool needs_events = !std::ranges::all_of(regions, is_anonymous);
   std::uint64_t features = is_asynchronous ? UFFD_FEATURE_WP_ASYNC | UFFD_FEATURE_WP_UNPOPULATED
@@ -83,8 +83,8 @@ PageRun Protection::covered(const Region& region) {
   return first < end ? region.grid.pages_touching({first - start, end - first}) : PageRun{};
 }
 
-Result<> Protection::scan(const Region& region, PageRun within, Rearm rearm,
-                          const Visit& visit) const {
+Expected<> Protection::scan(const Region& region, PageRun within, Rearm rearm,
+                            const Visit& visit) const {
   within = within.within(covered(region));
   if (within.empty()) return {};
   const auto report = [&](std::span<std::byte> pages, State state) {
@@ -92,7 +92,7 @@ Result<> Protection::scan(const Region& region, PageRun within, Rearm rearm,
     visit(region.grid.pages_touching({offset, pages.size()}), state);
   };
 
-  Result<> outcome;
+  Expected<> outcome;
   bool needs_second_pass = false;
   VERBENA_TRY(
       tables_.classify(region.bytes_of(within), [&](std::span<std::byte> pages, State state) {
@@ -110,7 +110,7 @@ Result<> Protection::scan(const Region& region, PageRun within, Rearm rearm,
   });
 }
 
-Result<> Protection::protect(std::span<std::byte> pages) const {
+Expected<> Protection::protect(std::span<std::byte> pages) const {
   const steady_clock::time_point deadline = steady_clock::now() + kLongestRetry;
   int error = 0;
   while ((error = userfault_.protect(pages)) == EAGAIN && steady_clock::now() < deadline) {
@@ -128,7 +128,7 @@ std::vector<std::span<std::byte>> Protection::take_discards() {
   return std::exchange(discards_, {});
 }
 
-Result<> Protection::start_serving() {
+Expected<> Protection::start_serving() {
   stop_.reset(eventfd(0, EFD_CLOEXEC));
   if (!stop_) return fail(ErrorCode::kSystem, "cannot create an eventfd: " + error_text());
   thread_ = start_thread("verbena-protect", [this] { serve(); });

@@ -23,8 +23,8 @@ class Protection {
   using Visit = std::function<void(PageRun, PageTables::State)>;
 
   // Protects nothing yet. The regions outlive it.
-  static Result<std::unique_ptr<Protection>> create(Kind kind, std::span<const Region> regions,
-                                                    bool needs_kernel_faults);
+  static Expected<std::unique_ptr<Protection>> create(Kind kind, std::span<const Region> regions,
+                                                      bool needs_kernel_faults);
   Protection(Kind kind, Userfault userfault, PageTables tables);
   Protection(const Protection&) = delete;
   Protection& operator=(const Protection&) = delete;
@@ -35,14 +35,14 @@ class Protection {
 
   // Visits the covered pages of `within` that are not both mapped and protected, some perhaps
   // twice. With `rearm` it protects them, except for holes in anonymous memory.
-  Result<> scan(const Region& region, PageRun within, Rearm rearm, const Visit& visit) const;
+  Expected<> scan(const Region& region, PageRun within, Rearm rearm, const Visit& visit) const;
   // What madvise has announced since the last call. The kernel does that before it discards, and
   // never says when it is done. Only anonymous memory shows a discard in its page tables.
   std::vector<std::span<std::byte>> take_discards();
 
  private:
-  Result<> protect(std::span<std::byte> pages) const;
-  Result<> start_serving();
+  Expected<> protect(std::span<std::byte> pages) const;
+  Expected<> start_serving();
   void serve();
   void lift(std::uintptr_t address) const;
 

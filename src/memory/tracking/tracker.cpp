@@ -45,14 +45,14 @@ Tracker::Tracker(const Source& source, std::span<const Region> regions,
   }
 }
 
-Result<Tracker> Tracker::create(const Source& source, std::span<const Region> regions,
-                                Tracking wanted) {
+Expected<Tracker> Tracker::create(const Source& source, std::span<const Region> regions,
+                                  Tracking wanted) {
   Tracker tracker(source, regions, VERBENA_TRY(SafeReader::create()));
   VERBENA_TRY(tracker.choose_tracking(wanted));
   return tracker;
 }
 
-Result<> Tracker::choose_tracking(Tracking wanted) {
+Expected<> Tracker::choose_tracking(Tracking wanted) {
   if (wanted == Tracking::kNone || std::ranges::all_of(regions_, &Region::is_file)) {
     return {};
   }
@@ -117,7 +117,7 @@ bool Tracker::distrust(std::optional<std::span<const std::byte>> memory) {
   return has_added;
 }
 
-Result<> Tracker::collect() {
+Expected<> Tracker::collect() {
   VERBENA_TRY(take_reports());
   for (std::size_t index = 0; index < regions_.size(); ++index) {
     VERBENA_TRY(examine(index, regions_[index].grid.all(), Protection::Rearm::kYes));
@@ -126,7 +126,7 @@ Result<> Tracker::collect() {
   return {};
 }
 
-Result<> Tracker::collect_last(std::size_t region, PageRun part) {
+Expected<> Tracker::collect_last(std::size_t region, PageRun part) {
   if (expects_writes()) VERBENA_TRY(examine(region, part, Protection::Rearm::kNo));
   recheck_discards(region, part);
   return verify(region, part);
@@ -137,7 +137,7 @@ bool Tracker::needs_last_scan() const {
          std::ranges::any_of(pages_, [](const Pages& pages) { return pages.at_risk.count() != 0; });
 }
 
-Result<> Tracker::begin_last() {
+Expected<> Tracker::begin_last() {
   has_paused_ = true;
   // What cannot be protected may have changed. Sending it in every round would gain nothing.
   for (std::size_t index = 0; protection_ && index < regions_.size(); ++index) {
@@ -153,7 +153,7 @@ Result<> Tracker::begin_last() {
 }
 
 // Everything that is learnt other than from the page tables.
-Result<> Tracker::take_reports() {
+Expected<> Tracker::take_reports() {
   for (std::size_t index = 0; index < regions_.size(); ++index) {
     const Region& region = regions_[index];
     if (region.is_file()) {
@@ -167,7 +167,7 @@ Result<> Tracker::take_reports() {
   return {};
 }
 
-Result<> Tracker::take_bitmap(std::size_t index) {
+Expected<> Tracker::take_bitmap(std::size_t index) {
   // The caller counts pages from the region's first byte, whatever its alignment.
   const PageGrid& grid = regions_[index].grid;
   const PageGrid callers{.page_size = grid.page_size, .size = grid.size};
@@ -195,7 +195,7 @@ void Tracker::take_discards() {
   }
 }
 
-Result<> Tracker::examine(std::size_t index, PageRun part, Protection::Rearm rearm) {
+Expected<> Tracker::examine(std::size_t index, PageRun part, Protection::Rearm rearm) {
   const Region& region = regions_[index];
   Pages& pages = pages_[index];
 
@@ -217,7 +217,7 @@ Result<> Tracker::examine(std::size_t index, PageRun part, Protection::Rearm rea
   return {};
 }
 
-Result<> Tracker::examine_anonymous(std::size_t index, PageRun part, Protection::Rearm rearm) {
+Expected<> Tracker::examine_anonymous(std::size_t index, PageRun part, Protection::Rearm rearm) {
   const Region& region = regions_[index];
   Pages& pages = pages_[index];
   const auto mark_written = [&](PageRun run) {
@@ -270,7 +270,7 @@ void Tracker::recheck_discards(std::size_t index, PageRun part) {
   }
 }
 
-Result<> Tracker::verify(std::size_t index, PageRun part) {
+Expected<> Tracker::verify(std::size_t index, PageRun part) {
   Pages& pages = pages_[index];
   std::vector<PageRun> clean;
   checksums_.known(index).for_each_run(part, [&](PageRun known) {

@@ -29,8 +29,8 @@ namespace verbena::memory {
 class Tracker {
  public:
   // The source and the regions outlive the tracker.
-  static Result<Tracker> create(const Source& source, std::span<const Region> regions,
-                                Tracking wanted);
+  static Expected<Tracker> create(const Source& source, std::span<const Region> regions,
+                                  Tracking wanted);
 
   // "asynchronous", "synchronous", "bitmap" or "none".
   [[nodiscard]] std::string_view name() const;
@@ -52,12 +52,12 @@ class Tracker {
   [[nodiscard]] const Verification& verified() const { return verified_; }
 
   // Adds the pages that changed since the last call. The first call starts the watch.
-  Result<> collect();
+  Expected<> collect();
   // The same for a paused workload, in parts, so that one can travel while the next is scanned:
   // `begin_last`, then `collect_last` for every page. Nothing is watched afterwards.
   [[nodiscard]] bool needs_last_scan() const;
-  Result<> begin_last();
-  Result<> collect_last(std::size_t region, PageRun part);
+  Expected<> begin_last();
+  Expected<> collect_last(std::size_t region, PageRun part);
 
  private:
   struct Pages {
@@ -70,17 +70,17 @@ class Tracker {
 
   Tracker(const Source& source, std::span<const Region> regions,
           std::unique_ptr<SafeReader> reader);
-  Result<> choose_tracking(Tracking wanted);
-  Result<> take_reports();
-  Result<> take_bitmap(std::size_t index);
+  Expected<> choose_tracking(Tracking wanted);
+  Expected<> take_reports();
+  Expected<> take_bitmap(std::size_t index);
   void take_discards();
-  Result<> examine(std::size_t index, PageRun part, Protection::Rearm rearm);
-  Result<> examine_anonymous(std::size_t index, PageRun part, Protection::Rearm rearm);
+  Expected<> examine(std::size_t index, PageRun part, Protection::Rearm rearm);
+  Expected<> examine_anonymous(std::size_t index, PageRun part, Protection::Rearm rearm);
   void look_for_holes(std::size_t index, PageRun span);
   void for_each_zero_run(std::size_t index, PageRun pages, const std::function<void(PageRun)>& zero,
                          const std::function<void(PageRun)>& other);
   void recheck_discards(std::size_t index, PageRun part);
-  Result<> verify(std::size_t index, PageRun part);
+  Expected<> verify(std::size_t index, PageRun part);
 
   const Source& source_;
   std::span<const Region> regions_;

@@ -1,77 +1,64 @@
 #pragma once
 
-#include <atomic>
 #include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <thread>
 
 #include "migration/destination/postcopy_stats.hpp"
-#include "migration/transfer/page_cipher.hpp"
-#include "session/connection_group.hpp"
+#include "migration/transfer/fetcher.hpp"
 
 namespace verbena::migration {
 
-// The thread that fetches the pages for which the workload waits, on one link. It has the return
-// path to itself. Where the source has given a key it reads a page at once; elsewhere it asks.
+// The thread that fetches the pages for which the workload waits, on one group of connections. It
+// has the return path to itself. Where the source has given an rkey it reads a page at once, and
+// elsewhere it asks.
 class FaultHandler {
  public:
-  // `owner` is woken when it fails, and when no page is missing any more.
-  static Result<std::unique_ptr<FaultHandler>> start(ConnectionGroup& connections,
-                                                     const rdma::Waiter& owner,
-                                                     std::span<const memory::Region> regions,
-                                                     PostcopyStats& postcopy_stats,
-                                                     std::chrono::milliseconds timeout,
-                                                     bool is_committed);
+  // The connections' waiter is woken when it fails, and when no page is missing any more.
+  static Expected<std::unique_ptr<FaultHandler>> start(session::ConnectionGroup& connections,
+                                                       std::span<const memory::Region> regions,
+                                                       PostcopyStats& arrivals,
+                                                       std::chrono::milliseconds timeout,
+                                                       bool is_committed);
   ~FaultHandler();
 
   // Before the commit, a failure lets missing pages read as zeros: the attempt is lost, and
-  // `load_state` must get to return. False if that has happened.
-  [[nodiscard]] bool commit();
-  [[nodiscard]] Result<> health();
+  // `load_state` must get to return. This fails if that has happened.
+  [[nodiscard]] Expected<> commit();
+  [[nodiscard]] Expected<> health();
 
  private:
   using Spot = memory::Placer::Spot;
-  // One READ; or, with no pages, the point at which an offer has landed.
-  struct Fetch {
-    Spot spot;
-    rdma::RemoteAddress source;
+  struct Unacknowledged {
     std::uint64_t offer = 0;
-    std::optional<Seal> seal;
+    std::uint64_t extents = 0;  // It has landed when the fetcher has stored so many.
   };
 
-  FaultHandler(rdma::MessageChannel& channel, rdma::Buffer slots,
-               std::span<const memory::Region> regions, PostcopyStats& postcopy_stats);
-  Result<> serve(const rdma::Waiter& owner, std::chrono::milliseconds timeout);
-  Result<bool> step();
-  void seek(const Spot& spot);
-  void add_fetches(const Spot& spot, rdma::RemoteAddress source);
-  Result<> take(const Message& message);
-  Result<> take_keys(const RemoteKeys& keys);
-  void start_reads();
-  Result<bool> finish_reads();
-  [[nodiscard]] std::span<std::byte> slot(std::uint64_t read, const Spot& spot) const;
+  FaultHandler(rdma::MessageChannel& channel, Fetcher fetcher,
+               std::span<const memory::Region> regions, memory::Placer& placer)
+      : channel_(channel), regions_(regions), placer_(placer), fetcher_(std::move(fetcher)) {}
+  void run(const rdma::Waiter& owner, std::chrono::milliseconds timeout);
+  Expected<> serve(const rdma::Waiter& owner, std::chrono::milliseconds timeout);
+  Expected<bool> step();
+  Expected<> seek(const Spot& spot);
+  Expected<> take(const Message& message);
+  Expected<bool> fetch();
 
   rdma::MessageChannel& channel_;
-  const rdma::Buffer slots_;
   const std::span<const memory::Region> regions_;
-  PostcopyStats& postcopy_stats_;
+  memory::Placer& placer_;
 
   // The thread's own.
-  std::optional<PageCipher> cipher_;                                // If pages are encrypted.
-  std::map<std::pair<std::uint32_t, std::uint64_t>, Extent> keys_;  // By region and last page.
-  std::set<std::pair<std::uint32_t, std::uint64_t>> hinted_;
+  Fetcher fetcher_;
+  std::map<std::pair<std::uint32_t, std::uint64_t>, Extent> rkeys_;  // By region and last page.
   std::vector<Spot> sought_;
-  std::deque<Fetch> unstarted_;
-  std::deque<Fetch> started_;
-  std::uint64_t reads_started_ = 0;
-  std::uint64_t reads_placed_ = 0;
+  std::deque<Unacknowledged> unacknowledged_;
 
   std::mutex mutex_;  // Guards the next two.
   bool is_committed_ = false;
-  Result<> health_;
+  Expected<> health_;
 
   std::stop_source stop_;
   std::unique_ptr<rdma::Waiter> waiter_;

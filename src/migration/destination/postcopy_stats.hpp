@@ -8,7 +8,7 @@
 
 namespace verbena::migration {
 
-// Places the pages that postcopy has fetched, and counts them. It outlasts a broken link, and any
+// Places the pages that postcopy has fetched, and counts them. It outlasts a break, and any
 // thread may use it.
 class PostcopyStats {
  public:
@@ -20,13 +20,13 @@ class PostcopyStats {
   [[nodiscard]] memory::Placer& placer() const { return *placer_; }
 
   // Counted first, so that the count is whole by the time that the last page is in place.
-  Result<> place(const Spot& spot, std::span<std::byte> bytes, Turn turn,
-                 memory::Placer::Handing handing = memory::Placer::Handing::kCopy) {
+  Expected<> place(const Spot& spot, std::span<std::byte> bytes, Turn turn,
+                   memory::Placer::Handing handing = memory::Placer::Handing::kCopy) {
     count({.normal = spot.pages.count}, turn);
     return placer_->place(spot, bytes, handing);
   }
 
-  Result<> place_zeros(const Spot& spot, Turn turn) {
+  Expected<> place_zeros(const Spot& spot, Turn turn) {
     for (memory::PageRun run = placer_->first_missing(spot); !run.empty();
          run = placer_->first_missing(
              {spot.area, memory::PageRun::between(run.end(), spot.pages.end())})) {

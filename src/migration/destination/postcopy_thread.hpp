@@ -14,9 +14,9 @@ namespace verbena::migration {
 // `begin`.
 class PostcopyThread {
  public:
-  explicit PostcopyThread(std::function<Result<>()> work)
-      : thread_(start_thread("verbena-deputy", [this, work = std::move(work),
-                                                is_wanted = is_wanted_.get_future()]() mutable {
+  explicit PostcopyThread(std::function<Expected<>()> work)
+      : thread_(start_thread("verbena-postcpy", [this, work = std::move(work),
+                                                 is_wanted = is_wanted_.get_future()]() mutable {
           if (is_wanted.get()) outcome_ = guarded(work);
         })) {}
   PostcopyThread(const PostcopyThread&) = delete;
@@ -29,7 +29,7 @@ class PostcopyThread {
     has_begun_ = true;
     is_wanted_.set_value(true);
   }
-  Result<> finish() {
+  Expected<> finish() {
     thread_.join();
     return std::move(outcome_);
   }
@@ -37,7 +37,7 @@ class PostcopyThread {
  private:
   bool has_begun_ = false;
   std::promise<bool> is_wanted_;
-  Result<> outcome_;  // The thread's, until it has been joined.
+  Expected<> outcome_;  // The thread's, until it has been joined.
   std::jthread thread_;
 };
 

@@ -29,7 +29,7 @@ bool ReceivedPages::is_whole() const {
   return true;
 }
 
-Result<> ReceivedPages::forget(const Stale& stale) {
+Expected<> ReceivedPages::forget(const Stale& stale) {
   for (const PageRange& range : stale.ranges) {
     VERBENA_TRY(check_within(regions_, range.region, range.pages));
     const memory::Region& region = regions_[range.region];
@@ -42,11 +42,11 @@ Result<> ReceivedPages::forget(const Stale& stale) {
   return {};
 }
 
-Result<> ReceivedPages::drop_missing() {
+Expected<> ReceivedPages::drop_missing() {
   is_dropping_ = true;
   // Until they are watched, the kernel might fill the gaps with zeros to make a huge page.
   huge_pages_.forbid();
-  Result<> outcome;
+  Expected<> outcome;
   for (std::size_t i = 0; i < regions_.size(); ++i) {
     pages_[i].offered.for_each_gap(regions_[i].grid.all(), [&](PageRun gap) {
       gap = gap.widened(regions_[i].granule_pages());
@@ -57,7 +57,7 @@ Result<> ReceivedPages::drop_missing() {
   return outcome;
 }
 
-Result<> ReceivedPages::watch(memory::Placer& placer) {
+Expected<> ReceivedPages::watch(memory::Placer& placer) {
   is_dropping_ = false;
   std::vector<memory::PageSet> settled(pages_.size());
   std::ranges::transform(pages_, settled.begin(), &Pages::offered);

@@ -11,7 +11,7 @@
 
 namespace verbena::migration {
 
-// The destination's regions, and what precopy has put there. It outlasts a broken link.
+// The destination's regions, and what precopy has put there. It outlasts a break.
 class ReceivedPages {
  public:
   struct Pages {
@@ -29,9 +29,9 @@ class ReceivedPages {
 
   // The way to postcopy, with nothing registered: `forget` what is stale, `drop_missing`, `forget`
   // what turns stale later, `watch`. After a failed attempt it can be gone again.
-  Result<> forget(const Stale& stale);
-  Result<> drop_missing();
-  Result<> watch(memory::Placer& placer);
+  Expected<> forget(const Stale& stale);
+  Expected<> drop_missing();
+  Expected<> watch(memory::Placer& placer);
 
  private:
   const std::vector<memory::Region> regions_;

@@ -23,7 +23,7 @@ class StateBuffer {
 
   [[nodiscard]] std::span<const std::byte> bytes() const { return mapping_.first(size_); }
 
-  Result<> append(std::span<const std::byte> more) {
+  Expected<> append(std::span<const std::byte> more) {
     if (const std::size_t needed = size_ + more.size(); needed > mapping_.size()) {
       const std::size_t capacity = needed + std::min(needed, kLargestStep);
       void* grown =

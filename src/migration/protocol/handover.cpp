@@ -4,66 +4,104 @@
 
 namespace verbena::migration {
 
-void SourceHandover::handle_paused() {
-  if (state_ != State::kOwner) return;
-  state_ = State::kOffering;
-  ++attempt_;
+SourceHandover::Action SourceHandover::enter(Phase next) {
+  const bool was_in_pause = is<Paused, Committed, Asking>();
+  phase_ = next;
+  if (!was_in_pause || is<Asking>()) return Action::kNone;
+  if (is<Committed>()) return Action::kSendCommit;
+  return is<Running, Failed>() ? Action::kResume : Action::kEndPause;
 }
 
-bool SourceHandover::handle_ready(std::uint32_t attempt) {
-  if (state_ != State::kOffering || attempt != attempt_) return false;
-  state_ = State::kConfirming;
-  return true;
+void SourceHandover::handle_paused(Mode ending) { phase_ = Paused{{++attempts_, ending}}; }
+
+Expected<SourceHandover::Action> SourceHandover::handle_message(const Message& message) {
+  const auto* paused = std::get_if<Paused>(&phase_);
+  const auto* ready = std::get_if<Ready>(&message);
+  if (paused && ready && ready->attempt == paused->number) return enter(Committed{{*paused}});
+
+  const auto* committed = std::get_if<Committed>(&phase_);
+  const auto* confirm = std::get_if<Confirm>(&message);
+  if (committed && confirm && confirm->attempt == committed->number) {
+    return committed->ending == Mode::kPostcopy ? enter(Serving{}) : enter(Completed{});
+  }
+  if (is<Serving>() && std::holds_alternative<Complete>(message)) return enter(Completed{});
+  return out_of_turn();
 }
 
-void SourceHandover::handle_answer(std::uint32_t attempt, Answer answer) {
-  if (!is_waiting() || attempt != attempt_) return;
-  if (answer == Answer::kCommitted) state_ = State::kServing;
-  if (answer == Answer::kCompleted) state_ = State::kReleased;
-  if (answer == Answer::kNotCommitted && state_ != State::kServing) state_ = State::kOwner;
-  // A restarted receiver cannot say what its predecessor did.
-  if (answer == Answer::kUnknownMigration) state_ = State::kInDoubt;
+SourceHandover::Action SourceHandover::handle_failure(const Failure& failure) {
+  if (is<Running, Paused>() && failure.is_break()) return enter(Running{});
+  if (const auto* committed = std::get_if<Committed>(&phase_)) {
+    // A destination that runs the workload says Confirm first.
+    if (failure.cause == Cause::kPeerAborted) return enter(Failed{});
+    // Only the destination can settle it, even if the failure is this end's own.
+    const bool can_ask = failure.cause != Cause::kPeerLeft && failure.code != ErrorCode::kCancelled;
+    if (can_ask) return enter(Asking{{*committed}});
+  }
+  // A shortage here may pass, and giving up would lose the workload.
+  const bool may_pass = failure.is_break() || failure.code == ErrorCode::kSystem;
+  return is<Serving>() && may_pass ? Action::kNone : give_up();
 }
 
-void SourceHandover::handle_break() {
-  if (state_ == State::kOffering) state_ = State::kOwner;
-  if (state_ == State::kConfirming) state_ = State::kAsking;
+SourceHandover::Action SourceHandover::handle_answer(Answer answer) {
+  if (!awaits_outcome()) return Action::kNone;
+  if (answer == Answer::kCommitted) return enter(Serving{});
+  if (answer == Answer::kCompleted) return enter(Completed{});
+  return answer == Answer::kNotCommitted && is<Asking>() ? enter(Running{}) : Action::kNone;
 }
 
-void SourceHandover::give_up() {
-  handle_break();
-  if (is_waiting()) state_ = State::kInDoubt;
+SourceHandover::Action SourceHandover::give_up() {
+  if (is_over()) return Action::kNone;
+  return awaits_outcome() ? enter(InDoubt{is<Serving>()}) : enter(Failed{});
 }
 
 bool DestinationHandover::handle_loaded(std::uint32_t attempt) {
-  if (is_committed() || attempt <= std::max(ready_, refused_)) return false;
-  ready_ = attempt;
+  if (!is<Receiving, Withdrawn>() || attempt <= refused_) return false;
+  phase_ = Loaded{attempt};
   return true;
 }
 
 bool DestinationHandover::handle_commit(std::uint32_t attempt) {
-  if (is_committed() || attempt != ready_ || attempt <= refused_) return false;
-  stage_ = Stage::kCommitted;
+  const auto* loaded = std::get_if<Loaded>(&phase_);
+  if (loaded == nullptr || loaded->attempt != attempt) return false;
+  phase_ = Committed{};
   return true;
 }
 
-void DestinationHandover::handle_refusal() {
-  if (stage_ == Stage::kCommitted) stage_ = Stage::kLoading;
+void DestinationHandover::handle_refusal(std::uint32_t attempt) {
+  if (is<Committed>()) phase_ = Loaded{attempt};
   give_up();
 }
 
 void DestinationHandover::handle_complete() {
-  if (stage_ == Stage::kCommitted) stage_ = Stage::kComplete;
+  if (is<Committed>()) phase_ = Completed{};
 }
 
-Answer DestinationHandover::handle_question(std::uint32_t attempt) {
-  answered_ = std::max(answered_, attempt);
-  if (is_complete()) stage_ = Stage::kTold;
-  if (is_committed()) return is_complete() ? Answer::kCompleted : Answer::kCommitted;
-  refused_ = std::max(refused_, attempt);
+bool DestinationHandover::handle_failure(const Failure& failure) {
+  give_up();
+  // After the commit, giving up would lose the workload, so a shortage is waited out too.
+  return failure.is_break() || (is_committed() && failure.code == ErrorCode::kSystem);
+}
+
+std::optional<Answer> DestinationHandover::handle_greeting(const session::Greeting& greeting) {
+  if (is_complete()) {
+    phase_ = Told{};
+    return Answer::kCompleted;
+  }
+  if (greeting.purpose != session::Greeting::Purpose::kQuestion) return std::nullopt;
+  if (is_committed()) return Answer::kCommitted;
+  refused_ = std::max(refused_, greeting.number);
+  const auto is_answered = [&](const auto* it) { return it && it->attempt <= greeting.number; };
+  if (is_answered(std::get_if<Loaded>(&phase_)) || is_answered(std::get_if<Withdrawn>(&phase_))) {
+    phase_ = Receiving{};
+  }
   return Answer::kNotCommitted;
 }
 
-void DestinationHandover::give_up() { refused_ = std::max(refused_, ready_); }
+void DestinationHandover::give_up() {
+  if (const auto* loaded = std::get_if<Loaded>(&phase_)) {
+    refused_ = std::max(refused_, loaded->attempt);
+    phase_ = Withdrawn{loaded->attempt};
+  }
+}
 
 }  // namespace verbena::migration

@@ -2,14 +2,8 @@
 
 #include <bit>
 
-#include <fmt/format.h>
-
-#include "base/serialize.hpp"
-
 namespace verbena::migration {
 namespace {
-
-constexpr std::uint32_t kMagic = 0x5652424e;  // "VRBN"
 
 bool is_within_limits(const Hello& hello) {
   return std::has_single_bit(hello.page_size) && hello.page_size >= kMinPageSize &&
@@ -48,7 +42,7 @@ bool is_within_limits(const Abort& abort) { return abort.text.size() <= kMaxErro
 bool is_within_limits(const auto& /*message*/) { return true; }
 
 template <std::size_t Index = 0>
-Result<Message> decode_body(std::uint8_t type, Decoder& decoder) {
+Expected<Message> decode_body(std::uint8_t type, Decoder& decoder) {
   if constexpr (Index == std::variant_size_v<Message>) {
     return violation("a message of an unknown type");
   } else {
@@ -60,30 +54,6 @@ Result<Message> decode_body(std::uint8_t type, Decoder& decoder) {
   }
 }
 
-std::vector<std::byte> encode_private_data(const auto& body) {
-  Encoder encoder;
-  encoder.put(kMagic);
-  encoder.put(kProtocolVersion);
-  encoder.put(body);
-  return std::move(encoder).take();
-}
-
-template <class Body>
-Result<Body> decode_private_data(std::span<const std::byte> bytes) {
-  Decoder decoder(bytes);
-  std::uint32_t magic = 0;
-  std::uint16_t version = 0;
-  const bool is_verbena = decoder.get(magic) && magic == kMagic && decoder.get(version);
-  if (is_verbena && version != kProtocolVersion) {
-    return fail(ErrorCode::kUnsupported,
-                fmt::format("it speaks version {} of the protocol, and this end version {}; run "
-                            "the same release of Verbena at both ends",
-                            version, kProtocolVersion));
-  }
-  if (Body body{}; is_verbena && decoder.get(body)) return body;
-  return fail(ErrorCode::kRefused, "it does not speak Verbena's protocol");
-}
-
 }  // namespace
 
 std::vector<std::byte> encode(const Message& message) {
@@ -93,26 +63,18 @@ std::vector<std::byte> encode(const Message& message) {
   return std::move(encoder).take();
 }
 
-Result<Message> decode(std::span<const std::byte> bytes) {
+Expected<Message> decode(std::span<const std::byte> bytes) {
   Decoder decoder(bytes);
   std::uint8_t type = 0;
   if (!decoder.get(type)) return violation("an empty message");
   return decode_body(type, decoder);
 }
 
-std::vector<std::byte> encode(const Greeting& greeting) { return encode_private_data(greeting); }
-std::vector<std::byte> encode(const Reply& reply) { return encode_private_data(reply); }
-
-Result<Greeting> decode_greeting(std::span<const std::byte> bytes) {
-  return decode_private_data<Greeting>(bytes);
-}
-
-Result<Reply> decode_reply(std::span<const std::byte> bytes) {
-  return decode_private_data<Reply>(bytes);
-}
-
-tl::unexpected<Error> violation(std::string_view what) {
-  return fail(ErrorCode::kPeerFailed, fmt::format("the peer broke the protocol: it sent {}", what));
+Expected<std::optional<Message>> decode_received(
+    const Expected<std::optional<session::Bytes>>& received) {
+  if (!received) return tl::unexpected(received.error());
+  if (!*received) return std::nullopt;
+  return decode(**received);
 }
 
 }  // namespace verbena::migration

@@ -1,6 +1,7 @@
 #pragma once
 
-// The wire protocol; docs/protocol.md describes it. Any change to it takes a new version.
+// The wire protocol; docs/protocol.md describes it. A change to it needs a new version or
+// capability in session/versions.hpp.
 //
 //   source                                    destination
 //     (with a key: a TLS handshake, after which every frame is sealed)
@@ -24,7 +25,7 @@
 //                                    <-       Ready
 //     Commit                         ->
 //                                    <-       Confirm
-//     Keys...                        =>       READs on the return path, for faults
+//     RemoteKeys...                  =>       READs on the return path, for faults
 //                                    <=       Hint
 //     Offer...                       <->      READs on the lanes; Ack...
 //                                    <-       Complete
@@ -33,24 +34,27 @@
 // "=" is the return path. Either end may say Abort instead, except the source after its Commit.
 // After a break the source connects again, and the exchange goes on from Welcome.
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
-#include <tuple>
 #include <variant>
 #include <vector>
 
 #include "crypto/derive.hpp"
+#include "errors/failure.hpp"
 #include "memory/pages.hpp"
 #include "memory/size_limit.hpp"
+#include "session/messages.hpp"
 #include "verbena/report.hpp"
 
 namespace verbena::migration {
 
-constexpr std::uint16_t kProtocolVersion = 1;
+using session::Abort;
+using session::Close;
+using session::kMaxErrorText;
+using session::violation;
 
 constexpr std::size_t kMaxRegions = 16384;
 constexpr std::size_t kMaxNameSize = 255;
@@ -69,52 +73,6 @@ constexpr std::size_t kMaxExtents = 128;
 constexpr std::size_t kMaxRanges = 512;
 constexpr std::size_t kMaxBuckets = 512;
 constexpr std::size_t kMaxStatePart = 16000;
-constexpr std::size_t kMaxErrorText = 1000;
-
-// Each structure lists its fields in the order in which they travel. Enumerations start at 1.
-#define VERBENA_FIELDS(...)                       \
-  auto fields() { return std::tie(__VA_ARGS__); } \
-  [[nodiscard]] auto fields() const { return std::tie(__VA_ARGS__); }
-
-// Random, and chosen by the source. It ties further connections to the first.
-using MigrationId = std::array<std::uint64_t, 2>;
-
-// The private data of a connection request.
-struct Greeting {
-  enum class Purpose : std::uint8_t { kControl = 1, kReturnPath, kLane, kQuestion, kResume, kEnd };
-  Purpose purpose = Purpose::kControl;
-  MigrationId migration{};
-  // For kQuestion, the attempt; else the link, which is 0 at first and grows with each kResume.
-  std::uint32_t number = 0;
-  bool has_key = false;
-  bool encrypts_pages = false;
-  std::uint32_t serial = 0;  // Grows with each connection, so that none can be replayed.
-  crypto::Tag proof{};       // Over all of the above.
-  VERBENA_FIELDS(purpose, migration, number, has_key, encrypts_pages, serial, proof)
-};
-
-// A question is answered by rejecting it.
-enum class Answer : std::uint8_t {
-  kAccepted = 1,
-  kOtherVersion,
-  kBusy,
-  kUnknownMigration,
-  kCommitted,  // The workload runs at the destination, which still lacks pages.
-  kNotCommitted,
-  kCompleted,
-  kNeedsKey,
-  kHasNoKey,
-  kWrongKey,
-  kOtherEncryption,
-  kEnd
-};
-
-// The private data of an acceptance or a rejection.
-struct Reply {
-  Answer answer = Answer::kAccepted;
-  crypto::Tag proof{};  // Over the greeting and the answer.
-  VERBENA_FIELDS(answer, proof)
-};
 
 struct Hello {
   enum class Postcopy : std::uint8_t { kNever = 1, kIfNeeded, kAtOnce, kEnd };
@@ -210,17 +168,6 @@ struct Confirm {
   VERBENA_FIELDS(attempt)
 };
 
-struct Close {
-  VERBENA_FIELDS()
-};
-
-struct Abort {
-  enum class Reason : std::uint8_t { kFailed = 1, kRefused, kCancelled, kEnd };
-  Reason reason = Reason::kFailed;
-  std::string text;
-  VERBENA_FIELDS(reason, text)
-};
-
 struct PageRange {
   std::uint32_t region = 0;
   memory::PageRun pages;
@@ -241,7 +188,7 @@ struct Switched {
   VERBENA_FIELDS()
 };
 
-// Where pages can be read for as long as this link lasts.
+// Where pages can be read for as long as these connections last.
 struct RemoteKeys {
   std::vector<Extent> extents;
   VERBENA_FIELDS(extents)
@@ -273,24 +220,21 @@ struct Complete {
   VERBENA_FIELDS(pages.normal, pages.zero, pages.requested, payload, blocked_nanoseconds, faults)
 };
 
-#undef VERBENA_FIELDS
-
 // A message's first byte is its place in this list, counted from 1.
 using Message = std::variant<Hello, Regions, Welcome, Round, Offer, Ack, StatePart, Finish, Ready,
                              Commit, Confirm, Close, Abort, Stale, Switch, Switched, RemoteKeys,
                              Request, Hint, Complete>;
+// The session reads these two itself.
+static_assert(std::same_as<std::variant_alternative_t<Close::kType - 1, Message>, Close>);
+static_assert(std::same_as<std::variant_alternative_t<Abort::kType - 1, Message>, Abort>);
 
 std::vector<std::byte> encode(const Message& message);
 // Checks the form and the limits above; not whether the message fits the migration.
-Result<Message> decode(std::span<const std::byte> bytes);
+Expected<Message> decode(std::span<const std::byte> bytes);
+// For what a session's `receive` gives.
+Expected<std::optional<Message>> decode_received(
+    const Expected<std::optional<session::Bytes>>& received);
 
-std::vector<std::byte> encode(const Greeting& greeting);
-std::vector<std::byte> encode(const Reply& reply);
-// Private data may be padded. Another version of Verbena gives ErrorCode::kUnsupported.
-Result<Greeting> decode_greeting(std::span<const std::byte> bytes);
-Result<Reply> decode_reply(std::span<const std::byte> bytes);
-
-// The error for a peer that has sent `what`.
-tl::unexpected<Error> violation(std::string_view what);
+inline tl::unexpected<Failure> out_of_turn() { return violation("a message out of turn"); }
 
 }  // namespace verbena::migration

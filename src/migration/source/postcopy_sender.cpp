@@ -17,55 +17,48 @@ constexpr std::size_t kKeysAtOnce = 32;
 
 }  // namespace
 
-PostcopySender::PostcopySender(ConnectionGroup& connections, Stats& stats, memory::Tracker& tracker,
-                               std::span<const memory::Region> regions, std::uint64_t max_bandwidth)
+PostcopySender::PostcopySender(session::ConnectionGroup& connections, Stats& stats,
+                               memory::Tracker& tracker, std::span<const memory::Region> regions,
+                               std::uint64_t max_bandwidth)
     : connections_(connections),
       stats_(stats),
       tracker_(tracker),
       regions_(regions),
-      offers_(connections, tracker, regions, max_bandwidth),
-      rate_limiter_(max_bandwidth) {
-  offers_.trust_all();
+      window_(connections, stats, tracker, regions, max_bandwidth) {
+  builder_.trust_all();
 }
 
 // Left until it is needed, so that it does not lengthen the pause.
-Result<> PostcopySender::find_holes() {
+Expected<> PostcopySender::find_holes() {
   if (std::exchange(has_found_holes_, true) || tracker_.expects_writes()) return {};
   return tracker_.collect();
 }
 
-Result<> PostcopySender::start_streaming(bool pin_all, bool has_had_break) {
+Expected<> PostcopySender::start_streaming(bool pin_all, bool has_had_break) {
   VERBENA_TRY(find_holes());
   is_wary_ = has_had_break;
   is_streaming_ = true;
-  // On a device that pins, a key costs locked memory, so a chunk gets one only after a request.
-  const bool gives_keys =
-      !connections_.page_key() && (pin_all || !connections_.domain()->device().pins);
-  if (!gives_keys) key_cursor_.region = UINT32_MAX;
+  // On a device that pins, an rkey costs locked memory, so a chunk gets one only after a request.
+  const bool gives_rkeys =
+      builder_.codec().is_plain() && (pin_all || !connections_.domain()->device().pins);
+  if (!gives_rkeys) rkey_cursor_.region = UINT32_MAX;
   stats_.begin_postcopy(tracker_.dirty_pages() * memory::page_size());
   return {};
 }
 
-Result<std::optional<Message>> PostcopySender::serve(Time until) {
+Expected<std::optional<Message>> PostcopySender::serve(Time until) {
   VERBENA_TRY(answer_requests());
   bool has_more = false;
   if (is_streaming_) {
-    VERBENA_TRY(give_keys());
-    has_more = VERBENA_TRY(offer_next()) || key_cursor_.region < regions_.size();
-    until = std::min({until, stats_.show_progress(), paced_until_.value_or(Time::max())});
+    VERBENA_TRY(give_rkeys());
+    has_more = VERBENA_TRY(offer_next()) || rkey_cursor_.region < regions_.size();
   }
-  std::optional<Message> message = VERBENA_TRY(connections_.receive(has_more ? Time() : until));
+  std::optional<Message> message = VERBENA_TRY(window_.receive(has_more ? Time() : until));
   if (message && VERBENA_TRY(take(*message))) message.reset();
   return message;
 }
 
-Result<bool> PostcopySender::take(const Message& message) {
-  if (const auto* ack = std::get_if<Ack>(&message)) {
-    for (const std::uint64_t number : ack->offers) {
-      stats_.landed(VERBENA_TRY(offers_.acknowledge(number)));
-    }
-    return true;
-  }
+Expected<bool> PostcopySender::take(const Message& message) {
   const auto* request = std::get_if<Request>(&message);
   const auto* hint = std::get_if<Hint>(&message);
   if (request == nullptr && hint == nullptr) return false;
@@ -85,48 +78,48 @@ Result<bool> PostcopySender::take(const Message& message) {
 
 // The pages stay owed, since before the commit the source may yet resume. The destination skips
 // them.
-Result<> PostcopySender::answer_requests() {
+Expected<> PostcopySender::answer_requests() {
   while (!requests_.empty()) {
     VERBENA_TRY(find_holes());
-    if (!offers_.has_room()) break;
+    if (!window_.has_room()) break;
     PageRange& range = requests_.front();
-    VERBENA_TRY(offers_.add(range.region, range.pages));
-    connections_.send_on_return_path(VERBENA_TRY(offers_.take_now()));
+    VERBENA_TRY(builder_.add(range.region, range.pages));
+    VERBENA_TRY(window_.send_urgently());
     if (!range.pages.empty()) continue;
-    if (is_streaming_ && !connections_.page_key()) {
-      const PageRun chunk = offers_.chunk_around(range.region, range.pages.first - 1);
-      if (const auto key = key_for(range.region, chunk))
-        connections_.send_on_return_path(RemoteKeys{{*key}});
+    if (is_streaming_ && builder_.codec().is_plain()) {
+      const PageRun chunk = builder_.chunk_around(range.region, range.pages.first - 1);
+      if (const auto extent = rkey_for(range.region, chunk))
+        connections_.send_on_return_path(encode(RemoteKeys{{*extent}}));
     }
     requests_.pop_front();
   }
   return {};
 }
 
-Result<> PostcopySender::give_keys() {
+Expected<> PostcopySender::give_rkeys() {
   RemoteKeys keys;
-  for (std::size_t count = 0; count < kKeysAtOnce && key_cursor_.region < regions_.size();
+  for (std::size_t count = 0; count < kKeysAtOnce && rkey_cursor_.region < regions_.size();
        ++count) {
-    const std::uint32_t region = key_cursor_.region;
+    const std::uint32_t region = rkey_cursor_.region;
     const std::uint64_t end = regions_[region].grid.all().end();
     const std::uint64_t data =
-        tracker_.data(region).first_member(PageRun::between(key_cursor_.pages.first, end));
+        tracker_.data(region).first_member(PageRun::between(rkey_cursor_.pages.first, end));
     const std::uint64_t owed = tracker_.dirty(region).first_member(PageRun::between(data, end));
     if (owed >= end) {
-      key_cursor_ = {region + 1};
+      rkey_cursor_ = {region + 1};
       continue;
     }
-    const PageRun chunk = offers_.chunk_around(region, owed);
-    key_cursor_.pages.first = chunk.end();
-    if (const auto extent = key_for(region, chunk)) keys.extents.push_back(*extent);
+    const PageRun chunk = builder_.chunk_around(region, owed);
+    rkey_cursor_.pages.first = chunk.end();
+    if (const auto extent = rkey_for(region, chunk)) keys.extents.push_back(*extent);
   }
-  if (!keys.extents.empty()) connections_.send_on_return_path(keys);
+  if (!keys.extents.empty()) connections_.send_on_return_path(encode(keys));
   return {};
 }
 
-// With a key the destination reads without asking: a page of zeros too, and a hole, which in shared
-// memory would be allocated.
-std::optional<Extent> PostcopySender::key_for(std::uint32_t index, PageRun chunk) {
+// With an rkey the destination reads without asking: a page of zeros too, and a hole, which in
+// shared memory would be allocated.
+std::optional<Extent> PostcopySender::rkey_for(std::uint32_t index, PageRun chunk) {
   const memory::Region& region = regions_[index];
   const memory::PageSet& data = tracker_.data(index);
   const bool may_read_holes = region.mapping.backing == memory::Backing::kAnonymous &&
@@ -139,9 +132,9 @@ std::optional<Extent> PostcopySender::key_for(std::uint32_t index, PageRun chunk
     const auto runs = zeros_.scan(region, data.first_run(page), 1);
     zeros += runs.empty() || runs.front().is_zero ? 1 : 0;
   }
-  // Reading a page that the workload had made unreadable may be what broke the last link.
+  // Reading a page that the workload had made unreadable may be what broke the last connections.
   if (zeros >= kSamples / 4 || (is_wary_ && !is_readable(index, chunk))) return std::nullopt;
-  return offers_.key_for(index, chunk);
+  return builder_.rkey_for(index, chunk);
 }
 
 bool PostcopySender::is_readable(std::uint32_t index, PageRun pages) {
@@ -153,39 +146,28 @@ bool PostcopySender::is_readable(std::uint32_t index, PageRun pages) {
   return true;
 }
 
-Result<> PostcopySender::send_ready() {
-  if (paced_until_ && Clock::now() < *paced_until_) return {};
-  paced_until_.reset();
-  while (const std::optional<Offer> offer = VERBENA_TRY(offers_.take_ready()))
-    connections_.send(*offer);
-  return {};
-}
-
 // True if there may be more to do at once.
-Result<bool> PostcopySender::offer_next() {
-  VERBENA_TRY(send_ready());
-  if (paced_until_ || offers_.in_flight() >= kStreamWindow || !offers_.has_room()) return false;
+Expected<bool> PostcopySender::offer_next() {
+  if (window_.is_held() || !window_.has_room(kStreamWindow)) return false;
   const std::optional<PageRange> stretch = next_stretch();
   if (!stretch) return false;
   VERBENA_TRY(fill_offer(*stretch));
-  paced_until_ = rate_limiter_.schedule(offers_.payload(), Clock::now());
-  offers_.queue();
-  VERBENA_TRY(send_ready());
-  return !paced_until_;
+  VERBENA_TRY(window_.submit());
+  return !window_.is_held();
 }
 
 // A stretch with data gets an offer of its own, so that no huge page is divided between two.
-Result<> PostcopySender::fill_offer(PageRange range) {
+Expected<> PostcopySender::fill_offer(PageRange range) {
   memory::PageSet& owed = tracker_.dirty(range.region);
   const memory::PageSet& data = tracker_.data(range.region);
   if (data.first_run(range.pages).empty()) {
     range.pages = data.first_gap(
         PageRun::between(range.pages.first, regions_[range.region].grid.all().end()));
   }
-  for (PageRun run = owed.first_run(range.pages); !run.empty() && !offers_.is_full();
+  for (PageRun run = owed.first_run(range.pages); !run.empty() && !builder_.is_full();
        run = owed.first_run(PageRun::between(run.first, range.pages.end()))) {
     const std::uint64_t first = run.first;
-    VERBENA_TRY(offers_.add(range.region, run));
+    VERBENA_TRY(builder_.add(range.region, run));
     owed.remove(PageRun::between(first, run.first));
   }
   return {};

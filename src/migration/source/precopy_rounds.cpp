@@ -32,7 +32,7 @@ PrecopyRounds::PrecopyRounds(memory::Tracker& tracker, std::span<const memory::R
 
 // A pin does harm only if it was there when its page was protected, and still is when the page has
 // been copied. So one look between each scan and the copies that follow finds every such pin.
-Result<> PrecopyRounds::look_for_pins() {
+Expected<> PrecopyRounds::look_for_pins() {
   if (!tracker_.uses_protection() || source_.reports_pinned_writes || options_.verify) return {};
   std::vector<memory::PinSign> signs = VERBENA_TRY(memory::find_pin_signs(rdma::OwnPins::total));
   if (rdma::is_soft_device_preloaded()) {
@@ -52,10 +52,10 @@ Result<> PrecopyRounds::look_for_pins() {
   return {};
 }
 
-Result<bool> PrecopyRounds::converge(PrecopySender& precopy_sender, bool may_switch) {
+Expected<bool> PrecopyRounds::converge(PrecopySender& precopy_sender, bool may_switch) {
   convergence_.start({.throttle = source_.throttle != nullptr, .postcopy = may_switch});
   left_by_last_round_ = 0;
-  Result<Verdict> verdict = Verdict::kAnotherRound;
+  Expected<Verdict> verdict = Verdict::kAnotherRound;
   while (verdict == Verdict::kAnotherRound || verdict == Verdict::kThrottle) {
     if (verdict == Verdict::kThrottle) source_.throttle(convergence_.share());
     precopy_sender.set_deadline(convergence_.deadline());
@@ -74,7 +74,7 @@ void PrecopyRounds::lift_throttle() {
   if (convergence_.share() < 1) call_resume([this] { source_.throttle(1); }, options_);
 }
 
-Result<Verdict> PrecopyRounds::run_round(PrecopySender& precopy_sender) {
+Expected<Verdict> PrecopyRounds::run_round(PrecopySender& precopy_sender) {
   VERBENA_TRY(look_for_pins());
   const Time start = Clock::now();
   const std::uint64_t payload_before = stats_.report().bytes.payload;
@@ -123,7 +123,7 @@ std::optional<PageRange> PrecopyRounds::last_dirty_page() const {
   return std::nullopt;
 }
 
-Result<> PrecopyRounds::time_one_page(PrecopySender& precopy_sender, const PageRange& page) {
+Expected<> PrecopyRounds::time_one_page(PrecopySender& precopy_sender, const PageRange& page) {
   const std::uint64_t payload_before = stats_.report().bytes.payload;
   VERBENA_TRY(precopy_sender.offer(page.region, page.pages));
   VERBENA_TRY(precopy_sender.flush());  // It may wait for the bandwidth limit.
@@ -146,7 +146,7 @@ void PrecopyRounds::warn_of_long_pause() const {
       duration_text(pause.verifying)));
 }
 
-Result<> PrecopyRounds::offer_rest(PrecopySender& precopy_sender) {
+Expected<> PrecopyRounds::offer_rest(PrecopySender& precopy_sender) {
   precopy_sender.begin_round(next_round(true));
   VERBENA_TRY(tracker_.begin_last());
   if (!tracker_.needs_last_scan()) return {};
@@ -168,18 +168,18 @@ Result<> PrecopyRounds::offer_rest(PrecopySender& precopy_sender) {
 
 // A long round hides the dirty rate, since a page counts once however often it is written. So a
 // short sample is taken.
-Result<Error> PrecopyRounds::explain_divergence(PrecopySender& precopy_sender) {
+Expected<Failure> PrecopyRounds::explain_divergence(PrecopySender& precopy_sender) {
   VERBENA_TRY(tracker_.collect());
   const Time start = Clock::now();
   for (std::size_t region = 0; region < regions_.size(); ++region) {
     tracker_.dirty(region).remove(regions_[region].grid.all());
   }
-  // What was dirty is forgotten now, so a broken link must not lead to another try.
+  // What was dirty is forgotten now, so a break must not lead to another try.
   std::ignore = precopy_sender.sleep_until(start + kDirtyRateSample);
   VERBENA_TRY(tracker_.collect());
   const double sampled =
       static_cast<double>(dirty_data_bytes()) / Seconds(Clock::now() - start).count();
-  return Error{
+  return Failure{
       ErrorCode::kNotConverging,
       fmt::format(
           "not converging after {}: the dirty rate is at least {}/s and the bandwidth "

@@ -16,20 +16,20 @@ class PrecopyRounds {
                 const Source& source, const SendOptions& options);
 
   // Has the tracker verify the pages that may be written through a pin, and logs why.
-  Result<> look_for_pins();
+  Expected<> look_for_pins();
   // Runs rounds beside the workload. True when it is time to pause it, and false when it is time
   // for postcopy.
-  Result<bool> converge(PrecopySender& precopy_sender, bool may_switch);
+  Expected<bool> converge(PrecopySender& precopy_sender, bool may_switch);
   // With the workload paused: offers the rest, and does not wait for it to land.
-  Result<> offer_rest(PrecopySender& precopy_sender);
+  Expected<> offer_rest(PrecopySender& precopy_sender);
   void lift_throttle();
 
  private:
-  Result<Convergence::Verdict> run_round(PrecopySender& precopy_sender);
+  Expected<Convergence::Verdict> run_round(PrecopySender& precopy_sender);
   [[nodiscard]] std::optional<PageRange> last_dirty_page() const;
-  Result<> time_one_page(PrecopySender& precopy_sender, const PageRange& page);
+  Expected<> time_one_page(PrecopySender& precopy_sender, const PageRange& page);
   void warn_of_long_pause() const;
-  Result<Error> explain_divergence(PrecopySender& precopy_sender);
+  Expected<Failure> explain_divergence(PrecopySender& precopy_sender);
   [[nodiscard]] std::uint64_t dirty_bytes() const;
   [[nodiscard]] std::uint64_t dirty_data_bytes() const;
   [[nodiscard]] Round next_round(bool is_paused) const;

@@ -16,7 +16,7 @@ constexpr std::uint64_t kWorthSkipping = 1 << 20;
 
 }  // namespace
 
-Switchover::Switchover(ConnectionGroup& connections, PrecopySender& precopy_sender,
+Switchover::Switchover(session::ConnectionGroup& connections, PrecopySender& precopy_sender,
                        memory::Tracker& tracker, std::span<const memory::Region> regions)
     : connections_(connections),
       precopy_sender_(precopy_sender),
@@ -49,18 +49,18 @@ void Switchover::owe_busy_blocks(std::uint32_t region) {
   }
 }
 
-Result<> Switchover::before_pause() {
+Expected<> Switchover::before_pause() {
   for (std::uint32_t region = 0; region < regions_.size(); ++region) owe_busy_blocks(region);
   VERBENA_TRY(declare_stale());
-  connections_.send(Switch{});
+  connections_.send(encode(Switch{}));
   std::optional<Message> answer;
   while (!answer) answer = VERBENA_TRY(precopy_sender_.step(Time::max()));
   if (std::holds_alternative<Switched>(*answer)) return {};
-  return tl::unexpected(connections_.error_for(*answer));
+  return out_of_turn();
 }
 
-Result<> Switchover::during_pause() {
-  connections_.send(Round{.is_paused = true});
+Expected<> Switchover::during_pause() {
+  connections_.send(encode(Round{.is_paused = true}));
   if (!tracker_.needs_last_scan()) return {};
   VERBENA_TRY(tracker_.begin_last());
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
@@ -71,7 +71,7 @@ Result<> Switchover::during_pause() {
 
 // Data that is owed already will be read as it is then, so its changes need not be looked for.
 // Outside anonymous memory a new hole must be found all the same, since reading would allocate it.
-Result<> Switchover::collect_last(std::uint32_t region) {
+Expected<> Switchover::collect_last(std::uint32_t region) {
   const PageRun all = regions_[region].grid.all();
   if (regions_[region].mapping.backing != memory::Backing::kAnonymous) {
     return tracker_.collect_last(region, all);
@@ -89,9 +89,9 @@ Result<> Switchover::collect_last(std::uint32_t region) {
 }
 
 // A hugetlb page is dropped whole, and so is owed whole.
-Result<> Switchover::declare_stale() {
+Expected<> Switchover::declare_stale() {
   Stale stale;
-  Result<> outcome;
+  Expected<> outcome;
   for (std::uint32_t region = 0; region < regions_.size(); ++region) {
     memory::PageSet& dirty = tracker_.dirty(region);
     dirty.for_each_run(regions_[region].grid.all(), [&](PageRun run) {

@@ -7,22 +7,23 @@
 
 namespace verbena::migration {
 
-// The source's way from precopy into postcopy, on one link: it has the destination drop its stale
-// copies. Most are dropped while the workload still runs, so that the pause is short.
+// The source's way from precopy into postcopy, on one group of connections: it has the destination
+// drop its stale copies. Most are dropped while the workload still runs, so that the pause is
+// short.
 class Switchover {
  public:
-  Switchover(ConnectionGroup& connections, PrecopySender& precopy_sender, memory::Tracker& tracker,
-             std::span<const memory::Region> regions);
+  Switchover(session::ConnectionGroup& connections, PrecopySender& precopy_sender,
+             memory::Tracker& tracker, std::span<const memory::Region> regions);
 
-  Result<> before_pause();
-  Result<> during_pause();
+  Expected<> before_pause();
+  Expected<> during_pause();
 
  private:
   void owe_busy_blocks(std::uint32_t region);
-  Result<> collect_last(std::uint32_t region);
-  Result<> declare_stale();
+  Expected<> collect_last(std::uint32_t region);
+  Expected<> declare_stale();
 
-  ConnectionGroup& connections_;
+  session::ConnectionGroup& connections_;
   PrecopySender& precopy_sender_;
   memory::Tracker& tracker_;
   const std::span<const memory::Region> regions_;

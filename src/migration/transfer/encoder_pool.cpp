@@ -16,7 +16,8 @@ static_assert(kPlainSize >= std::max<std::size_t>(kMaxSealed, kMaxPageSize));
 memory::PageRun pages_to_read(std::span<const Extent> extents) {
   memory::PageRun pages = extents.front().pages;
   for (const Extent& next : extents.subspan(1)) {
-    if (!next.seal || next.region != extents.front().region || next.pages.first != pages.end() ||
+    if (next.kind != Extent::Kind::kData || next.region != extents.front().region ||
+        next.pages.first != pages.end() ||
         (pages.count + next.pages.count) * memory::page_size() > kPlainSize) {
       break;
     }
@@ -27,26 +28,26 @@ memory::PageRun pages_to_read(std::span<const Extent> extents) {
 
 }  // namespace
 
-EncoderPool::EncoderPool(const Key& key, const rdma::Waiter& owner,
+EncoderPool::EncoderPool(const std::optional<session::DataKey>& key, const rdma::Waiter& owner,
                          const memory::SafeReader& reader, std::span<const memory::Region> regions)
     : owner_(owner),
       reader_(reader),
       regions_(regions),
-      owners_tools_{PageCipher(key), std::vector<std::byte>(kPlainSize)} {
+      owners_tools_{PageCodec::create(key), std::vector<std::byte>(kPlainSize)} {
   while (threads_.size() < std::min(usable_cores(), Staging::kSlots)) {
-    Tools tools{PageCipher(key), std::vector<std::byte>(kPlainSize)};
+    Tools tools{PageCodec::create(key), std::vector<std::byte>(kPlainSize)};
     threads_.push_back(start_thread(
-        "verbena-sealer",
+        "verbena-encode",
         [this, own = std::move(tools)](const std::stop_token& stop) mutable { work(stop, own); }));
   }
 }
 
-Result<> EncoderPool::seal_all(Job& job, Tools& tools) const {
+Expected<> EncoderPool::encode_all(Job& job, Tools& tools) const {
   auto copy = job.plain.begin();
   std::span<std::byte> read_ahead;
   for (std::span<Extent> rest = job.offer.extents; !rest.empty(); rest = rest.subspan(1)) {
     Extent& extent = rest.front();
-    if (!extent.seal) continue;
+    if (extent.kind != Extent::Kind::kData) continue;
     const memory::Region& region = regions_[extent.region];
     const std::size_t size = region.grid.bytes_of(extent.pages).size;
     std::span<const std::byte> plain = *copy++;
@@ -61,8 +62,8 @@ Result<> EncoderPool::seal_all(Job& job, Tools& tools) const {
       plain = read_ahead.first(size);
       read_ahead = read_ahead.subspan(size);
     }
-    VERBENA_TRY(
-        tools.cipher.seal(extent, plain, {reinterpret_cast<std::byte*>(extent.address), size}));
+    VERBENA_TRY(tools.codec->encode(extent, job.round, plain,
+                                    {reinterpret_cast<std::byte*>(extent.address), size}));
   }
   return {};
 }
@@ -75,7 +76,7 @@ void EncoderPool::submit(Job job) {
   has_work_.notify_one();
 }
 
-Result<std::optional<Offer>> EncoderPool::take_sealed() {
+Expected<std::optional<Offer>> EncoderPool::take_encoded() {
   const std::scoped_lock lock(mutex_);
   if (entries_.empty() || !entries_.front().outcome) return std::nullopt;
   Entry entry = std::move(entries_.front());
@@ -85,8 +86,8 @@ Result<std::optional<Offer>> EncoderPool::take_sealed() {
   return std::move(entry.job.offer);
 }
 
-Result<Offer> EncoderPool::seal_now(Job job) {
-  VERBENA_TRY(seal_all(job, owners_tools_));
+Expected<Offer> EncoderPool::encode_now(Job job) {
+  VERBENA_TRY(encode_all(job, owners_tools_));
   return std::move(job.offer);
 }
 
@@ -96,7 +97,7 @@ void EncoderPool::work(const std::stop_token& stop, Tools& tools) {
          !stop.stop_requested()) {
     Entry& entry = entries_[begun_++];
     lock.unlock();
-    Result<> outcome = guarded([&] { return seal_all(entry.job, tools); });
+    Expected<> outcome = guarded([&] { return encode_all(entry.job, tools); });
     lock.lock();
     entry.outcome = std::move(outcome);
     owner_.wake();

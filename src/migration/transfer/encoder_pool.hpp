@@ -9,42 +9,43 @@
 #include <vector>
 
 #include "memory/safe_reader.hpp"
-#include "migration/transfer/page_cipher.hpp"
+#include "migration/transfer/page_codec.hpp"
 #include "rdma/waiter.hpp"
 
 namespace verbena::migration {
 
-// The threads that encrypt offers' pages into staging. The migrating thread makes every call, and
+// The threads that encode offers' pages into staging. The migrating thread makes every call, and
 // is woken as offers are done.
 class EncoderPool {
  public:
   struct Job {
     Offer offer;
-    // For each extent with a seal, in order: a copy of its bytes, or nothing if they are to be read
-    // from the region. They are sealed to the extent's address.
+    std::uint32_t round = 0;
+    // For each extent with data, in order: a copy of its bytes, or nothing if they are to be read
+    // from the region. They are encoded to the extent's address.
     std::vector<std::span<const std::byte>> plain;
   };
 
-  EncoderPool(const Key& key, const rdma::Waiter& owner, const memory::SafeReader& reader,
-              std::span<const memory::Region> regions);
+  EncoderPool(const std::optional<session::DataKey>& key, const rdma::Waiter& owner,
+              const memory::SafeReader& reader, std::span<const memory::Region> regions);
 
   void submit(Job job);
   // Offers come out in the order in which they went in.
-  Result<std::optional<Offer>> take_sealed();
+  Expected<std::optional<Offer>> take_encoded();
   // On the caller's thread, for an offer that a fault waits for.
-  Result<Offer> seal_now(Job job);
+  Expected<Offer> encode_now(Job job);
 
  private:
   struct Entry {
     Job job;
-    std::optional<Result<>> outcome;
+    std::optional<Expected<>> outcome;
   };
-  // What one thread seals with.
+  // What one thread encodes with.
   struct Tools {
-    PageCipher cipher;
+    std::unique_ptr<PageCodec> codec;
     std::vector<std::byte> plain;  // No peer can read it, as it could staging.
   };
-  Result<> seal_all(Job& job, Tools& tools) const;
+  Expected<> encode_all(Job& job, Tools& tools) const;
   void work(const std::stop_token& stop, Tools& tools);
 
   const rdma::Waiter& owner_;

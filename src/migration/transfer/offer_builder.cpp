@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/try.hpp"
-#include "migration/transfer/tallies.hpp"
 
 namespace verbena::migration {
 namespace {
@@ -24,36 +23,28 @@ std::uint64_t largest_payload(std::uint64_t max_bandwidth) {
 
 }  // namespace
 
-OfferBuilder::OfferBuilder(ConnectionGroup& connections, memory::Tracker& tracker,
+OfferBuilder::OfferBuilder(const session::ConnectionGroup& connections, memory::Tracker& tracker,
                            std::span<const memory::Region> regions, std::uint64_t max_bandwidth)
-    : connections_(connections),
+    : domain_(*connections.domain()),
+      codec_(PageCodec::create(connections.data_key())),
       tracker_(tracker),
-      pins_(connections.domain()->device().pins),
       regions_(regions),
       largest_payload_(largest_payload(max_bandwidth)) {}
 
-Result<> OfferBuilder::prepare(bool pin_all) {
-  const rdma::ProtectionDomain& domain = *connections_.domain();
-  const std::optional<Key>& key = connections_.page_key();
+Expected<> OfferBuilder::prepare(bool pin_all) {
   // First, while the locked-memory limit has room. A whole huge page in one offer can stay huge.
-  staging_ = VERBENA_TRY(Staging::create(domain, key ? memory::kHugePage : Staging::kSmallSlot));
-  if (key) {
-    encoders_.emplace(*key, connections_.waiter(), tracker_.reader(), regions_);
-    return {};
-  }
-  registrations_.emplace(domain, rdma::Access::kRemoteRead);
+  staging_ = VERBENA_TRY(
+      Staging::create(domain_, codec_->is_plain() ? Staging::kSmallSlot : memory::kHugePage));
+  if (!codec_->is_plain()) return {};
+  registrations_.emplace(domain_, rdma::Access::kRemoteRead);
   pin_all_ = pin_all;
   if (!pin_all) return {};
   for (const memory::Region& region : regions_) {
     // Some kernels cannot pin write-protected pages at all; those are staged.
-    const Result<> pinned = registrations_->register_all(region.memory);
+    const Expected<> pinned = registrations_->register_all(region.memory);
     if (!pinned && pinned.error().code != ErrorCode::kUnsupported) return pinned;
   }
   return {};
-}
-
-bool OfferBuilder::has_room() const {
-  return in_flight_.size() < kMaxOffersInFlight && staging_->has_slot();
 }
 
 bool OfferBuilder::is_full() const {
@@ -61,7 +52,7 @@ bool OfferBuilder::is_full() const {
          (!draft_.slot.empty() && draft_.slot.size() - slot_used_ < memory::page_size());
 }
 
-Result<> OfferBuilder::add(std::uint32_t region, PageRun& dirty) {
+Expected<> OfferBuilder::add(std::uint32_t region, PageRun& dirty) {
   const memory::PageSet& data = tracker_.data(region);
   while (!dirty.empty() && !is_full()) {
     const std::uint64_t room = (largest_payload_ - payload_ - 1) / memory::page_size() + 1;
@@ -84,7 +75,7 @@ std::uint64_t OfferBuilder::add_holes(std::uint32_t region, PageRun pages) {
   return pages.count;
 }
 
-Result<std::uint64_t> OfferBuilder::add_data(std::uint32_t region, PageRun pages) {
+Expected<std::uint64_t> OfferBuilder::add_data(std::uint32_t region, PageRun pages) {
   // Only of a copy can it be known what the destination has read.
   if (const PageRun at_risk = is_trusting_ ? PageRun() : tracker_.at_risk(region).first_run(pages);
       !at_risk.empty()) {
@@ -121,7 +112,7 @@ PageRun OfferBuilder::chunk_around(std::uint32_t index, std::uint64_t page) cons
       {static_cast<std::uint64_t>(bytes.data() - region.memory.data()), bytes.size()});
 }
 
-std::optional<Extent> OfferBuilder::key_for(std::uint32_t region, PageRun chunk) {
+std::optional<Extent> OfferBuilder::rkey_for(std::uint32_t region, PageRun chunk) {
   const std::span<std::byte> bytes = regions_[region].bytes_of(chunk);
   const ibv_mr* registration = registrations_->keep(bytes);
   if (registration == nullptr) return std::nullopt;
@@ -129,8 +120,8 @@ std::optional<Extent> OfferBuilder::key_for(std::uint32_t region, PageRun chunk)
                 registration->rkey};
 }
 
-Result<std::uint64_t> OfferBuilder::add_staged(std::uint32_t index, PageRun pages,
-                                               bool is_at_risk) {
+Expected<std::uint64_t> OfferBuilder::add_staged(std::uint32_t index, PageRun pages,
+                                                 bool is_at_risk) {
   if (draft_.slot.empty()) draft_.slot = staging_->take_slot();
   const memory::Region& region = regions_[index];
   pages = pages.within({pages.first, (draft_.slot.size() - slot_used_) / memory::page_size()});
@@ -139,11 +130,12 @@ Result<std::uint64_t> OfferBuilder::add_staged(std::uint32_t index, PageRun page
   const rdma::RemoteAddress source{reinterpret_cast<std::uintptr_t>(space.data()),
                                    staging_->rkey()};
   std::uint64_t taken = 0;
-  if (encoders_ && !region.is_file() && !is_at_risk) {  // They share the work of reading it.
+  if (!codec_->is_plain() && !region.is_file() &&
+      !is_at_risk) {  // The encoders share the work of reading it.
     taken = add_runs(index, zeros_.scan(region, pages, extents_left()), source);
   }
   if (taken == 0) {
-    const std::span<std::byte> copy = encoders_ ? staging_->shadow_of(space) : space;
+    const std::span<std::byte> copy = codec_->is_plain() ? space : staging_->shadow_of(space);
     VERBENA_TRY(is_at_risk ? tracker_.checksums().read(index, pages, copy)
                            : tracker_.reader().read(region, range.offset, copy));
     taken =
@@ -157,12 +149,12 @@ std::uint64_t OfferBuilder::add_runs(std::uint32_t index,
                                      std::span<const memory::ZeroScanner::Run> runs,
                                      rdma::RemoteAddress source, std::span<const std::byte> copy) {
   const memory::PageGrid& grid = regions_[index].grid;
-  const std::uint64_t most_sealed = std::max<std::uint64_t>(kMaxSealed / grid.page_size, 1);
+  const std::uint64_t most_pages = codec_->most_pages(grid.page_size);
   std::uint64_t taken = 0;
   for (const auto& [pages, is_zero] : runs) {
     for (PageRun rest = pages; !rest.empty();) {
       if (extents_left() == 0) return taken;
-      const PageRun part = encoders_ && !is_zero ? rest.within({rest.first, most_sealed}) : rest;
+      const PageRun part = is_zero ? rest : rest.within({rest.first, most_pages});
       const std::uint64_t size = grid.bytes_of(part).size;
       if (is_zero) {
         append({Extent::Kind::kZero, index, part});
@@ -182,9 +174,8 @@ std::uint64_t OfferBuilder::add_runs(std::uint32_t index,
 }
 
 void OfferBuilder::append(Extent extent, std::span<const std::byte> copy) {
-  if (encoders_ && extent.kind == Extent::Kind::kData) {
-    extent.seal = Seal{connections_.take_nonce(), round_};
-    plain_.push_back(copy);
+  if (!codec_->is_plain() && extent.kind == Extent::Kind::kData) {
+    draft_.plain.push_back(copy);
   } else if (!is_empty()) {
     Extent& last = draft_.offer.extents.back();
     const bool follows_on =
@@ -200,52 +191,14 @@ void OfferBuilder::append(Extent extent, std::span<const std::byte> copy) {
   draft_.offer.extents.push_back(extent);
 }
 
-EncoderPool::Job OfferBuilder::end_offer() {
-  const std::uint64_t number = draft_.offer.number;
+OfferBuilder::Draft OfferBuilder::take() {
   payload_ = examined_ = slot_used_ = 0;
-  in_flight_[number] = std::exchange(draft_, {.offer = {.number = number + 1}});
-  return {in_flight_[number].offer, std::exchange(plain_, {})};
+  draft_.round = round_;
+  return std::exchange(draft_, {.offer = {.number = draft_.offer.number + 1}});
 }
 
-void OfferBuilder::queue() {
-  queued_.push_back(draft_.offer.number);
-  EncoderPool::Job job = end_offer();
-  if (encoders_) encoders_->submit(std::move(job));
-}
-
-Result<std::optional<Offer>> OfferBuilder::take_ready() {
-  if (queued_.empty()) return std::nullopt;
-  std::optional<Offer> offer =
-      encoders_ ? VERBENA_TRY(encoders_->take_sealed()) : in_flight_[queued_.front()].offer;
-  if (offer) queued_.pop_front();
-  return offer;
-}
-
-Result<Offer> OfferBuilder::take_now() {
-  EncoderPool::Job job = end_offer();
-  return encoders_ ? encoders_->seal_now(std::move(job)) : std::move(job.offer);
-}
-
-Result<Tally> OfferBuilder::acknowledge(std::uint64_t number) {
-  if (!in_flight_.contains(number) || std::ranges::count(queued_, number) != 0) {
-    return violation("an acknowledgement of no offer");
-  }
-  const auto entry = in_flight_.extract(number);
-  if (!entry.mapped().slot.empty()) staging_->give_back(entry.mapped().slot);
-  return tally_of(entry.mapped().offer, regions_);
-}
-
-std::uint64_t OfferBuilder::take_back() {
-  const auto make_dirty = [this](const Offer& offer) {
-    for (const Extent& extent : offer.extents) tracker_.dirty(extent.region).add(extent.pages);
-  };
-  make_dirty(draft_.offer);
-  std::uint64_t payload = 0;
-  for (const auto& [number, sent] : in_flight_) {
-    make_dirty(sent.offer);
-    payload += tally_of(sent.offer, regions_).payload;
-  }
-  return payload;
+void OfferBuilder::release(const Draft& acknowledged) {
+  if (!acknowledged.slot.empty()) staging_->give_back(acknowledged.slot);
 }
 
 }  // namespace verbena::migration

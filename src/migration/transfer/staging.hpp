@@ -20,12 +20,12 @@ class Staging {
   static_assert(kSmallSlot >= kMaxPageSize);
 
   // With less locked memory than `slot_size` needs, it makes do with small slots.
-  static Result<Staging> create(const rdma::ProtectionDomain& domain, std::size_t slot_size) {
+  static Expected<Staging> create(const rdma::ProtectionDomain& domain, std::size_t slot_size) {
     const auto create_buffer = [&](std::size_t size) {
       return rdma::Buffer::create(domain, kSlots * size, rdma::Access::kRemoteRead,
                                   memory::kHugePage);
     };
-    Result<rdma::Buffer> buffer = create_buffer(slot_size);
+    Expected<rdma::Buffer> buffer = create_buffer(slot_size);
     if (!buffer && slot_size > kSmallSlot) buffer = create_buffer(kSmallSlot);
     if (!buffer) return tl::unexpected(buffer.error());
     rdma::Pages shadow = VERBENA_TRY(rdma::Pages::create(buffer->bytes().size()));
@@ -41,7 +41,7 @@ class Staging {
   }
   void give_back(std::span<std::byte> slot) { free_.push_back(slot); }
 
-  // As much memory that no peer can read, for the plain bytes of a file until they are sealed.
+  // As much memory that no peer can read, for the plain bytes of a file until they are encoded.
   [[nodiscard]] std::span<std::byte> shadow_of(std::span<std::byte> part) const {
     return shadow_.bytes().subspan(part.data() - buffer_.bytes().data(), part.size());
   }

@@ -14,6 +14,11 @@ Tally tally_of(const Offer& offer, std::span<const memory::Region> regions) {
   return tally;
 }
 
+void count_session(const session::Session& session, Report& report) {
+  report.bytes.control = session.bytes_carried();
+  report.reconnections = session.reconnections();
+}
+
 Complete summary_of(const Report& report) {
   const auto count_of = [](auto time) { return static_cast<std::uint64_t>(time.count()); };
   Complete summary{report.pages, report.bytes.payload, count_of(report.faults.blocked)};

@@ -40,7 +40,7 @@ class Parser {
  public:
   Parser(StreamReader& reader, Outline& outline) : reader_(reader), outline_(outline) {}
 
-  Result<> parse() {
+  Expected<> parse() {
     VERBENA_TRY(header());
     if (VERBENA_TRY(next_is(Tag::kConfiguration))) VERBENA_TRY(configuration());
     for (Tag tag{}; tag != Tag::kEnd;) {
@@ -54,32 +54,32 @@ class Parser {
   }
 
  private:
-  Result<> read(std::span<std::byte> bytes) {
+  Expected<> read(std::span<std::byte> bytes) {
     VERBENA_TRY(reader_.read(bytes));
     if (copy_ != nullptr) copy_->insert(copy_->end(), bytes.begin(), bytes.end());
     return {};
   }
 
   template <std::unsigned_integral T>
-  Result<T> get() {
+  Expected<T> get() {
     BigEndian<T> value;
     VERBENA_TRY(read(std::as_writable_bytes(std::span(&value, 1))));
     return value.value();
   }
 
-  Result<std::string> get_text(std::size_t size) {
+  Expected<std::string> get_text(std::size_t size) {
     std::string text(size, '\0');
     VERBENA_TRY(read(std::as_writable_bytes(std::span(text))));
     return text;
   }
 
-  Result<std::string> get_name() { return get_text(VERBENA_TRY(get<std::uint8_t>())); }
+  Expected<std::string> get_name() { return get_text(VERBENA_TRY(get<std::uint8_t>())); }
 
-  Result<bool> next_is(Tag tag) {
+  Expected<bool> next_is(Tag tag) {
     return VERBENA_TRY(reader_.look()).front() == static_cast<std::byte>(tag);
   }
 
-  Result<> header() {
+  Expected<> header() {
     if (VERBENA_TRY(get<std::uint32_t>()) != kMagic) {
       return fail(ErrorCode::kRefused,
                   "it is no QEMU migration stream; unpack it if it is compressed, or save the "
@@ -93,7 +93,7 @@ class Parser {
     return {};
   }
 
-  Result<> configuration() {
+  Expected<> configuration() {
     copy_ = &outline_.configuration;
     VERBENA_TRY(get<std::uint8_t>());
     const std::uint32_t size = VERBENA_TRY(get<std::uint32_t>());
@@ -110,7 +110,7 @@ class Parser {
     return {};
   }
 
-  Result<> setting(const std::string& name) {
+  Expected<> setting(const std::string& name) {
     if (name == "configuration/uuid") return get_text(16).map([](const auto&) {});
     if (name == "configuration/target-page-bits") {
       const std::uint32_t bits = VERBENA_TRY(get<std::uint32_t>());
@@ -131,7 +131,7 @@ class Parser {
     return {};
   }
 
-  Result<> command() {
+  Expected<> command() {
     const Command command{VERBENA_TRY(get<std::uint16_t>())};
     const std::string payload = VERBENA_TRY(get_text(VERBENA_TRY(get<std::uint16_t>())));
     switch (command) {
@@ -152,7 +152,7 @@ class Parser {
     }
   }
 
-  Result<> section(Tag tag) {
+  Expected<> section(Tag tag) {
     if (tag < Tag::kStart || tag > Tag::kFull) return malformed("no section where one is due");
     const std::uint32_t number = VERBENA_TRY(get<std::uint32_t>());
     if (tag == Tag::kStart || tag == Tag::kFull) {
@@ -179,7 +179,7 @@ class Parser {
 
   [[nodiscard]] bool has_started() const { return !outline_.blocks.empty(); }
 
-  Result<> block_list() {
+  Expected<> block_list() {
     const std::uint64_t word = VERBENA_TRY(get<std::uint64_t>());
     std::uint64_t left = word - word % outline_.page_size;
     if (word - left != record::kBlockList || left == 0) return malformed("no list of RAM blocks");
@@ -204,7 +204,7 @@ class Parser {
     return reader_.on_blocks();
   }
 
-  Result<> records(Tag section) {
+  Expected<> records(Tag section) {
     while (true) {
       const std::uint64_t word = VERBENA_TRY(get<std::uint64_t>());
       switch (word % outline_.page_size & ~record::kSameBlock) {
@@ -229,7 +229,7 @@ class Parser {
     }
   }
 
-  Result<> page(std::uint64_t word) {
+  Expected<> page(std::uint64_t word) {
     if ((word & record::kSameBlock) == 0) {
       const auto found = numbers_.find(VERBENA_TRY(get_name()));
       block_ = found != numbers_.end() ? std::optional(found->second) : std::nullopt;
@@ -254,7 +254,7 @@ class Parser {
 
 }  // namespace
 
-Result<> StreamReader::read(std::span<std::byte> bytes) {
+Expected<> StreamReader::read(std::span<std::byte> bytes) {
   while (!bytes.empty()) {
     const View available = VERBENA_TRY(look());
     const std::size_t size = std::min(available.size(), bytes.size());
@@ -265,12 +265,12 @@ Result<> StreamReader::read(std::span<std::byte> bytes) {
   return {};
 }
 
-Result<> parse_stream(StreamReader& reader, Outline& outline) {
+Expected<> parse_stream(StreamReader& reader, Outline& outline) {
   return Parser(reader, outline).parse();
 }
 
 // Some processors' pages are not 4 KiB, and their streams say so only here.
-Result<> check_page_size(const Outline& outline, View description) {
+Expected<> check_page_size(const Outline& outline, View description) {
   constexpr std::string_view kField = "\"page_size\": ";
   const std::string_view text(reinterpret_cast<const char*>(description.data()),
                               description.size());

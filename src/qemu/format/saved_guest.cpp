@@ -30,7 +30,7 @@ tl::unexpected<Error> truncated() {
               "completed");
 }
 
-Result<> read_exactly(int fd, std::span<iovec> pieces, std::uint64_t position) {
+Expected<> read_exactly(int fd, std::span<iovec> pieces, std::uint64_t position) {
   while (!pieces.empty()) {
     const ssize_t result =
         preadv(fd, pieces.data(), static_cast<int>(pieces.size()), static_cast<off_t>(position));
@@ -53,10 +53,10 @@ Result<> read_exactly(int fd, std::span<iovec> pieces, std::uint64_t position) {
 
 class SavedGuest::Indexer : public StreamReader {
  public:
-  Indexer(SavedGuest& guest, std::uint64_t file_size, const std::function<Result<>()>& go_on)
+  Indexer(SavedGuest& guest, std::uint64_t file_size, const std::function<Expected<>()>& go_on)
       : guest_(guest), file_size_(file_size), go_on_(go_on) {}
 
-  Result<> run() {
+  Expected<> run() {
     VERBENA_TRY(parse_stream(*this, guest_.outline_));
     if (data_records_ == 0 && zero_records_ < outline().total_size() / outline().page_size) {
       return fail(ErrorCode::kRefused,
@@ -77,7 +77,7 @@ class SavedGuest::Indexer : public StreamReader {
  private:
   [[nodiscard]] const Outline& outline() const { return guest_.outline_; }
 
-  Result<View> look() override {
+  Expected<View> look() override {
     if (!unread_.empty()) return unread_;
     if (position_ >= file_size_) return truncated();
     VERBENA_TRY(go_on_());
@@ -93,12 +93,12 @@ class SavedGuest::Indexer : public StreamReader {
     unread_ = unread_.subspan(std::min(size, unread_.size()));
   }
 
-  Result<> on_blocks() override {
+  Expected<> on_blocks() override {
     guest_.positions_.resize(outline().blocks.size());
     return {};
   }
 
-  Result<> on_data_page(std::size_t block, std::uint64_t page) override {
+  Expected<> on_data_page(std::size_t block, std::uint64_t page) override {
     const std::pair key(block, page / kTableLength);
     if (table_ == nullptr || key != table_key_) table_ = &guest_.positions_[block][key.second];
     table_key_ = key;
@@ -120,7 +120,7 @@ class SavedGuest::Indexer : public StreamReader {
 
   SavedGuest& guest_;
   const std::uint64_t file_size_;
-  const std::function<Result<>()>& go_on_;
+  const std::function<Expected<>()>& go_on_;
   Bytes buffer_ = Bytes(kLongestLook);
   HeaderPrefetcher prefetcher_{guest_.fd_, file_size_};
   View unread_;  // It starts at `position_` in the file.
@@ -132,7 +132,7 @@ class SavedGuest::Indexer : public StreamReader {
   std::uint64_t zero_records_ = 0;
 };
 
-Result<SavedGuest> SavedGuest::index(int fd, const std::function<Result<>()>& go_on) {
+Expected<SavedGuest> SavedGuest::index(int fd, const std::function<Expected<>()>& go_on) {
   SavedGuest guest;
   guest.fd_ = fd;
   if (fstat(fd, &guest.status_) != 0 || !S_ISREG(guest.status_.st_mode)) {
@@ -170,8 +170,8 @@ std::vector<SavedGuest::Stretch> SavedGuest::stretches(std::size_t block, PageRu
   return all;
 }
 
-Result<> SavedGuest::read(std::size_t block, PageRun pages, std::byte* target,
-                          std::size_t stride) const {
+Expected<> SavedGuest::read(std::size_t block, PageRun pages, std::byte* target,
+                            std::size_t stride) const {
   std::array<std::byte, kLongestGap> unwanted;
   std::array<iovec, IOV_MAX> pieces;
   std::size_t count = 0;
@@ -193,7 +193,7 @@ Result<> SavedGuest::read(std::size_t block, PageRun pages, std::byte* target,
   return read_exactly(fd_, std::span(pieces).first(count), start);
 }
 
-Result<> SavedGuest::check_unchanged() const {
+Expected<> SavedGuest::check_unchanged() const {
   struct stat now{};
   if (fstat(fd_, &now) == 0 && now.st_size == status_.st_size &&
       now.st_mtim.tv_sec == status_.st_mtim.tv_sec &&

@@ -6,9 +6,9 @@
 #include <functional>
 #include <map>
 
+#include "errors/failure.hpp"
 #include "memory/pages.hpp"
 #include "qemu/format/stream.hpp"
-#include "verbena/error.hpp"
 
 namespace verbena::qemu {
 
@@ -23,7 +23,7 @@ class SavedGuest {
   };
 
   // `go_on` is asked now and then.
-  static Result<SavedGuest> index(int fd, const std::function<Result<>()>& go_on);
+  static Expected<SavedGuest> index(int fd, const std::function<Expected<>()>& go_on);
 
   [[nodiscard]] const Outline& outline() const { return outline_; }
   // The device state, and what follows it from kEof on.
@@ -34,9 +34,9 @@ class SavedGuest {
   [[nodiscard]] Stretch first_stretch(std::size_t block, memory::PageRun within) const;
   [[nodiscard]] std::vector<Stretch> stretches(std::size_t block, memory::PageRun within) const;
   // Reads pages that have data to `target`, `stride` bytes apart.
-  Result<> read(std::size_t block, memory::PageRun pages, std::byte* target,
-                std::size_t stride) const;
-  [[nodiscard]] Result<> check_unchanged() const;
+  Expected<> read(std::size_t block, memory::PageRun pages, std::byte* target,
+                  std::size_t stride) const;
+  [[nodiscard]] Expected<> check_unchanged() const;
 
  private:
   class Indexer;

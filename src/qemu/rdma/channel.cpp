@@ -23,8 +23,8 @@ tl::unexpected<Error> violation(std::string_view what) {
   return fail(ErrorCode::kRefused, fmt::format("the peer broke QEMU's protocol: it sent {}", what));
 }
 
-Result<std::unique_ptr<Channel>> Channel::create(std::unique_ptr<rdma::Connection> connection,
-                                                 std::shared_ptr<rdma::ProtectionDomain> domain) {
+Expected<std::unique_ptr<Channel>> Channel::create(std::unique_ptr<rdma::Connection> connection,
+                                                   std::shared_ptr<rdma::ProtectionDomain> domain) {
   VERBENA_TRY(connection->create_queues(std::move(domain), kSendDepth, kReceives));
   auto buffers = VERBENA_TRY(rdma::Buffer::create(
       *connection->domain(), (kReceives + 1) * kBufferSize, rdma::Access::kLocal));
@@ -42,7 +42,7 @@ std::span<std::byte> Channel::buffer(std::uint64_t slot) const {
   return buffers_.bytes().subspan(slot * kBufferSize, kBufferSize);
 }
 
-void Channel::note(const Result<>& outcome) {
+void Channel::note(const Expected<>& outcome) {
   if (health_) health_ = outcome;
 }
 
@@ -72,7 +72,7 @@ void Channel::post(ibv_send_wr request, View bytes, std::uint32_t lkey) {
   ++posted_;
 }
 
-Result<> Channel::post_receive(std::uint64_t slot) {
+Expected<> Channel::post_receive(std::uint64_t slot) {
   ibv_sge part{reinterpret_cast<std::uintptr_t>(buffer(slot).data()), kBufferSize, buffers_.lkey()};
   ibv_recv_wr request{.wr_id = slot, .sg_list = &part, .num_sge = 1};
   return connection_->post(request);
@@ -84,7 +84,7 @@ Message Channel::take_message() {
   return message;
 }
 
-Result<> Channel::take(const ibv_wc& completion) {
+Expected<> Channel::take(const ibv_wc& completion) {
   const View bytes = buffer(completion.wr_id).first(completion.byte_len);
   const std::optional<Header> header = record_at<Header>(bytes);
   if (!header || header->length.value() != bytes.size() - sizeof(Header)) {
@@ -105,7 +105,7 @@ Result<> Channel::take(const ibv_wc& completion) {
   return post_receive(completion.wr_id);
 }
 
-Result<> Channel::take_completions(Queue queue) {
+Expected<> Channel::take_completions(Queue queue) {
   std::array<ibv_wc, 32> space;
   for (std::size_t count = space.size(); count == space.size();) {
     const std::span<ibv_wc> completions = VERBENA_TRY(connection_->poll(queue, space));
@@ -126,7 +126,7 @@ void Channel::poll() {
   // Asked first, so that what arrived before the end is taken.
   const bool was_closed = connection_->is_closed();
   note(take_completions(Queue::kReceive));
-  if (const Result<> sent = take_completions(Queue::kSend); !sent) {
+  if (const Expected<> sent = take_completions(Queue::kSend); !sent) {
     note(take_completions(Queue::kReceive));
     note(sent);
   }

@@ -18,8 +18,8 @@ tl::unexpected<Error> violation(std::string_view what);
 class Channel {
  public:
   // Creates the connection's queues and posts its receives. The caller then connects or accepts.
-  static Result<std::unique_ptr<Channel>> create(std::unique_ptr<rdma::Connection> connection,
-                                                 std::shared_ptr<rdma::ProtectionDomain> domain);
+  static Expected<std::unique_ptr<Channel>> create(std::unique_ptr<rdma::Connection> connection,
+                                                   std::shared_ptr<rdma::ProtectionDomain> domain);
   Channel(std::unique_ptr<rdma::Connection> connection, rdma::Buffer buffers);
 
   [[nodiscard]] rdma::Connection& connection() const { return *connection_; }
@@ -47,23 +47,23 @@ class Channel {
   // Polls so that whatever happens next turns the connection's `completion_fd` readable.
   void poll_and_arm();
   // The first failure. Messages that arrived before it can still be taken.
-  [[nodiscard]] const Result<>& health() const { return health_; }
+  [[nodiscard]] const Expected<>& health() const { return health_; }
   [[nodiscard]] bool has_reported_error() const { return has_reported_error_; }
   // In messages of both directions, headers included.
   [[nodiscard]] std::uint64_t bytes_carried() const { return bytes_carried_; }
 
  private:
   [[nodiscard]] std::span<std::byte> buffer(std::uint64_t slot) const;
-  void note(const Result<>& outcome);
+  void note(const Expected<>& outcome);
   void post(ibv_send_wr request, View bytes, std::uint32_t lkey);
-  Result<> post_receive(std::uint64_t slot);
-  Result<> take(const ibv_wc& completion);
-  Result<> take_completions(rdma::Queue queue);
+  Expected<> post_receive(std::uint64_t slot);
+  Expected<> take(const ibv_wc& completion);
+  Expected<> take_completions(rdma::Queue queue);
 
   std::shared_ptr<rdma::ProtectionDomain> domain_;  // Outlives the registration of `buffers_`.
   rdma::Buffer buffers_;                            // For receives, and the last for sending.
   std::unique_ptr<rdma::Connection> connection_;
-  Result<> health_;
+  Expected<> health_;
   std::deque<Message> inbox_;
   bool is_peer_ready_ = false;
   bool has_reported_error_ = false;

@@ -22,12 +22,12 @@ Peer::Peer(rdma::ConnectionManager& manager, const rdma::Waiter& waiter, Stats& 
       timeout_(timeout),
       on_wake_(std::move(on_wake)) {}
 
-Result<> Peer::health() const {
+Expected<> Peer::health() const {
   if (watches_main_) VERBENA_TRY(main().health());
   return return_path().health();
 }
 
-Result<> Peer::await(const std::function<bool()>& is_done, Clock::duration patience) {
+Expected<> Peer::await(const std::function<bool()>& is_done, Clock::duration patience) {
   if (heeds_cancel_) VERBENA_TRY(waiter_.check_cancelled());
   const Time start = Clock::now();
   Time next_progress = stats_.show_progress();
@@ -58,30 +58,30 @@ Result<> Peer::await(const std::function<bool()>& is_done, Clock::duration patie
   }
 }
 
-Result<> Peer::sleep_until(Time time, const std::function<bool()>& is_disturbed) {
-  const Result<> slept =
+Expected<> Peer::sleep_until(Time time, const std::function<bool()>& is_disturbed) {
+  const Expected<> slept =
       await([&] { return Clock::now() >= time || (is_disturbed && is_disturbed()); },
             time - Clock::now());
-  return !slept && slept.error().code == ErrorCode::kTimedOut ? Result<>() : slept;
+  return !slept && slept.error().code == ErrorCode::kTimedOut ? Expected<>() : slept;
 }
 
 bool Peer::hangs_up_within(Clock::duration patience) {
   watches_health_ = false;
-  const Result<> closed = await(
+  const Expected<> closed = await(
       [&] { return main().connection().is_closed() || return_path().connection().is_closed(); },
       patience);
   watches_health_ = true;
   return closed.has_value();
 }
 
-Result<> Peer::send(Channel& channel, Type type, View payload) {
+Expected<> Peer::send(Channel& channel, Type type, View payload) {
   VERBENA_TRY(await([&] { return channel.is_peer_ready() && channel.can_send(); }));
   channel.spend_ready();
   channel.send(type, payload);
   return {};
 }
 
-Result<Bytes> Peer::ask(Type type, View payload, Type reply) {
+Expected<Bytes> Peer::ask(Type type, View payload, Type reply) {
   VERBENA_TRY(send(main(), type, payload));
   VERBENA_TRY(await([&] { return main().has_message(); }));
   Message answer = main().take_message();
@@ -89,13 +89,13 @@ Result<Bytes> Peer::ask(Type type, View payload, Type reply) {
   return std::move(answer.payload);
 }
 
-Result<> Peer::post(Channel& channel, Type type, View payload, std::uint32_t repeat) {
+Expected<> Peer::post(Channel& channel, Type type, View payload, std::uint32_t repeat) {
   VERBENA_TRY(await([&] { return channel.can_send(); }));
   channel.send(type, payload, repeat);
   return {};
 }
 
-Result<Message> Peer::receive() {
+Expected<Message> Peer::receive() {
   VERBENA_TRY(post(main(), Type::kReady));
   VERBENA_TRY(await([&] { return main().has_message(); }));
   return main().take_message();

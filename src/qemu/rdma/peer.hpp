@@ -22,9 +22,9 @@ class Peer {
   [[nodiscard]] Channel& main() const { return *channels_.front(); }
   [[nodiscard]] Channel& return_path() const { return *channels_.back(); }
 
-  Result<> await(const std::function<bool()>& is_done) { return await(is_done, timeout_); }
-  Result<> await(const std::function<bool()>& is_done, Clock::duration patience);
-  Result<> sleep_until(Time time, const std::function<bool()>& is_disturbed = {});
+  Expected<> await(const std::function<bool()>& is_done) { return await(is_done, timeout_); }
+  Expected<> await(const std::function<bool()>& is_done, Clock::duration patience);
+  Expected<> sleep_until(Time time, const std::function<bool()>& is_disturbed = {});
   [[nodiscard]] Clock::duration timeout() const { return timeout_; }
   void wake() const { waiter_.wake(); }
   // From here on the migration runs to its end.
@@ -39,18 +39,18 @@ class Peer {
   std::vector<std::unique_ptr<Channel>> take_channels() { return std::exchange(channels_, {}); }
 
   // For the end that is sending on the channel: each waits for a READY.
-  Result<> send(Channel& channel, Type type, View payload = {});
-  Result<Bytes> ask(Type type, View payload, Type reply);
+  Expected<> send(Channel& channel, Type type, View payload = {});
+  Expected<Bytes> ask(Type type, View payload, Type reply);
   // For the end that is receiving on it.
-  Result<> post(Channel& channel, Type type, View payload = {}, std::uint32_t repeat = 1);
-  Result<Message> receive();
+  Expected<> post(Channel& channel, Type type, View payload = {}, std::uint32_t repeat = 1);
+  Expected<Message> receive();
 
   // Tells QEMU that the migration has failed, if it can be told.
   void give_up();
   [[nodiscard]] std::uint64_t bytes_carried() const;
 
  private:
-  [[nodiscard]] Result<> health() const;
+  [[nodiscard]] Expected<> health() const;
 
   rdma::ConnectionManager& manager_;
   const rdma::Waiter& waiter_;

@@ -23,17 +23,17 @@ bool is_verbena(const Channel& channel) {
   return acceptance && acceptance->mark == Acceptance::kMark;
 }
 
-Result<> await_delivery(Peer& peer) {
+Expected<> await_delivery(Peer& peer) {
   return peer.await([&] { return peer.main().completed() == peer.main().posted(); });
 }
 
 // Whether the peer asks for more after the message that was just sent. If not, it has taken it.
-Result<bool> wants_more(Peer& peer) {
+Expected<bool> wants_more(Peer& peer) {
   Channel& channel = peer.main();
   VERBENA_TRY(await_delivery(peer));
   const bool always_hangs_up = is_verbena(channel);
-  const Result<> asked = peer.await([&] { return channel.is_peer_ready(); },
-                                    always_hangs_up ? peer.timeout() : kHangUpPatience);
+  const Expected<> asked = peer.await([&] { return channel.is_peer_ready(); },
+                                      always_hangs_up ? peer.timeout() : kHangUpPatience);
   if (asked) return true;
   if (asked.error().code == ErrorCode::kPeerFailed) return false;
   if (asked.error().code != ErrorCode::kTimedOut || always_hangs_up) {
@@ -41,7 +41,7 @@ Result<bool> wants_more(Peer& peer) {
   }
   // QEMU has one receive, which it posts again when it takes a message.
   channel.probe();
-  const Result<> landed = await_delivery(peer);
+  const Expected<> landed = await_delivery(peer);
   if (landed || landed.error().code == ErrorCode::kTimedOut) {
     return landed.map([] { return false; });
   }
@@ -63,7 +63,7 @@ Bytes description_for(const SavedGuest& guest) {
 
 // A QEMU that expects other device state reads on into the description, and then exits or waits.
 // The last byte goes by itself, so that neither looks like the silence of a QEMU that is done.
-Result<bool> is_satisfied_by_the_end(StreamWriter& stream) {
+Expected<bool> is_satisfied_by_the_end(StreamWriter& stream) {
   stream.out().put(Tag::kEof);
   VERBENA_TRY(stream.flush());
   // With suppress-vmdesc it reads no description.
@@ -87,8 +87,8 @@ unsigned least_version_for(const std::string& machine) {
 
 }  // namespace
 
-Result<> end_stream(StreamWriter& stream) {
-  const Result<bool> is_satisfied = is_satisfied_by_the_end(stream);
+Expected<> end_stream(StreamWriter& stream) {
+  const Expected<bool> is_satisfied = is_satisfied_by_the_end(stream);
   if (stream.peer().main().has_reported_error()) {
     return fail(ErrorCode::kRefused,
                 "QEMU failed at the very end of the stream; its own messages say more");
@@ -105,7 +105,7 @@ bool may_leave(Peer& peer, const Outline& outline) {
          least_version_for(outline.machine) >= kFirstToSurviveLeaving;
 }
 
-Result<> leave_regardless(Peer& peer, const Stats& stats) {
+Expected<> leave_regardless(Peer& peer, const Stats& stats) {
   stats.notice(
       fmt::format("the guest runs, but QEMU has not hung up, and 7.2 aborts if it is left first; "
                   "give it `stop` and `cont` within {}",

@@ -10,13 +10,13 @@ namespace verbena::qemu {
 
 // Sends what follows the devices in precopy, and returns once QEMU has taken it and wants no more.
 // QEMU's refusal is kRefused; after any other error it may run the guest.
-Result<> end_stream(StreamWriter& stream);
+Expected<> end_stream(StreamWriter& stream);
 
 // After postcopy, a QEMU such as 7.2 aborts if a connection ends before it has hung up itself.
 // These two are for that time. The first waits a moment, and says whether leaving is harmless.
 bool may_leave(Peer& peer, const Outline& outline);
 // Stays until the time-out or a cancel, then leaves, and fails if that was the end of QEMU.
-Result<> leave_regardless(Peer& peer, const Stats& stats);
+Expected<> leave_regardless(Peer& peer, const Stats& stats);
 
 // The connections to a QEMU that may not be left yet.
 class HeldConnections {

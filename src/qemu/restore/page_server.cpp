@@ -27,7 +27,7 @@ struct PageRequest {
 
 }  // namespace
 
-Result<> PageServer::run() {
+Expected<> PageServer::run() {
   Channel& main = peer_.main();
   Channel& return_path = peer_.return_path();
   while (true) {
@@ -49,7 +49,7 @@ Result<> PageServer::run() {
   }
 }
 
-Result<bool> PageServer::add_next_pages() {
+Expected<bool> PageServer::add_next_pages() {
   const std::size_t empty = stream_.out().size();
   for (; !requests_.empty(); requests_.pop_front()) {
     const auto [block, pages] = requests_.front();
@@ -71,7 +71,7 @@ Result<bool> PageServer::add_next_pages() {
   return false;
 }
 
-Result<> PageServer::finish() {
+Expected<> PageServer::finish() {
   VERBENA_TRY(stream_.guest().check_unchanged());
   stream_.out().begin_section(Tag::kEnd);
   stream_.out().end_section();
@@ -79,7 +79,7 @@ Result<> PageServer::finish() {
   return stream_.flush();
 }
 
-Result<bool> PageServer::await_verdict() {
+Expected<bool> PageServer::await_verdict() {
   peer_.watch_only_return_path();
   for (const Time deadline = Clock::now() + peer_.timeout(); !verdict_; requests_.clear()) {
     VERBENA_TRY(
@@ -89,7 +89,7 @@ Result<bool> PageServer::await_verdict() {
   return verdict_ == 0;
 }
 
-Result<> PageServer::listen() {
+Expected<> PageServer::listen() {
   Channel& channel = peer_.return_path();
   if (!channel.has_message()) return {};
   const Message message = channel.take_message();
@@ -105,10 +105,10 @@ Result<> PageServer::listen() {
   unread_.erase(unread_.begin(), unread_.end() - std::ssize(rest));
   // QEMU sends its first message unasked, and has one buffer for READYs. So there is never a first
   // READY, which a second could overwrite.
-  return verdict_ ? Result<>() : peer_.post(channel, Type::kReady);
+  return verdict_ ? Expected<>() : peer_.post(channel, Type::kReady);
 }
 
-Result<> PageServer::take_reply(Reply kind, View payload) {
+Expected<> PageServer::take_reply(Reply kind, View payload) {
   const std::optional<Be32> number = record_at<Be32>(payload);
   switch (kind) {
     case Reply::kShut:
@@ -126,7 +126,7 @@ Result<> PageServer::take_reply(Reply kind, View payload) {
   return violation("an unknown message on the return path");
 }
 
-Result<> PageServer::take_request(Reply kind, View payload) {
+Expected<> PageServer::take_request(Reply kind, View payload) {
   const std::optional<PageRequest> request = record_at<PageRequest>(payload);
   if (!request || requests_.size() == kMaxRequests) return violation("impossible page requests");
   if (kind == Reply::kRequestNamingBlock) {

@@ -19,9 +19,9 @@ class PageServer {
       : stream_(stream), on_running_(std::move(on_running)) {}
 
   // Returns when all is sent, with the end of the stream.
-  Result<> run();
+  Expected<> run();
   // Then: whether QEMU says that it has loaded it.
-  Result<bool> await_verdict();
+  Expected<bool> await_verdict();
 
  private:
   struct Place {
@@ -29,12 +29,12 @@ class PageServer {
     memory::PageRun pages;
   };
 
-  Result<> listen();
-  Result<> take_reply(Reply kind, View payload);
-  Result<> take_request(Reply kind, View payload);
+  Expected<> listen();
+  Expected<> take_reply(Reply kind, View payload);
+  Expected<> take_request(Reply kind, View payload);
   // False once there are none left.
-  Result<bool> add_next_pages();
-  Result<> finish();
+  Expected<bool> add_next_pages();
+  Expected<> finish();
 
   StreamWriter& stream_;
   Peer& peer_ = stream_.peer();

@@ -15,7 +15,7 @@ constexpr std::uint64_t kMostChunksInGrant = 64;
 
 }  // namespace
 
-Result<> RamWriter::ask_for_blocks() {
+Expected<> RamWriter::ask_for_blocks() {
   const Bytes table = VERBENA_TRY(peer_.ask(Type::kBlocksRequest, {}, Type::kBlocksResult));
   for (std::size_t block = 0; block < outline_.blocks.size(); ++block) {
     const std::optional<RemoteBlock> remote = record_at<RemoteBlock>(table, block);
@@ -25,7 +25,7 @@ Result<> RamWriter::ask_for_blocks() {
   return peer_.send(peer_.main(), Type::kRegisterFinished);
 }
 
-Result<> RamWriter::write_all() {
+Expected<> RamWriter::write_all() {
   for (std::size_t block = 0; block < blocks_.size(); ++block) {
     // QEMU resizes some blocks to fit the stream, but registers them as they were.
     if (blocks_[block].size != outline_.blocks[block].size) continue;
@@ -61,7 +61,7 @@ void RamWriter::list_chunks(std::size_t block) {
   }
 }
 
-Result<> RamWriter::clear_zeros(std::size_t block) {
+Expected<> RamWriter::clear_zeros(std::size_t block) {
   const std::uint64_t page_size = outline_.page_size;
   for (PageRun rest{0, outline_.pages_in(block)}; !rest.empty();) {
     const SavedGuest::Stretch stretch =
@@ -78,7 +78,7 @@ Result<> RamWriter::clear_zeros(std::size_t block) {
   return {};
 }
 
-Result<rdma::RemoteAddress> RamWriter::grant_for(std::uint64_t number) {
+Expected<rdma::RemoteAddress> RamWriter::grant_for(std::uint64_t number) {
   const ReadAhead::Chunk& chunk = chunks_[number];
   const RemoteBlock& block = blocks_[chunk.block];
   if (pin_all_) return rdma::RemoteAddress{block.address.value(), block.rkey.value()};
@@ -103,7 +103,7 @@ Result<rdma::RemoteAddress> RamWriter::grant_for(std::uint64_t number) {
   return grant_;
 }
 
-Result<> RamWriter::write_chunk(std::uint64_t number) {
+Expected<> RamWriter::write_chunk(std::uint64_t number) {
   const rdma::RemoteAddress block = VERBENA_TRY(grant_for(number));
   VERBENA_TRY(peer_.sleep_until(stream_.next_turn()));
   VERBENA_TRY(peer_.await([&] {

@@ -15,15 +15,15 @@ class RamWriter {
   RamWriter(StreamWriter& stream, bool pin_all) : stream_(stream), pin_all_(pin_all) {}
 
   // In the window of the START section.
-  Result<> ask_for_blocks();
+  Expected<> ask_for_blocks();
   // In a later one.
-  Result<> write_all();
+  Expected<> write_all();
 
  private:
   void list_chunks(std::size_t block);
-  Result<> clear_zeros(std::size_t block);
-  Result<> write_chunk(std::uint64_t number);
-  Result<rdma::RemoteAddress> grant_for(std::uint64_t number);
+  Expected<> clear_zeros(std::size_t block);
+  Expected<> write_chunk(std::uint64_t number);
+  Expected<rdma::RemoteAddress> grant_for(std::uint64_t number);
   void release_buffers();
 
   StreamWriter& stream_;

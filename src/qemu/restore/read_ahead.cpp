@@ -19,7 +19,7 @@ bool ReadAhead::is_settled(std::uint64_t number) {
   return number < read_ || !health_;
 }
 
-Result<> ReadAhead::health() {
+Expected<> ReadAhead::health() {
   const std::scoped_lock lock(mutex_);
   return health_;
 }
@@ -40,7 +40,7 @@ void ReadAhead::work(const std::stop_token& stop) {
          has_room_.wait(lock, stop, [&] { return read_ < released_ + kBuffers; })) {
     const std::uint64_t number = read_;
     lock.unlock();
-    Result<> outcome = guarded([&] { return read(chunks_[number], buffer(number).data()); });
+    Expected<> outcome = guarded([&] { return read(chunks_[number], buffer(number).data()); });
     lock.lock();
     health_ = std::move(outcome);
     ++read_;
@@ -48,7 +48,7 @@ void ReadAhead::work(const std::stop_token& stop) {
   }
 }
 
-Result<> ReadAhead::read(const Chunk& chunk, std::byte* target) const {
+Expected<> ReadAhead::read(const Chunk& chunk, std::byte* target) const {
   const std::uint64_t page_size = guest_.outline().page_size;
   for (const auto& [pages, has_data] : guest_.stretches(chunk.block, chunk.pages)) {
     if (!has_data) continue;

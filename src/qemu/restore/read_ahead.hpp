@@ -25,7 +25,7 @@ class ReadAhead {
 
   // Whether chunk `number` has been read, or never will be.
   [[nodiscard]] bool is_settled(std::uint64_t number);
-  [[nodiscard]] Result<> health();
+  [[nodiscard]] Expected<> health();
   [[nodiscard]] std::span<std::byte> buffer(std::uint64_t number) const;
   [[nodiscard]] std::uint32_t lkey() const { return buffers_.lkey(); }
   // The first `count` chunks have left their buffers.
@@ -33,7 +33,7 @@ class ReadAhead {
 
  private:
   void work(const std::stop_token& stop);
-  Result<> read(const Chunk& chunk, std::byte* target) const;
+  Expected<> read(const Chunk& chunk, std::byte* target) const;
 
   const SavedGuest& guest_;
   const std::span<const Chunk> chunks_;
@@ -43,7 +43,7 @@ class ReadAhead {
   std::mutex mutex_;  // Guards the next three.
   std::uint64_t read_ = 0;
   std::uint64_t released_ = 0;
-  Result<> health_;
+  Expected<> health_;
   std::condition_variable_any has_room_;
   std::jthread thread_;
 };

@@ -38,14 +38,14 @@ class Restore {
 
   Report run(int fd, std::string_view address) {
     stats_.report().protocol = Protocol::kQemu;
-    Result<> outcome = guarded([&] { return restore(fd, address); });
+    Expected<> outcome = guarded([&] { return restore(fd, address); });
     stats_.stop();
     if (stream_)
       stats_.report().bytes.control = peer_->bytes_carried() - stream_->payload_in_stream();
     if (outcome && is_lazy()) outcome = guarded([&] { return leave(); });
     if (outcome) return stats_.conclude(Status::kCompleted, outcome);
 
-    Error& error = outcome.error();
+    Failure& error = outcome.error();
     const bool has_left = error.code == ErrorCode::kPeerFailed;
     const bool is_in_doubt =
         (may_be_running_ && error.code == ErrorCode::kTimedOut) || (may_be_whole_ && has_left);
@@ -62,7 +62,7 @@ class Restore {
   [[nodiscard]] const Outline& outline() const { return guest_->outline(); }
   Encoder& out() { return stream_->out(); }
 
-  Result<> restore(int fd, std::string_view address) {
+  Expected<> restore(int fd, std::string_view address) {
     if (options_.key) {
       return fail(ErrorCode::kInvalidArgument,
                   "QEMU can use no key; leave it out, and beyond loopback give --insecure");
@@ -83,7 +83,7 @@ class Restore {
     return is_lazy() ? start_then_fill() : fill_then_start();
   }
 
-  Result<> connect(const SocketAddress& address) {
+  Expected<> connect(const SocketAddress& address) {
     manager_ = VERBENA_TRY(rdma::ConnectionManager::open(
         *VERBENA_TRY(rdma::choose_library(options_.device, address))));
     peer_.emplace(*manager_, *waiter_, stats_, options_.timeout);
@@ -97,7 +97,7 @@ class Restore {
 
     // QEMU takes a request that comes before it has seen the first one established for a failure.
     VERBENA_TRY(peer_->await([&] { return peer_->main().is_peer_ready(); }));
-    Result<> added =
+    Expected<> added =
         add_channel(address, main.domain(), std::min(kReturnPathPatience, options_.timeout));
     if (added || added.error().code == ErrorCode::kCancelled ||
         added.error().code == ErrorCode::kSystem)
@@ -107,8 +107,9 @@ class Restore {
                 "`migrate_set_capability postcopy-ram on` before `migrate_incoming`");
   }
 
-  Result<> add_channel(const SocketAddress& address, std::shared_ptr<rdma::ProtectionDomain> domain,
-                       std::chrono::milliseconds patience) {
+  Expected<> add_channel(const SocketAddress& address,
+                         std::shared_ptr<rdma::ProtectionDomain> domain,
+                         std::chrono::milliseconds patience) {
     const Time deadline = Clock::now() + patience;
     auto channel = VERBENA_TRY(Channel::create(
         VERBENA_TRY(rdma::Connection::towards(*manager_, address, *waiter_, deadline)),
@@ -119,7 +120,7 @@ class Restore {
     return {};
   }
 
-  Result<> introduce() {
+  Expected<> introduce() {
     suspicion_ =
         fmt::format("QEMU refused the machine; start it with `-machine {}`, as the guest was saved",
                     outline().machine);
@@ -149,12 +150,12 @@ class Restore {
     out().block_list();
   }
 
-  Result<> open_window() {
+  Expected<> open_window() {
     out().put(record::kHook);
     return stream_->flush_and_confirm();
   }
 
-  Result<> fill_then_start() {
+  Expected<> fill_then_start() {
     RamWriter& writer = ram_writer_.emplace(*stream_, pin_all_);
     list_blocks();
     VERBENA_TRY(open_window());
@@ -181,7 +182,7 @@ class Restore {
     return start_guest();
   }
 
-  Result<> add_unsent_pages() {
+  Expected<> add_unsent_pages() {
     for (std::size_t block = 0; block < outline().blocks.size(); ++block) {
       const std::uint64_t end = outline().pages_in(block);
       for (std::uint64_t page = 0; page != end;) {
@@ -201,7 +202,7 @@ class Restore {
   }
 
   // QEMU has read every device, and runs the guest once it has read the end.
-  Result<> start_guest() {
+  Expected<> start_guest() {
     peer_->ignore_cancel();
     may_be_running_ = may_be_whole_ = true;
     suspicion_ = "QEMU left at the very end of the stream, or the link broke";
@@ -210,7 +211,7 @@ class Restore {
     return end_stream(*stream_);
   }
 
-  Result<> start_then_fill() {
+  Expected<> start_then_fill() {
     out().start_section();
     list_blocks();
     out().end_section();
@@ -245,7 +246,7 @@ class Restore {
     return fail(ErrorCode::kRefused, "QEMU failed to load its memory; its own messages say more");
   }
 
-  Result<> leave() {
+  Expected<> leave() {
     if (may_leave(*peer_, outline())) return {};
     if (held_ == nullptr) return leave_regardless(*peer_, stats_);
     held_->emplace(std::move(manager_), peer_->take_channels());

@@ -18,7 +18,7 @@ StreamWriter::StreamWriter(Peer& peer, const SavedGuest& guest, Stats& stats,
   }
 }
 
-Result<> StreamWriter::flush() {
+Expected<> StreamWriter::flush() {
   // Divided from the end, so that a hook stays whole and last in its message.
   for (View rest = out_.bytes(); !rest.empty();) {
     const std::size_t size = (rest.size() - 1) % kMaxPayload + 1;
@@ -29,7 +29,7 @@ Result<> StreamWriter::flush() {
   return {};
 }
 
-Result<> StreamWriter::flush_and_confirm() {
+Expected<> StreamWriter::flush_and_confirm() {
   VERBENA_TRY(flush());
   return peer_.await([&] { return peer_.main().is_peer_ready(); });
 }
@@ -46,8 +46,8 @@ void StreamWriter::mark_sent(std::size_t block, SavedGuest::Stretch stretch, boo
   stats_.landed(tally);
 }
 
-Result<std::uint64_t> StreamWriter::add_pages(std::size_t block, PageRun pages, std::size_t limit,
-                                              bool is_requested) {
+Expected<std::uint64_t> StreamWriter::add_pages(std::size_t block, PageRun pages, std::size_t limit,
+                                                bool is_requested) {
   const std::uint64_t page_size = guest_.outline().page_size;
   while (out_.size() < limit) {
     pages = PageRun::between(sent_[block].first_missing(pages), pages.end());
@@ -62,7 +62,7 @@ Result<std::uint64_t> StreamWriter::add_pages(std::size_t block, PageRun pages, 
   return pages.first;
 }
 
-Result<> StreamWriter::add_stretch(std::size_t block, SavedGuest::Stretch stretch) {
+Expected<> StreamWriter::add_stretch(std::size_t block, SavedGuest::Stretch stretch) {
   const PageRun pages = stretch.pages;
   if (!stretch.has_data) {
     for (std::uint64_t page = pages.first; page < pages.end(); ++page) out_.zero_page(block, page);

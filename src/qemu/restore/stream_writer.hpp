@@ -16,10 +16,10 @@ class StreamWriter {
   [[nodiscard]] Encoder& out() { return out_; }
 
   // Sends what `out` holds.
-  Result<> flush();
+  Expected<> flush();
   // Then also waits until QEMU has read it all and wants more, which shows that it has no
   // objection.
-  Result<> flush_and_confirm();
+  Expected<> flush_and_confirm();
 
   [[nodiscard]] const memory::PageSet& sent(std::size_t block) const { return sent_[block]; }
   void mark_sent(std::size_t block, SavedGuest::Stretch stretch, bool is_requested = false);
@@ -30,11 +30,11 @@ class StreamWriter {
 
   // Adds records for those of `pages` that are not sent yet, until `out` holds `limit` bytes.
   // Returns the first page that it did not get to.
-  Result<std::uint64_t> add_pages(std::size_t block, memory::PageRun pages, std::size_t limit,
-                                  bool is_requested = false);
+  Expected<std::uint64_t> add_pages(std::size_t block, memory::PageRun pages, std::size_t limit,
+                                    bool is_requested = false);
 
  private:
-  Result<> add_stretch(std::size_t block, SavedGuest::Stretch stretch);
+  Expected<> add_stretch(std::size_t block, SavedGuest::Stretch stretch);
 
   Peer& peer_;
   const SavedGuest& guest_;

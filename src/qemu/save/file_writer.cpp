@@ -18,7 +18,7 @@ tl::unexpected<Error> cannot_write() {
   return fail(ErrorCode::kSystem, "cannot write the guest's file: " + error_text());
 }
 
-Result<> write_all(int fd, View bytes) {
+Expected<> write_all(int fd, View bytes) {
   while (!bytes.empty()) {
     const ssize_t written = write(fd, bytes.data(), bytes.size());
     if (written < 0 && errno != EINTR) return cannot_write();
@@ -28,15 +28,15 @@ Result<> write_all(int fd, View bytes) {
 }
 
 // A pipe has nothing to sync.
-Result<> sync(int fd) {
+Expected<> sync(int fd) {
   if (fdatasync(fd) != 0 && errno != EINVAL) return cannot_write();
   return {};
 }
 
 }  // namespace
 
-Result<PageCounts> write_ram(int fd, const Outline& outline, std::span<const RamBlock> ram,
-                             const std::function<Result<>()>& go_on) {
+Expected<PageCounts> write_ram(int fd, const Outline& outline, std::span<const RamBlock> ram,
+                               const std::function<Expected<>()>& go_on) {
   Encoder out(outline);
   out.header();
   out.start_section();
@@ -70,7 +70,7 @@ Result<PageCounts> write_ram(int fd, const Outline& outline, std::span<const Ram
   return pages;
 }
 
-Result<> write_tail(int fd, const Outline& outline, View tail) {
+Expected<> write_tail(int fd, const Outline& outline, View tail) {
   Encoder out(outline);
   out.end_section();
   VERBENA_TRY(write_all(fd, out.bytes()));

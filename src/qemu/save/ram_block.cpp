@@ -18,7 +18,7 @@ constexpr std::size_t kShortestFreed = 32 << 10;
 
 }  // namespace
 
-Result<RamBlock> RamBlock::create(const rdma::ProtectionDomain& domain, std::uint64_t size) {
+Expected<RamBlock> RamBlock::create(const rdma::ProtectionDomain& domain, std::uint64_t size) {
   return RamBlock(domain, VERBENA_TRY(rdma::Pages::create(size, memory::kHugePage)));
 }
 
@@ -30,7 +30,7 @@ std::span<std::byte> RamBlock::part(PageRun chunks) const {
   return rest.first(std::min(rest.size(), chunks.count * kChunk));
 }
 
-Result<std::uint32_t> RamBlock::grant(PageRun chunks) {
+Expected<std::uint32_t> RamBlock::grant(PageRun chunks) {
   auto found = grants_.find(chunks.first);
   if (found == grants_.end() || found->second->length < part(chunks).size()) {
     auto registration =

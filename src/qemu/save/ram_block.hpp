@@ -12,7 +12,7 @@ namespace verbena::qemu {
 // One RAM block of an arriving guest. QEMU writes into it unseen, and keeps every key to the end.
 class RamBlock {
  public:
-  static Result<RamBlock> create(const rdma::ProtectionDomain& domain, std::uint64_t size);
+  static Expected<RamBlock> create(const rdma::ProtectionDomain& domain, std::uint64_t size);
 
   [[nodiscard]] std::span<std::byte> bytes() const { return memory_.bytes(); }
   [[nodiscard]] std::uint64_t address() const {
@@ -23,7 +23,7 @@ class RamBlock {
   [[nodiscard]] bool is_used(std::uint64_t chunk) const { return used_.contains({chunk, 1}); }
 
   // Ranges lie within the block. `grant` returns the key with which QEMU may write to the chunks.
-  Result<std::uint32_t> grant(memory::PageRun chunks);
+  Expected<std::uint32_t> grant(memory::PageRun chunks);
   void revoke(std::uint64_t first_chunk) { grants_.erase(first_chunk); }
   std::span<std::byte> open_for_writing(memory::ByteRange range);
   void clear(memory::ByteRange range);

@@ -15,7 +15,7 @@ class Window {
   Window(Peer& peer, std::span<RamBlock> ram, bool pin_all, Stats& stats)
       : peer_(peer), ram_(ram), pin_all_(pin_all), stats_(stats) {}
 
-  Result<> take(const Message& message) {
+  Expected<> take(const Message& message) {
     switch (message.type) {
       case Type::kBlocksRequest:
         return describe_blocks();
@@ -30,7 +30,7 @@ class Window {
   }
 
  private:
-  Result<> describe_blocks() {
+  Expected<> describe_blocks() {
     Bytes table;
     for (RamBlock& block : ram_) {
       const std::uint32_t rkey = pin_all_ ? VERBENA_TRY(block.grant({0, block.chunk_count()})) : 0;
@@ -40,7 +40,7 @@ class Window {
     return peer_.post(peer_.main(), Type::kBlocksResult, table);
   }
 
-  Result<> clear(const Message& message) {
+  Expected<> clear(const Message& message) {
     const std::optional<Fill> fill = record_at<Fill>(message.payload);
     if (!fill || fill->value.value() != 0) return violation("a fill that is not of zeros");
     RamBlock* block = VERBENA_TRY(find(fill->block));
@@ -53,7 +53,7 @@ class Window {
     return {};
   }
 
-  Result<> change_grants(const Message& message) {
+  Expected<> change_grants(const Message& message) {
     if (message.repeat == 0 || message.payload.size() != message.repeat * sizeof(Registration)) {
       return violation("a request with another number of records than it says");
     }
@@ -77,7 +77,7 @@ class Window {
                       results, message.repeat);
   }
 
-  Result<RamBlock*> find(Be32 number) const {
+  Expected<RamBlock*> find(Be32 number) const {
     if (number.value() >= ram_.size()) return violation("a block that it never listed");
     return &ram_[number.value()];
   }
@@ -90,7 +90,7 @@ class Window {
 
 }  // namespace
 
-Result<> serve_window(Peer& peer, std::span<RamBlock> ram, bool pin_all, Stats& stats) {
+Expected<> serve_window(Peer& peer, std::span<RamBlock> ram, bool pin_all, Stats& stats) {
   Window window(peer, ram, pin_all, stats);
   while (true) {
     const Message message = VERBENA_TRY(peer.receive());

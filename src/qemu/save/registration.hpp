@@ -6,6 +6,6 @@
 namespace verbena::qemu {
 
 // Serves what a QEMU source asks about RAM, from a hook in its stream until it closes the window.
-Result<> serve_window(Peer& peer, std::span<RamBlock> ram, bool pin_all, Stats& stats);
+Expected<> serve_window(Peer& peer, std::span<RamBlock> ram, bool pin_all, Stats& stats);
 
 }  // namespace verbena::qemu

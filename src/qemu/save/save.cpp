@@ -29,7 +29,7 @@ class Save : public StreamReader {
 
   std::optional<Report> run(rdma::Request request) {
     const SocketAddress caller = request.peer;
-    Result<> outcome = guarded([&] { return meet(std::move(request)); });
+    Expected<> outcome = guarded([&] { return meet(std::move(request)); });
     if (outcome) outcome = guarded([&] { return take_guest(); });
     // 7.2 with return-path leaves by itself, before or just after its first bytes.
     if (!outcome && outcome.error().code != ErrorCode::kCancelled &&
@@ -55,7 +55,7 @@ class Save : public StreamReader {
     return uses_return_path_ && !peer_.has_return_path();
   }
 
-  Result<> meet(rdma::Request request) {
+  Expected<> meet(rdma::Request request) {
     const Time start = Clock::now();
     VERBENA_TRY(accept(std::move(request)));
     Channel& main = peer_.main();
@@ -72,7 +72,7 @@ class Save : public StreamReader {
     return {};
   }
 
-  Result<> await_caller(const std::function<bool()>& has_spoken) {
+  Expected<> await_caller(const std::function<bool()>& has_spoken) {
     VERBENA_TRY(peer_.sleep_until(
         Clock::now() + std::min<Clock::duration>(kFirstWord, options_.timeout / 2), has_spoken));
     VERBENA_TRY(peer_.await([&] { return has_spoken() || manager_.has_requests(); }));
@@ -80,7 +80,7 @@ class Save : public StreamReader {
     return {};
   }
 
-  Result<> accept(rdma::Request request) {
+  Expected<> accept(rdma::Request request) {
     pin_all_ = record_at<Handshake>(request.private_data)->pins_all();
     auto channel = VERBENA_TRY(
         Channel::create(rdma::Connection::adopt(manager_, std::move(request)), domain_));
@@ -100,12 +100,12 @@ class Save : public StreamReader {
     });
     if (!second) return;
     // QEMU sees a failure as a refusal.
-    if (const Result<> accepted = accept(std::move(*second)); !accepted) {
+    if (const Expected<> accepted = accept(std::move(*second)); !accepted) {
       stats_.notice("turned away QEMU's return path: " + printable(accepted.error().message));
     }
   }
 
-  Result<> take_guest() {
+  Expected<> take_guest() {
     VERBENA_TRY(parse_stream(*this, outline_));
     const Bytes tail = VERBENA_TRY(take_tail());
     has_whole_stream_ = true;
@@ -122,10 +122,10 @@ class Save : public StreamReader {
   }
 
   // The device state has no length: the description ends it, or else QEMU's leaving.
-  Result<Bytes> take_tail() {
+  Expected<Bytes> take_tail() {
     Bytes tail;
     while (!find_described_end(tail)) {
-      const Result<View> more = look();
+      const Expected<View> more = look();
       if (!more && find_end(tail)) {
         if (!uses_return_path_ && more.error().code == ErrorCode::kPeerFailed) break;
         if (more.error().code == ErrorCode::kTimedOut) {
@@ -144,7 +144,7 @@ class Save : public StreamReader {
     return tail;
   }
 
-  Result<> reply(Reply kind, View payload = {}) {
+  Expected<> reply(Reply kind, View payload = {}) {
     Encoder out(outline_);
     out.put(static_cast<std::uint16_t>(kind));
     out.put(static_cast<std::uint16_t>(payload.size()));
@@ -152,14 +152,14 @@ class Save : public StreamReader {
     return peer_.send(peer_.return_path(), Type::kStream, out.bytes());
   }
 
-  Result<> shut(std::uint32_t status) {
+  Expected<> shut(std::uint32_t status) {
     VERBENA_TRY(reply(Reply::kShut, bytes_of(Be32(status))));
     // QEMU fails if it sees the connection end before it has read this, so it leaves first.
-    const Result<> left = peer_.await([] { return false; });
-    return left.error().code == ErrorCode::kPeerFailed ? Result<>() : left;
+    const Expected<> left = peer_.await([] { return false; });
+    return left.error().code == ErrorCode::kPeerFailed ? Expected<>() : left;
   }
 
-  Error give_up(Error error) {
+  Failure give_up(Failure error) {
     peer_.give_up();
     if (error.code == ErrorCode::kPeerFailed) {
       error.message = fmt::format(
@@ -173,7 +173,7 @@ class Save : public StreamReader {
     return error;
   }
 
-  Result<> take_stream_bytes(Message message) {
+  Expected<> take_stream_bytes(Message message) {
     if (message.type != Type::kStream || message.payload.empty()) {
       return violation("something else where the stream should go on");
     }
@@ -182,20 +182,20 @@ class Save : public StreamReader {
     return {};
   }
 
-  Result<View> look() override {
+  Expected<View> look() override {
     if (unread_.empty()) VERBENA_TRY(take_stream_bytes(VERBENA_TRY(peer_.receive())));
     return unread_;
   }
 
   void consume(std::size_t size) override { unread_ = unread_.subspan(size); }
 
-  Result<> on_return_path() override {
+  Expected<> on_return_path() override {
     uses_return_path_ = true;
     return {};
   }
 
   // Not checked sooner, since postcopy also opens a return path, and has the better message.
-  Result<> on_blocks() override {
+  Expected<> on_blocks() override {
     if (lacks_return_path()) return fail(ErrorCode::kRefused, "it has made no return path");
     VERBENA_TRY(check_size(outline_.total_size(), max_size_));
     if (pin_all_) VERBENA_TRY(domain_->check_pin_all(outline_.total_size()));
@@ -209,7 +209,7 @@ class Save : public StreamReader {
     return {};
   }
 
-  Result<> on_data_page(std::size_t block, std::uint64_t page) override {
+  Expected<> on_data_page(std::size_t block, std::uint64_t page) override {
     return read(ram_[block].open_for_writing({page * outline_.page_size, outline_.page_size}));
   }
 
@@ -217,7 +217,7 @@ class Save : public StreamReader {
     ram_[block].clear({page * outline_.page_size, outline_.page_size});
   }
 
-  Result<> on_hook(Tag section) override {
+  Expected<> on_hook(Tag section) override {
     if (!unread_.empty()) return violation("stream bytes after a hook");
     if (section == Tag::kEnd) note_pause();
     VERBENA_TRY(serve_window(peer_, ram_, pin_all_, stats_));
@@ -230,7 +230,7 @@ class Save : public StreamReader {
   }
 
   // QEMU cannot finish while we ask for nothing, so a full disk still leaves its guest running.
-  Result<> on_ram_complete() override {
+  Expected<> on_ram_complete() override {
     note_pause();
     stats_.report().pages = VERBENA_TRY(
         write_ram(file_.fd, outline_, ram_, [this] { return waiter_.check_cancelled(); }));
@@ -238,7 +238,7 @@ class Save : public StreamReader {
   }
 
   // QEMU lets its guest change a page as soon as the WRITE is posted.
-  Result<> on_ram_without_end() override {
+  Expected<> on_ram_without_end() override {
     return fail(ErrorCode::kRefused,
                 "a background snapshot cannot be taken over RDMA; migrate again after "
                 "`migrate_set_capability background-snapshot off`");

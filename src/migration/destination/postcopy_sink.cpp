@@ -1,0 +1,75 @@
+#include "migration/destination/postcopy_sink.hpp"
+
+namespace verbena::migration {
+
+using memory::kHugePage;
+using memory::page_size;
+using memory::PageRun;
+using memory::Placer;
+
+constexpr auto kInTurn = PostcopyStats::Turn::kInTurn;
+
+Expected<> PostcopySink::clear(const PageRange& zeros) {
+  return arrivals_.place_zeros({zeros.region, zeros.pages}, kInTurn);
+}
+
+// It ends with the huge page in which it starts.
+memory::ByteRange PostcopySink::first_wanted(const Part& part) {
+  const PageRun run = arrivals_.placer().first_missing(spot_of(part));
+  const std::uint64_t offset = run.first * page_size();
+  const std::size_t into_huge_page =
+      (arrivals_.placer().area(part.region).address + offset) % kHugePage;
+  return {offset, std::min(run.count * page_size(), kHugePage - into_huge_page)};
+}
+
+std::optional<PageSink::Target> PostcopySink::find_target(const Part& part) {
+  if (part.bytes.size != kHugePage || !arrivals_.placer().area(part.region).takes_moves)
+    return std::nullopt;
+  // The buffer is asked for late and once: locked memory goes first to those that must exist.
+  if (std::exchange(may_get_movable_, false)) {
+    auto buffer = rdma::Buffer::create(domain_, kHugePage, rdma::Access::kLocal, kHugePage);
+    if (buffer) movable_ = std::move(*buffer);
+  }
+  if (!movable_) return std::nullopt;
+  return Target{.bytes = movable_->bytes(), .lkey = movable_->lkey(), .is_exclusive = true};
+}
+
+Expected<std::span<std::byte>> PostcopySink::find_space(const Part& part,
+                                                        std::span<std::byte> /*staged*/) {
+  const Placer::Spot spot = spot_of(part);
+  if (spot.area != gathered_.area || spot.pages.first != gathered_.pages.end() ||
+      (gathered_.pages.count + spot.pages.count) * page_size() > kHugePage) {
+    VERBENA_TRY(flush());
+    gathered_ = {spot.area, {spot.pages.first, 0}};
+  }
+  return gathering_->bytes().subspan(gathered_.pages.count * page_size(), part.bytes.size);
+}
+
+Expected<> PostcopySink::store(const Part& part, std::span<std::byte> plain) {
+  if (gathering_) {
+    gathered_.pages.count += spot_of(part).pages.count;
+    return {};
+  }
+  const bool is_movable = movable_ && plain.data() == movable_->bytes().data();
+  return arrivals_.place(spot_of(part), plain, kInTurn,
+                         is_movable ? Placer::Handing::kMove : Placer::Handing::kCopy);
+}
+
+Expected<> PostcopySink::flush() {
+  const Placer::Spot all = std::exchange(gathered_, {});
+  for (PageRun rest = all.pages; !rest.empty();) {
+    const PageRun run = arrivals_.placer().first_missing({all.area, rest});
+    if (run.empty()) break;
+    const std::uintptr_t address =
+        arrivals_.placer().area(all.area).address + run.first * page_size();
+    const std::span<std::byte> plain = gathering_->bytes().subspan(
+        (run.first - all.pages.first) * page_size(), run.count * page_size());
+    const bool is_huge = plain.size() == kHugePage && address % kHugePage == 0;
+    VERBENA_TRY(arrivals_.place({all.area, run}, plain, kInTurn,
+                                is_huge ? Placer::Handing::kMove : Placer::Handing::kCopy));
+    rest = PageRun::between(run.end(), rest.end());
+  }
+  return {};
+}
+
+}  // namespace verbena::migration

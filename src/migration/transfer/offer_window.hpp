@@ -1,0 +1,71 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+
+#include "migration/transfer/encoder_pool.hpp"
+#include "migration/transfer/offer_builder.hpp"
+#include "stats/rate_limiter.hpp"
+#include "stats/stats.hpp"
+
+namespace verbena::migration {
+
+// The source's one way of sending offers. It has them encoded, holds them to the bandwidth limit,
+// sends them in order, and keeps them until they are acknowledged. It lasts as long as one group of
+// connections, and the migrating thread uses it.
+class OfferWindow {
+ public:
+  OfferWindow(session::ConnectionGroup& connections, Stats& stats, memory::Tracker& tracker,
+              std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
+
+  // As OfferBuilder::prepare.
+  Expected<> prepare(bool pin_all);
+  [[nodiscard]] OfferBuilder& builder() { return builder_; }
+  // Whether a new offer may be begun, if at most so many are to be in flight.
+  [[nodiscard]] bool has_room(std::size_t most = kMaxOffersInFlight) const {
+    return in_flight_.size() < most && builder_.has_slot();
+  }
+
+  // Ends the builder's offer. It leaves in its turn, now or during a later `receive`.
+  Expected<> submit();
+  // Ends it too, but for a fault: it leaves at once, on the return path, and whatever the limit.
+  Expected<> send_urgently();
+  // When other bytes, which count towards the limit too, may leave.
+  [[nodiscard]] Time schedule(std::uint64_t size) {
+    return rate_limiter_.schedule(size, Clock::now());
+  }
+  // Whether the limit holds the latest offer back.
+  [[nodiscard]] bool is_held() const {
+    return !unsent_.empty() && Clock::now() < unsent_.back().due;
+  }
+  [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
+  [[nodiscard]] bool is_idle() const { return in_flight_.empty(); }
+
+  // As ConnectionGroup::receive, but it takes the acknowledgements itself, and shows progress.
+  Expected<std::optional<Message>> receive(Time until);
+  // After a break: makes dirty again what was not acknowledged, and returns the payload in flight.
+  std::uint64_t take_back();
+
+ private:
+  struct Unsent {
+    std::uint64_t number = 0;
+    Time due;
+  };
+
+  EncoderPool::Job take_draft();
+  Expected<Time> send_due();
+  Expected<> acknowledge(std::uint64_t number);
+
+  session::ConnectionGroup& connections_;
+  Stats& stats_;
+  memory::Tracker& tracker_;
+  const std::span<const memory::Region> regions_;
+  RateLimiter rate_limiter_;
+  OfferBuilder builder_;
+  std::map<std::uint64_t, OfferBuilder::Draft> in_flight_;
+  std::deque<Unsent> unsent_;            // Of those, the ones that have not left yet.
+  std::optional<EncoderPool> encoders_;  // Unless pages travel plain.
+};
+
+}  // namespace verbena::migration
