@@ -15,7 +15,7 @@
 #include "cli/output/console.hpp"
 #include "cli/process.hpp"
 #include "cli/settings.hpp"
-#include "device/faults/spec.hpp"
+#include "device/debug/fault_spec.hpp"
 
 namespace verbena::cli {
 namespace {

@@ -1,27 +1,27 @@
 # Each folder depends only on those before it in this list.
 set(sources
-  os/descriptors.cpp os/diagnostics.cpp os/fork.cpp os/helper.cpp os/mapping.cpp os/reactor.cpp
-  os/settings.cpp os/sockets.cpp os/threads.cpp os/trace.cpp
-  faults/host.cpp faults/plan.cpp
+  os/descriptors.cpp os/diagnostics.cpp os/fork.cpp os/copy_helper.cpp os/mapping.cpp os/reactor.cpp
+  os/settings.cpp os/sockets.cpp os/threads.cpp debug/trace.cpp
+  debug/process_faults.cpp debug/fault_plan.cpp
   memory/key_table.cpp memory/safe_copy.cpp
-  link/direct_access.cpp link/input.cpp link/link.cpp link/listener.cpp link/local_stream.cpp
-  link/output.cpp link/tcp_stream.cpp link/write_slot.cpp
-  verbs/address_handle.cpp verbs/answers.cpp verbs/completion_queue.cpp
-  verbs/connected_transport.cpp verbs/datagram_transport.cpp verbs/directory.cpp
-  verbs/extended_operations.cpp verbs/memory_region.cpp verbs/memory_window.cpp
-  verbs/multicast.cpp verbs/objects.cpp verbs/operations.cpp verbs/port.cpp
+  stream/link/direct_access.cpp stream/link/input.cpp stream/link/link.cpp stream/link/listener.cpp stream/link/local_stream.cpp
+  stream/link/output.cpp stream/link/tcp_stream.cpp stream/link/write_slot.cpp
+  verbs/address_handle.cpp stream/response_queue.cpp verbs/completion_queue.cpp
+  stream/connected_transport.cpp stream/datagram_transport.cpp stream/qpn_table.cpp
+  abi/extended_operations.cpp verbs/memory_region.cpp verbs/memory_window.cpp
+  stream/multicast.cpp verbs/objects.cpp abi/context_operations.cpp verbs/device.cpp
   verbs/qp_attributes.cpp verbs/queue_pair.cpp verbs/queue_pair_handle.cpp
-  verbs/remote_queue_pair.cpp verbs/requester.cpp verbs/requester_answers.cpp verbs/responder.cpp
-  verbs/send_queue.cpp verbs/shared_receive_queue.cpp verbs/transport.cpp verbs/xrc_domain.cpp
-  verbs/xrc_relay.cpp verbs/inspector.cpp verbs/names.cpp verbs/rnr_waits.cpp verbs/saboteur.cpp
-  cm/address_info.cpp cm/connection.cpp cm/connection_attributes.cpp cm/identifier.cpp
-  cm/identifier_addresses.cpp cm/port.cpp cm/resources.cpp
-  abi/endpoints.cpp abi/kernel_structures.cpp abi/manager.cpp abi/names.cpp abi/unsupported.cpp
+  stream/remote_queue_pair.cpp stream/requester.cpp stream/requester_responses.cpp stream/responder.cpp
+  verbs/send_queue.cpp verbs/shared_receive_queue.cpp stream/transport.cpp verbs/xrc_domain.cpp
+  stream/xrc_relay.cpp debug/checker.cpp verbs/names.cpp debug/rnr_waits.cpp debug/fault_injector.cpp
+  cm/address_info.cpp cm/connection.cpp cm/connection_attributes.cpp cm/cm_id.cpp
+  cm/cm_id_addresses.cpp cm/port.cpp cm/resources.cpp
+  abi/cm_endpoints.cpp abi/kernel_structures.cpp abi/cm_ids.cpp abi/names.cpp abi/unsupported.cpp
   abi/verbs_device.cpp abi/verbs_objects.cpp
 )
 
 # `verbena run` checks faults with the parser that the device uses.
-verbena_layer(fault_spec SOURCES faults/spec.cpp USES verbena_base)
+verbena_layer(fault_spec SOURCES debug/fault_spec.cpp USES verbena_base)
 
 add_library(verbena_device SHARED ${sources})
 target_link_libraries(verbena_device PRIVATE verbena_base verbena_fault_spec Threads::Threads)

@@ -1,8 +1,8 @@
 # The conformance tests know only the public C API and are linked against the real libraries, so the
 # same program runs on Soft-RoCE when the device is not preloaded.
 verbena_test_program(conformance_tests
-  SOURCES objects_test.cpp transfers_test.cpp errors_test.cpp queues_test.cpp manager_test.cpp
-    endpoints_test.cpp xrc_test.cpp processes_test.cpp differences.cpp
+  SOURCES verbs/objects_test.cpp verbs/transfers_test.cpp verbs/errors_test.cpp verbs/queues_test.cpp cm/manager_test.cpp
+    cm/endpoints_test.cpp verbs/xrc_test.cpp verbs/processes_test.cpp differences.cpp
   USES ibverbs rdmacm)
 add_dependencies(conformance_tests verbena_device)
 
@@ -19,13 +19,13 @@ verbena_test(conformance.rings COMMAND ${on_device} ENVIRONMENT VERBENA_DIRECT_C
 verbena_test(conformance.tcp COMMAND ${on_device} ENVIRONMENT VERBENA_LINK=tcp)
 
 verbena_test_program(fault_tests
-  SOURCES check_test.cpp descriptors_test.cpp faults_test.cpp fault_spec_test.cpp
+  SOURCES debug/check_test.cpp stream/descriptors_test.cpp debug/faults_test.cpp debug/fault_spec_test.cpp
   USES verbena_base verbena_device verbena_fault_spec)
 verbena_test(device.faults COMMAND fault_tests)
 verbena_test(device.faults_tcp COMMAND fault_tests ENVIRONMENT VERBENA_LINK=tcp)
 
 verbena_test_program(bad_peer_tests
-  SOURCES bad_peer_test.cpp other_user_test.cpp stopped_writer_test.cpp
+  SOURCES stream/bad_peer_test.cpp stream/other_user_test.cpp stream/stopped_writer_test.cpp
   USES verbena_base verbena_device)
 verbena_test(device.bad_peers COMMAND bad_peer_tests)
 verbena_python_test(device.library test_library.py)

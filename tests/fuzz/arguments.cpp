@@ -1,7 +1,7 @@
 // What a user types: faults, addresses, sizes, rates and times. Nothing is looked up or dialled.
 
 #include "base/units.hpp"
-#include "device/faults/spec.hpp"
+#include "device/debug/fault_spec.hpp"
 #include "fuzz/target.hpp"
 #include "rdma/address.hpp"
 

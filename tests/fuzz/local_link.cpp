@@ -1,7 +1,7 @@
 // A peer on the local link that scribbles on the rings, the shared area and its table of keys.
 
 #include "device/memory/grant.hpp"
-#include "device/raw_local.hpp"
+#include "device/stream/raw_local.hpp"
 #include "fuzz/victim.hpp"
 
 namespace verbena::fuzz::local_link {

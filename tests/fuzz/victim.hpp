@@ -3,7 +3,7 @@
 // A program on the device, and a peer that makes up the frames of its link.
 
 #include "device/ids.hpp"
-#include "device/link/wire.hpp"
+#include "device/stream/link/wire.hpp"
 #include "fuzz/guarded_memory.hpp"
 
 namespace verbena::fuzz {

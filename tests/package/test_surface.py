@@ -11,7 +11,7 @@ from harness.process import exports_of, output_of
 ENGINE = ["base", "crypto", "rdma", "memory", "account", "migration", "qemu", "api", "cli"]
 DEVICE = ["os", "faults", "memory", "link", "verbs", "cm", "abi"]
 # `verbena run` prepares what these two describe, for the device to use.
-SHARED_WITH_THE_COMMAND = {"device/faults/spec.hpp", "device/os/trace_file.hpp"}
+SHARED_WITH_THE_COMMAND = {"device/debug/fault_spec.hpp", "device/debug/trace_file.hpp"}
 CPP_API = {"Key", "Migration", "Receiver", "send", "send_to_qemu"}
 
 

@@ -14,8 +14,8 @@
 #include "base/unique_fd.hpp"
 #include "cli/commands/child.hpp"
 #include "cli/output/console.hpp"
-#include "device/faults/spec.hpp"
-#include "device/os/trace_file.hpp"
+#include "device/debug/fault_spec.hpp"
+#include "device/debug/trace_file.hpp"
 
 namespace verbena::cli {
 namespace {

@@ -5,12 +5,12 @@
 #include <string>
 
 #include "base/unique_fd.hpp"
-#include "device/os/boundary.hpp"
+#include "device/abi/boundary.hpp"
+#include "device/abi/context_operations.hpp"
+#include "device/debug/rnr_waits.hpp"
 #include "device/os/sockets.hpp"
-#include "device/verbs/operations.hpp"
-#include "device/verbs/port.hpp"
+#include "device/verbs/device.hpp"
 #include "device/verbs/queue_pair_handle.hpp"
-#include "device/verbs/rnr_waits.hpp"
 
 #undef ibv_query_port
 

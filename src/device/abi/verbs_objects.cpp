@@ -1,7 +1,7 @@
 // libibverbs: making, changing and destroying objects.
 
-#include "device/os/boundary.hpp"
-#include "device/verbs/port.hpp"
+#include "device/abi/boundary.hpp"
+#include "device/verbs/device.hpp"
 #include "device/verbs/queue_pair_handle.hpp"
 
 #undef ibv_reg_mr

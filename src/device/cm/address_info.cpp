@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "base/socket_address.hpp"
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 
 namespace verbena::device::cm {
 namespace {

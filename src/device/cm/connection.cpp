@@ -1,9 +1,9 @@
 #include "device/cm/connection.hpp"
 
 #include "base/system_error.hpp"
+#include "device/debug/trace.hpp"
 #include "device/os/settings.hpp"
-#include "device/os/trace.hpp"
-#include "device/verbs/port.hpp"
+#include "device/verbs/device.hpp"
 #include "device/verbs/qp_attributes.hpp"
 
 namespace verbena::device::cm {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "device/cm/identifier.hpp"
+#include "device/cm/cm_id.hpp"
 
 namespace verbena::device::cm {
 

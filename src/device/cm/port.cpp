@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "device/cm/identifier.hpp"
+#include "device/cm/cm_id.hpp"
 #include "device/os/settings.hpp"
 #include "device/os/sockets.hpp"
 

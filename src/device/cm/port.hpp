@@ -5,7 +5,7 @@
 
 #include <rdma/rdma_cma.h>
 
-#include "device/link/listener.hpp"
+#include "device/stream/link/listener.hpp"
 
 namespace verbena::device::cm {
 

@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include "device/verbs/operations.hpp"
+#include "device/abi/context_operations.hpp"
 #include "device/verbs/xrc_domain.hpp"
 
 namespace verbena::device::cm {

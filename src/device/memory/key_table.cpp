@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "device/memory/direct_writers.hpp"
-#include "device/os/patience.hpp"
+#include "device/os/errors.hpp"
 #include "device/os/random.hpp"
-#include "device/os/refusal.hpp"
+#include "device/os/waiting.hpp"
 
 namespace verbena::device {
 namespace {

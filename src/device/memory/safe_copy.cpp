@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "device/os/descriptors.hpp"
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 #include "device/os/settings.hpp"
 
 // The calls are made with syscall(), past the sanitizers' wrappers: as on an adapter, the program

@@ -9,7 +9,7 @@
 #include <set>
 #include <utility>
 
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 
 namespace verbena::device {
 namespace {

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "base/concat.hpp"
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 
 namespace verbena::device {
 

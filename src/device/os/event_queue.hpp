@@ -12,7 +12,7 @@
 
 #include "device/os/descriptors.hpp"
 #include "device/os/diagnostics.hpp"
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 
 namespace verbena::device {
 

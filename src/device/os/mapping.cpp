@@ -15,7 +15,7 @@
 
 #include "base/concat.hpp"
 #include "base/system_error.hpp"
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 
 namespace verbena::device {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <sys/random.h>
 
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 
 namespace verbena::device {
 

@@ -9,7 +9,7 @@
 
 #include "base/cores.hpp"
 #include "base/signals.hpp"
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 
 namespace verbena::device {
 namespace {

@@ -10,8 +10,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "device/os/copy_helper.hpp"
 #include "device/os/descriptors.hpp"
-#include "device/os/helper.hpp"
 
 namespace verbena::device {
 

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "device/os/diagnostics.hpp"
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 #include "device/os/sockets.hpp"
 
 namespace verbena::device::settings {

@@ -10,7 +10,7 @@
 #include <cstdio>
 #include <memory>
 
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 
 namespace verbena::device {
 namespace {

@@ -3,7 +3,7 @@
 #include <netinet/ip.h>
 
 #include "device/verbs/context.hpp"
-#include "device/verbs/port.hpp"
+#include "device/verbs/device.hpp"
 
 namespace verbena::device {
 namespace {

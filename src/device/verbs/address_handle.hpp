@@ -2,7 +2,7 @@
 
 #include <infiniband/verbs.h>
 
-#include "device/link/wire.hpp"
+#include "device/stream/link/wire.hpp"
 #include "device/verbs/limits.hpp"
 #include "device/verbs/objects.hpp"
 

@@ -3,7 +3,7 @@
 #include <bit>
 #include <thread>
 
-#include "device/os/patience.hpp"
+#include "device/os/waiting.hpp"
 
 namespace verbena::device {
 namespace {

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "device/verbs/context.hpp"
-#include "device/verbs/polled_links.hpp"
+#include "device/verbs/polling.hpp"
 #include "device/verbs/watch_record.hpp"
 
 namespace verbena::device {

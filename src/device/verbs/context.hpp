@@ -4,7 +4,7 @@
 
 #include <infiniband/verbs.h>
 
-#include "device/faults/host.hpp"
+#include "device/debug/process_faults.hpp"
 #include "device/os/event_queue.hpp"
 #include "device/verbs/limits.hpp"
 #include "device/verbs/objects.hpp"

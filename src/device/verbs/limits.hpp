@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "device/memory/pinned.hpp"
+#include "device/memory/key_refs.hpp"
 
 namespace verbena::device::limits {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/concat.hpp"
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 
 namespace verbena::device::objects {
 namespace {

@@ -1,9 +1,9 @@
 #include "device/verbs/qp_attributes.hpp"
 
-#include "device/os/refusal.hpp"
+#include "device/os/errors.hpp"
 #include "device/verbs/address_handle.hpp"
+#include "device/verbs/device.hpp"
 #include "device/verbs/names.hpp"
-#include "device/verbs/port.hpp"
 
 namespace verbena::device {
 namespace {

@@ -1,8 +1,8 @@
 #include "device/verbs/queue_pair.hpp"
 
-#include "device/verbs/port.hpp"
+#include "device/stream/remote_queue_pair.hpp"
+#include "device/verbs/device.hpp"
 #include "device/verbs/qp_attributes.hpp"
-#include "device/verbs/remote_queue_pair.hpp"
 
 namespace verbena::device {
 namespace {

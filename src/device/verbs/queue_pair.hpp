@@ -4,12 +4,12 @@
 #include <mutex>
 #include <vector>
 
-#include "device/verbs/inspector.hpp"
-#include "device/verbs/late_landing.hpp"
-#include "device/verbs/saboteur.hpp"
+#include "device/debug/checker.hpp"
+#include "device/debug/fault_injector.hpp"
+#include "device/stream/deferred_placement.hpp"
+#include "device/stream/transport.hpp"
 #include "device/verbs/send_queue.hpp"
 #include "device/verbs/shared_receive_queue.hpp"
-#include "device/verbs/transport.hpp"
 
 namespace verbena::device {
 

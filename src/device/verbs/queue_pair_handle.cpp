@@ -1,8 +1,8 @@
 #include "device/verbs/queue_pair_handle.hpp"
 
-#include "device/verbs/multicast.hpp"
-#include "device/verbs/operations.hpp"
-#include "device/verbs/remote_queue_pair.hpp"
+#include "device/abi/context_operations.hpp"
+#include "device/stream/multicast.hpp"
+#include "device/stream/remote_queue_pair.hpp"
 #include "device/verbs/xrc_domain.hpp"
 
 namespace verbena::device {

@@ -3,7 +3,7 @@
 #include <array>
 #include <memory>
 
-#include "device/memory/pinned.hpp"
+#include "device/memory/key_refs.hpp"
 #include "device/os/diagnostics.hpp"
 
 namespace verbena::device {

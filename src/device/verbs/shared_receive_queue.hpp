@@ -4,8 +4,8 @@
 #include <mutex>
 #include <vector>
 
+#include "device/stream/qpn_table.hpp"
 #include "device/verbs/completion_queue.hpp"
-#include "device/verbs/directory.hpp"
 #include "device/verbs/receive_queue.hpp"
 
 namespace verbena::device {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "device/link/wire.hpp"
 #include "device/os/reactor.hpp"
+#include "device/stream/link/wire.hpp"
 #include "device/verbs/context.hpp"
 
 namespace verbena::device {

@@ -1,0 +1,223 @@
+// librdmacm: channels, ids and connections.
+
+#include <rdma/rdma_cma.h>
+
+#include "device/abi/boundary.hpp"
+#include "device/cm/address_info.hpp"
+#include "device/cm/connection.hpp"
+
+using namespace verbena::device;
+using cm::Identifier;
+using verbena::SocketAddress;
+
+namespace {
+
+SocketAddress address_from(const sockaddr* address) {
+  const auto parsed = SocketAddress::from(&given(address));
+  require(parsed.has_value(), EAFNOSUPPORT, "the address is neither IPv4 nor IPv6");
+  return *parsed;
+}
+
+// Runs `step` on the id, under the manager's lock.
+int with(rdma_cm_id* id, auto step, const char* name = __builtin_FUNCTION()) {
+  return minus_one_on_error(
+      [&] {
+        const auto found = Identifier::find(id);
+        const auto lock = cm::lock_manager();
+        step(*found);
+      },
+      name);
+}
+
+// The same, for a step that ends in an event; it may return false to say that none is due. A
+// synchronous id waits for the event, and keeps it.
+int with_event(rdma_cm_id* id, auto step, const char* name = __builtin_FUNCTION()) {
+  bool waits = false;
+  const int result = with(
+      id,
+      [&](Identifier& found) {
+        waits = found.is_synchronous();
+        if constexpr (std::is_void_v<decltype(step(found))>) {
+          step(found);
+        } else {
+          waits = step(found) && waits;
+        }
+        if (waits) found.acknowledge_own_event();
+      },
+      name);
+  if (result != 0 || !waits) return result;
+  if (rdma_get_cm_event(id->channel, &id->event) != 0) return -1;
+  if (id->event->status == 0) return 0;
+  errno = id->event->event == RDMA_CM_EVENT_REJECTED ? ECONNREFUSED : std::abs(id->event->status);
+  return -1;
+}
+
+int reject(rdma_cm_id* id, std::uint16_t reason, const void* data, std::size_t size) {
+  return with(
+      id,
+      [=](Identifier& found) {
+        found.connection().reject(reason, {static_cast<const std::byte*>(data), data ? size : 0});
+      },
+      "rdma_reject");
+}
+
+__be16 port_in(const sockaddr& address) {
+  return htons(SocketAddress::from(&address).value_or(SocketAddress()).port());
+}
+
+}  // namespace
+
+extern "C" {
+
+rdma_event_channel* rdma_create_event_channel() {
+  return null_on_error([] { return objects::add(std::make_shared<cm::EventChannel>(), {}); });
+}
+
+void rdma_destroy_event_channel(rdma_event_channel* channel) {
+  error_of([=] { objects::destroy<cm::EventChannel>(channel); });
+}
+
+int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
+  return wait_for_event(
+      [=] { return given(event), objects::find<cm::EventChannel>(channel)->c()->fd; },
+      [=] {
+        *event = Identifier::take_event(*objects::find<cm::EventChannel>(channel)).release();
+        return *event != nullptr;
+      });
+}
+
+int rdma_ack_cm_event(rdma_cm_event* event) {
+  return minus_one_on_error([=] {
+    Identifier::acknowledge(std::unique_ptr<cm::Event>(static_cast<cm::Event*>(&given(event))));
+  });
+}
+
+ibv_context** rdma_get_devices(int* count) {
+  if (count != nullptr) *count = 0;
+  return null_on_error([=] {
+    ibv_context* context = cm::shared_context();
+    if (count != nullptr) *count = 1;
+    return new ibv_context*[2]{context, nullptr};
+  });
+}
+
+void rdma_free_devices(ibv_context** list) { delete[] list; }
+
+int rdma_getaddrinfo(const char* node, const char* service, const rdma_addrinfo* hints,
+                     rdma_addrinfo** result) {
+  int lookup_error = 0;
+  const int failed = minus_one_on_error(
+      [&] { lookup_error = cm::find_addresses(node, service, hints, given(result)); });
+  return failed != 0 ? failed : lookup_error;
+}
+
+void rdma_freeaddrinfo(rdma_addrinfo* list) { cm::free_addresses(list); }
+
+int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** id, void* context,
+                   rdma_port_space space) {
+  return minus_one_on_error([=] {
+    rdma_cm_id*& made = given(id);
+    made = Identifier::create(channel, context, cm::port_space(space))->c();
+  });
+}
+
+int rdma_destroy_id(rdma_cm_id* id) {
+  return minus_one_on_error([=] { objects::destroy<Identifier>(id); });
+}
+
+int rdma_migrate_id(rdma_cm_id* id, rdma_event_channel* channel) {
+  return minus_one_on_error([=] { Identifier::find(id)->migrate(channel); });
+}
+
+int rdma_set_option(rdma_cm_id* id, int level, int name, void* value, std::size_t size) {
+  return with(id, [=](Identifier& found) {
+    found.set_option(level, name, {&given(static_cast<const std::byte*>(value)), size});
+  });
+}
+
+int rdma_bind_addr(rdma_cm_id* id, sockaddr* address) {
+  return with(id, [=](Identifier& found) { found.bind(address_from(address)); });
+}
+
+// Both take no time, since there is no neighbour to ask.
+int rdma_resolve_addr(rdma_cm_id* id, sockaddr* source, sockaddr* destination, int /*timeout_ms*/) {
+  return with_event(id, [=](Identifier& found) {
+    const bool has_source = source != nullptr && source->sa_family != AF_UNSPEC;
+    found.resolve_address(has_source ? std::optional(address_from(source)) : std::nullopt,
+                          address_from(destination));
+  });
+}
+
+int rdma_resolve_route(rdma_cm_id* id, int /*timeout_ms*/) {
+  return with_event(id, [](Identifier& found) { found.resolve_route(); });
+}
+
+__be16 rdma_get_src_port(rdma_cm_id* id) { return port_in(id->route.addr.src_addr); }
+__be16 rdma_get_dst_port(rdma_cm_id* id) { return port_in(id->route.addr.dst_addr); }
+
+int rdma_listen(rdma_cm_id* id, int /*backlog*/) {
+  return with(id, [](Identifier& found) { found.listen(); });
+}
+
+int rdma_connect(rdma_cm_id* id, rdma_conn_param* wish) {
+  return with_event(id, [=](Identifier& found) { found.connection().connect(wish); });
+}
+
+int rdma_accept(rdma_cm_id* id, rdma_conn_param* wish) {
+  return with_event(id, [=](Identifier& found) {
+    found.connection().accept(wish);
+    return !found.connection().is_datagram();
+  });
+}
+
+int rdma_reject(rdma_cm_id* id, const void* data, std::uint8_t size) {
+  return reject(id, wire::kRejectByProgram, data, size);
+}
+
+int rdma_reject_ece(rdma_cm_id* id, const void* data, std::uint8_t size) {
+  return reject(id, wire::kRejectVendorOption, data, size);
+}
+
+int rdma_init_qp_attr(rdma_cm_id* id, ibv_qp_attr* attributes, int* mask) {
+  return with(
+      id, [=](Identifier& found) { given(mask) = found.connection().describe(given(attributes)); });
+}
+
+int rdma_establish(rdma_cm_id* id) {
+  return with(id, [](Identifier& found) { found.connection().establish(); });
+}
+
+// On one stream, data cannot overtake the message that establishes the connection.
+int rdma_notify(rdma_cm_id* id, ibv_event_type event) {
+  return with(id, [event](Identifier& found) {
+    const bool is_late = event == IBV_EVENT_COMM_EST && found.connection().is_up();
+    refuse(is_late ? EISCONN : EINVAL, "the manager has no use for the event");
+  });
+}
+
+int rdma_disconnect(rdma_cm_id* id) {
+  return with_event(id, [](Identifier& found) { return found.connection().disconnect(); });
+}
+
+int rdma_join_multicast_ex(rdma_cm_id* id, rdma_cm_join_mc_attr_ex* wish, void* context) {
+  return with_event(id, [=](Identifier& found) {
+    require(given(wish).comp_mask < RDMA_CM_JOIN_MC_ATTR_RESERVED, EOPNOTSUPP, "a bit is unknown");
+    require(wish->comp_mask == (RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS) &&
+                wish->join_flags < RDMA_MC_JOIN_FLAG_RESERVED,
+            EINVAL, "the address and a known kind of membership must be given");
+    found.join_group(address_from(wish->addr),
+                     wish->join_flags == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, context);
+  });
+}
+
+int rdma_join_multicast(rdma_cm_id* id, sockaddr* group, void* context) {
+  rdma_cm_join_mc_attr_ex wish{RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS,
+                               RDMA_MC_JOIN_FLAG_FULLMEMBER, group};
+  return rdma_join_multicast_ex(id, &wish, context);
+}
+
+int rdma_leave_multicast(rdma_cm_id* id, sockaddr* group) {
+  return with(id, [=](Identifier& found) { found.leave_group(address_from(group)); });
+}
+
+}  // extern "C"

@@ -1,0 +1,220 @@
+// Binding, resolving, listening and multicast groups.
+
+#include "device/cm/cm_id.hpp"
+#include "device/cm/connection.hpp"
+#include "device/os/settings.hpp"
+#include "device/os/sockets.hpp"
+#include "device/stream/multicast.hpp"
+#include "device/verbs/device.hpp"
+
+namespace verbena::device::cm {
+namespace {
+
+// An adapter drops requests beyond the backlog and their senders repeat them. Holding them all
+// comes to the same, so this is the only limit.
+constexpr std::size_t kMaxUntakenRequests = 4096;
+constexpr std::uint8_t kHopLimit = 64;
+
+template <class T>
+T option_value(Bytes value) {
+  require(value.size() == sizeof(T), EINVAL, "the option has the wrong size");
+  T result;
+  std::memcpy(&result, value.data(), sizeof result);
+  return result;
+}
+
+SocketAddress mapped(const SocketAddress& ipv4) {
+  const sockaddr_in6 address{.sin6_family = AF_INET6, .sin6_addr = ipv4.as_ipv6()};
+  return *SocketAddress::from(reinterpret_cast<const sockaddr*>(&address));
+}
+
+std::optional<SocketAddress> source_for(const SocketAddress& destination) {
+  // A socket reaches an IPv4-mapped address only from another.
+  if (const SocketAddress plain = unmapped(destination); plain.family() != destination.family()) {
+    const auto source = source_for(plain);
+    return source ? std::optional(mapped(*source)) : std::nullopt;
+  }
+  if (destination.is_loopback()) return SocketAddress::loopback(destination.family());
+  const auto own = settings::address();
+  if (own && own->family() == destination.family() && !own->is_loopback()) return own;
+  if (destination.is_multicast()) return SocketAddress::loopback(destination.family());
+  return source_towards(destination);
+}
+
+}  // namespace
+
+void Identifier::set_option(int level, int name, Bytes value) {
+  require(level == RDMA_OPTION_ID || level == RDMA_OPTION_IB, ENOSYS, "the level is unknown");
+  require(level == RDMA_OPTION_ID, EOPNOTSUPP, "path records cannot be set on RoCE");
+  if (name == RDMA_OPTION_ID_TOS) {
+    options_.type_of_service = option_value<std::uint8_t>(value);
+  } else if (name == RDMA_OPTION_ID_ACK_TIMEOUT) {
+    const auto timeout = option_value<std::uint8_t>(value);
+    require(timeout < 32 && c()->qp_type != IBV_QPT_UD, EINVAL, "the time-out does not apply");
+    options_.ack_timeout = timeout;
+  } else if (name == RDMA_OPTION_ID_REUSEADDR) {
+    const bool allows = option_value<int>(value) != 0;
+    require(stage_ == Stage::kNew || (allows && stage_ != Stage::kListening), EINVAL,
+            "the id is bound already");
+    options_.allows_reuse = allows;
+  } else {
+    require(name == RDMA_OPTION_ID_AFONLY, ENOSYS, "the option is unknown");
+    require(stage_ <= Stage::kBound, EINVAL, "the id is in use already");
+    options_.is_ipv6_only = option_value<int>(value) != 0;
+  }
+}
+
+void Identifier::use_device() {
+  c()->verbs = shared_context();
+  if (c()->pd == nullptr) c()->pd = shared_domain();
+  c()->port_num = limits::kPort;
+}
+
+void Identifier::set_addresses(const SocketAddress& source, const SocketAddress& destination) {
+  source_ = source;
+  destination_ = destination;
+  rdma_addr& shown = c()->route.addr;
+  std::memcpy(&shown.src_storage, source.get(), source.size());
+  std::memcpy(&shown.dst_storage, destination.get(), destination.size());
+  shown.addr.ibaddr = {std::bit_cast<ibv_gid>(to_gid(source)),
+                       std::bit_cast<ibv_gid>(to_gid(destination)), kDefaultPartition};
+}
+
+void Identifier::bind(const SocketAddress& address) {
+  require(stage_ == Stage::kNew, EINVAL, "the id is bound already");
+  require(!address.is_multicast(), EADDRNOTAVAIL, "a group's address cannot be bound");
+  settings::check();
+  if (!address.is_any()) shared_domain();  // What can fail comes first.
+  port_ = Port::bind(address, {this, c()->ps, options_.allows_reuse}, options_.is_ipv6_only);
+  if (!address.is_any()) use_device();
+  set_addresses(port_->address(), {});
+  stage_ = Stage::kBound;
+}
+
+void Identifier::resolve_address(const std::optional<SocketAddress>& source,
+                                 SocketAddress destination) {
+  require(stage_ <= Stage::kBound, EINVAL, "the id is in use already");
+  if (destination.is_any()) {
+    destination = SocketAddress::loopback(destination.family()).with_port(destination.port());
+  }
+  const SocketAddress wish =
+      stage_ == Stage::kBound ? source_ : source.value_or(SocketAddress::any(destination.family()));
+  require(wish.family() == destination.family(), EINVAL, "the two addresses differ in family");
+  const auto routed = source_for(destination);
+  if (!routed) return post(std::make_unique<Event>(RDMA_CM_EVENT_ADDR_ERROR, -ENETUNREACH));
+
+  const SocketAddress own = wish.is_any() ? *routed : wish;
+  require(unmapped(own).family() == unmapped(destination).family(), EINVAL,
+          "only one of the two addresses is IPv4-mapped");
+  if (stage_ == Stage::kNew) bind(own.with_port(wish.port()));
+  use_device();
+  set_addresses(own.with_port(source_.port()), destination);
+  stage_ = Stage::kAddressResolved;
+  post(std::make_unique<Event>(RDMA_CM_EVENT_ADDR_RESOLVED));
+}
+
+void Identifier::resolve_route() {
+  require(stage_ == Stage::kAddressResolved, EINVAL,
+          "the address is not resolved, or the route is");
+  set_route();
+  post(std::make_unique<Event>(RDMA_CM_EVENT_ROUTE_RESOLVED));
+}
+
+void Identifier::set_route() {
+  constexpr std::uint8_t kExactly = 2;
+  const rdma_ib_addr& ends = c()->route.addr.addr.ibaddr;
+  path_ = {.dgid = ends.dgid,
+           .sgid = ends.sgid,
+           .hop_limit = kHopLimit,
+           .traffic_class = options_.type_of_service,
+           .reversible = 1,
+           .numb_path = 1,
+           .pkey = kDefaultPartition,
+           .mtu_selector = kExactly,
+           .mtu = IBV_MTU_4096,
+           .rate_selector = kExactly,
+           .rate = IBV_RATE_100_GBPS,
+           .packet_life_time_selector = kExactly,
+           .packet_life_time = static_cast<std::uint8_t>(std::max(options_.ack_timeout - 1, 0))};
+  c()->route.path_rec = &path_;
+  c()->route.num_paths = 1;
+  stage_ = Stage::kRouteResolved;
+}
+
+// This is how a program can tell the two links apart.
+void Identifier::show_link(const Link& link) { path_.hop_limit = link.is_local() ? 0 : kHopLimit; }
+
+ibv_ah_attr Identifier::path_to(const SocketAddress& address) const {
+  return {.grh = {.dgid = std::bit_cast<ibv_gid>(to_gid(address)),
+                  .sgid_index = gid_index_for(address),
+                  .hop_limit = kHopLimit,
+                  .traffic_class = options_.type_of_service},
+          .is_global = 1,
+          .port_num = limits::kPort};
+}
+
+std::shared_ptr<Link> Identifier::dial_destination() {
+  require(stage_ == Stage::kRouteResolved && port_, EINVAL, "the route is not resolved");
+  const PendingSetup setup;
+  auto link = dial(tcp_address_of(destination_), port_->take_socket());
+  show_link(*link);
+  return link;
+}
+
+void Identifier::listen() {
+  if (stage_ == Stage::kNew) bind(SocketAddress::any(AF_INET));
+  require(stage_ == Stage::kBound || stage_ == Stage::kListening, EINVAL, "the id is in use");
+  port_->listen(*this);
+  stage_ = Stage::kListening;
+}
+
+std::uint16_t Identifier::take_request(const std::shared_ptr<Link>& link,
+                                       const wire::Connect& request, Bytes private_data) {
+  const auto type = counterpart_of(request.terms.queue_pair_type);
+  const bool suits_space = (type == IBV_QPT_UD) == (c()->qp_type == IBV_QPT_UD);
+  if (!type || (has_fixed_type_ ? type != c()->qp_type : !suits_space && c()->ps != RDMA_PS_IB)) {
+    return wire::kRejectWrongTransport;
+  }
+  require(untaken_requests_ < kMaxUntakenRequests, ENOMEM,
+          "too many requests wait for rdma_get_cm_event");
+
+  const SocketAddress own = source_.is_any() ? to_address(request.destination) : source_;
+  SocketAddress peer = link->tcp_peer().value_or(to_address(request.terms.gid));
+  if (own.family() == AF_INET) peer = SocketAddress::from_ipv6(peer.as_ipv6());
+  ibv_pd* const domain = shared_domain();
+
+  const auto made = std::make_shared<Identifier>();
+  made->shown_.id = {.ps = c()->ps, .pd = domain, .qp_type = *type};
+  made->options_ = options_;
+  made->move_to(channel_, false);
+  made->use_device();
+  made->set_addresses(own.with_port(source_.port()), peer.with_port(request.source_port.value()));
+  made->set_route();
+  made->show_link(*link);
+  objects::add(made, {});
+
+  auto event = made->connection().take_request(link, request, private_data);
+  event->listen_id = c();
+  event->holder = shared_from_this();
+  ++untaken_requests_;
+  made->post(std::move(event));
+  return 0;
+}
+
+void Identifier::join_group(const SocketAddress& group, bool only_sends, void* context) {
+  require(c()->verbs != nullptr && c()->qp_type == IBV_QPT_UD && stage_ != Stage::kListening,
+          EINVAL, "only a bound or resolved datagram id can join a group");
+  require(group.is_multicast(), EINVAL, "the address is not a group's");
+  require(groups_.emplace(to_gid(group), !only_sends).second, EADDRINUSE, "the id is in the group");
+  auto event = std::make_unique<Event>(RDMA_CM_EVENT_MULTICAST_JOIN);
+  event->param.ud = {context, 0, path_to(group), kMulticastQueuePair, RDMA_UDP_QKEY};
+  post(std::move(event));
+}
+
+void Identifier::leave_group(const SocketAddress& group) {
+  const wire::Gid gid = to_gid(group);
+  require(groups_.erase(gid) != 0, EADDRNOTAVAIL, "the id is not in the group");
+  if (queue_pair()) queue_pair()->leave_group(gid);
+}
+
+}  // namespace verbena::device::cm

@@ -1,0 +1,81 @@
+#include "device/debug/fault_plan.hpp"
+
+#include <fcntl.h>
+
+#include "base/unique_fd.hpp"
+#include "device/debug/trace.hpp"
+#include "device/os/diagnostics.hpp"
+#include "device/os/errors.hpp"
+#include "device/os/fork.hpp"
+#include "device/os/random.hpp"
+#include "device/os/settings.hpp"
+
+namespace verbena::device::faults {
+namespace {
+
+// The file in which `verbena run` learns of firings: one byte for each fault.
+std::string firings_file() { return std::string(settings::value_of("VERBENA_FIRINGS")); }
+
+// Only a process that has used the device reports on it.
+std::atomic<pid_t> user = 0;
+
+}  // namespace
+
+Plan::Plan() {
+  const std::string_view text = settings::value_of("VERBENA_FAULTS");
+  if (text.empty()) return;
+  const std::string_view given_seed = settings::value_of("VERBENA_SEED");
+  const auto seed = !given_seed.empty() ? parse_seed(given_seed) : random_value<std::uint32_t>();
+  auto faults = parse_faults(text);
+  if (!faults) {
+    mistake_ = "VERBENA_FAULTS: " + faults.error().message;
+  } else if (!seed) {
+    mistake_ = "VERBENA_SEED: " + seed.error().message;
+  } else {
+    faults_ = std::move(*faults);
+    seed_ = *seed;
+  }
+}
+
+Plan* Plan::instance() {
+  Plan& plan = per_process<Plan>();
+  if (!plan.mistake_.empty()) {
+    say(plan.mistake_);
+    refuse(EINVAL, "a setting is wrong");
+  }
+  if (plan.faults_.empty()) return nullptr;
+  if (!plan.is_announced_.exchange(true) && firings_file().empty()) {
+    user = getpid();
+    say(concat("faults have VERBENA_SEED=", plan.seed_));
+  }
+  return &plan;
+}
+
+void Plan::report_at_exit() {
+  if (user != getpid()) return;
+  const Plan& plan = per_process<Plan>();
+  for (std::size_t i = 0; i < plan.faults_.size(); ++i) {
+    if (plan.firings_[i] == 0) {
+      say(concat("the fault '", plan.faults_[i].text, "' never fired in process ", user.load()));
+    }
+  }
+}
+
+bool Plan::fire(const Fault& fault, std::uint32_t track, const std::string& occasion) {
+  const auto index = static_cast<std::size_t>(&fault - faults_.data());
+  const std::uint64_t earlier = firings_[index]++;
+  if (fault.times != 0 && earlier >= fault.times) return false;
+  if (earlier == 0) {
+    say(concat("the fault '", fault.text, "' fires ", occasion));
+    tell_supervisor(index);
+  }
+  trace::mark(track, "fault", fault.text, occasion);
+  return true;
+}
+
+void Plan::tell_supervisor(std::size_t fault) {
+  const UniqueFd file(open(firings_file().c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW));
+  std::ignore = pwrite(file.get(), "1", 1, static_cast<off_t>(fault));
+}
+
+}  // namespace verbena::device::faults

@@ -1,0 +1,127 @@
+#include "device/debug/process_faults.hpp"
+
+#include <algorithm>
+
+#include "device/debug/trace.hpp"
+#include "device/os/diagnostics.hpp"
+#include "device/os/errors.hpp"
+
+namespace verbena::device::faults {
+namespace {
+
+struct OwnHost {
+  OwnHost() {
+    if (Plan* plan = Plan::instance()) host = std::make_shared<Host>(*plan);
+  }
+  std::shared_ptr<Host> host;
+};
+
+const char* name_of(Operation operation) {
+  if (operation == kRegister) return "registration";
+  return operation == kConnect ? "connection" : "disconnection";
+}
+
+}  // namespace
+
+Host* Host::instance() { return per_process<OwnHost>().host.get(); }
+
+Host::Host(Plan& plan) : plan_(plan) {
+  for (std::size_t i = 0; i < plan.faults().size(); ++i) {
+    if (plan.faults()[i].is_process_wide()) {
+      triggers_.push_back(make_trigger(plan.faults(), i, plan.seed(), 0));
+      triggers_.back().start(Clock::now());
+    }
+  }
+}
+
+bool Host::may_lose_port() const {
+  return std::ranges::any_of(plan_.faults(),
+                             [](const Fault& fault) { return fault.kind == Kind::kPortDown; });
+}
+
+void Host::take_port_down(Clock::time_point until) {
+  {
+    const std::scoped_lock lock(mutex_);
+    down_until_ = std::max(down_until_.load(), until);
+    is_fall_untold_ = true;
+  }
+  wake_soon();
+}
+
+void Host::listen_to_port(PortListener listener) {
+  if (!may_lose_port()) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    new_listeners_.push_back(std::move(listener));
+  }
+  wake_soon();
+}
+
+void Host::on_wake() {
+  const std::scoped_lock telling(telling_mutex_);
+  std::unique_lock lock(mutex_);
+  const Clock::time_point now = Clock::now();
+  for (Trigger& trigger : triggers_) {
+    if (trigger.rings(now) && plan_.fire(trigger.fault(), trace::kProcessTrack, "on time")) {
+      down_until_ = std::max(down_until_.load(), end_of(trigger.fault(), now));
+      is_fall_untold_ = true;
+    }
+    wake_at(trigger.alarm());
+  }
+  std::ranges::move(std::exchange(new_listeners_, {}), std::back_inserter(listeners_));
+  const bool has_fallen = std::exchange(is_fall_untold_, false);
+  const Clock::time_point until = down_until_;
+  lock.unlock();
+
+  const auto tell = [this](bool is_up) {
+    is_told_down_ = !is_up;
+    std::erase_if(listeners_, [is_up](const PortListener& listener) { return !listener(is_up); });
+  };
+  if (has_fallen && !is_told_down_) tell(false);
+  if (is_told_down_ && now >= until) tell(true);
+  if (is_told_down_) wake_at(until);
+}
+
+Clock::time_point Host::schedule(std::uint64_t bytes, std::uint64_t rate, Clock::time_point now) {
+  const std::chrono::duration<double> cost(static_cast<double>(bytes) / static_cast<double>(rate));
+  const std::scoped_lock lock(mutex_);
+  return busy_until_ = std::max(busy_until_, now) + std::chrono::ceil<Clock::duration>(cost);
+}
+
+void Host::lock_memory(std::uint64_t bytes, std::uint64_t instead_of) {
+  const std::scoped_lock lock(mutex_);
+  const std::uint64_t total = locked_ - instead_of + bytes;
+  if (const Fault* fault = take(kRegister, bytes, total)) {
+    refuse(ENOMEM, fault->kind == Kind::kMemlock
+                       ? concat(bytes, " more bytes would make ", total,
+                                " locked, and the limit is ", fault->bytes)
+                       : concat("the fault '", fault->text, "' says so"));
+  }
+  locked_ = total;
+}
+
+void Host::unlock_memory(std::uint64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  locked_ -= std::min(locked_, bytes);
+}
+
+const Fault* Host::take(Operation operation) {
+  const std::scoped_lock lock(mutex_);
+  return take(operation, 0, 0);
+}
+
+const Fault* Host::take(Operation operation, std::uint64_t bytes, std::uint64_t to_be_locked) {
+  const Fault* due = nullptr;
+  for (Trigger& trigger : triggers_) {
+    const Fault& fault = trigger.fault();
+    if (fault.operations != operation || !trigger.take(bytes, Clock::now())) continue;
+    if (due != nullptr || (fault.kind == Kind::kMemlock && to_be_locked <= fault.bytes)) continue;
+    if (plan_.fire(fault, trace::kProcessTrack,
+                   concat("at ", name_of(operation), " ", trigger.count()))) {
+      due = &fault;
+    }
+  }
+  return due;
+}
+
+}  // namespace verbena::device::faults

@@ -1,0 +1,246 @@
+// RC, UC and XRC. The connection manager's link carries both directions. Queue pairs that were
+// connected by hand each dial the other's number, and so have a link for each.
+
+#include <deque>
+
+#include "device/stream/requester.hpp"
+#include "device/stream/responder.hpp"
+#include "device/stream/xrc_relay.hpp"
+
+namespace verbena::device {
+namespace {
+
+constexpr std::size_t kMaxEarlyCallers = 8;
+
+bool is_answer(wire::Kind kind) {
+  using enum wire::Kind;
+  return kind != kRequest && kind != kRequestData && kind != kRequestEnd;
+}
+
+class ConnectedTransport final : public Transport {
+ public:
+  explicit ConnectedTransport(QueuePair& owner)
+      : owner_(owner),
+        responder_(owner),
+        requester_(owner, responder_),
+        relay_(owner, responder_) {}
+
+  void advance() override { requester_.advance(); }
+  void on_timer() override { requester_.on_timer(); }
+  [[nodiscard]] bool is_sending() const override { return requester_.is_sending(); }
+
+  void prepare_for(const ibv_qp_attr& next) override {
+    if (managed_ && managed_->peer.number == next.dest_qp_num) return;
+    const ibv_qp_type type = owner_.setup().type;
+    if (next.qp_state == IBV_QPS_RTR && type != IBV_QPT_XRC_SEND) {
+      incoming_link_ = DescriptorReservation(1);
+    }
+    if (next.qp_state == IBV_QPS_RTS && owner_.state() == IBV_QPS_RTR && type != IBV_QPT_XRC_RECV) {
+      requester_.reserve_link(DescriptorReservation(1));
+    }
+  }
+
+  void on_modified() override {
+    if (!owner_.can_receive()) return;
+    if (managed_ && !is_our_peer(managed_->peer)) release_links();
+    for (const auto& caller : std::exchange(early_callers_, {})) {
+      if (!admit(caller)) caller->release();
+    }
+    expose();
+  }
+
+  void halt() override {
+    expose();
+    end_reservations();
+    requester_.halt();
+    if (relay_.release_links()) responder_.refuse_request(wire::Objection::kGone);
+    is_relaying_ = false;
+    responder_.halt();
+  }
+
+  void release_links() override {
+    for (const auto& channel : {requester_.channel(), responder_.channel()}) {
+      if (channel) channel->release();
+    }
+    for (const auto& caller : std::exchange(early_callers_, {})) caller->release();
+    requester_.set_channel(nullptr);
+    responder_.set_channel(nullptr);
+    managed_.reset();
+  }
+
+  void cut_links() override {
+    for (const auto& channel : {requester_.channel(), responder_.channel()}) {
+      if (channel) channel->link->close(ECONNRESET);
+    }
+    expose();
+  }
+
+  void on_silence_changed() override { expose(); }
+
+  // One that comes before we know our peer gets no answer yet, as if its packets were dropped.
+  bool greet(const std::shared_ptr<Link>& link, const Peer& peer) override {
+    const auto caller = managed_ ? nullptr : Channel::on(owner_, link, peer);
+    if (!caller) return false;
+    if (owner_.can_receive()) return admit(caller);
+    if (!has_descriptor_for(owner_, peer.number)) return false;
+    if (early_callers_.size() == kMaxEarlyCallers) {
+      early_callers_.front()->release();
+      early_callers_.pop_front();
+    }
+    early_callers_.push_back(caller);
+    return true;
+  }
+
+  bool attach(const std::shared_ptr<Link>& link, const Peer& peer) override {
+    if (owner_.can_receive() && !is_our_peer(peer)) return false;
+    const auto channel = Channel::on(owner_, link, peer);
+    if (!channel) return false;
+    requester_.on_link_lost();
+    release_links();
+    end_reservations();
+    managed_ = channel;
+    channel->is_managed = true;
+    requester_.set_channel(channel);
+    responder_.set_channel(channel);
+    expose();
+    return true;
+  }
+
+  bool on_frame(Channel& channel, wire::Kind kind, Bytes body) override {
+    if (relay_.owns(*channel.link)) return relay_.forward_answer(*channel.link, kind, body);
+    if (is_answer(kind)) {
+      if (&channel == responder_.channel().get()) {
+        requester_.on_sign_of_life();
+        if (kind == wire::Kind::kAckAcross) {
+          channel.offer_for_polling();
+          return requester_.on_ack_across(body);
+        }
+      }
+      if (&channel != requester_.channel().get()) return true;
+      const bool is_sound = requester_.on_answer(kind, body);
+      if (kind == wire::Kind::kWelcome) expose();
+      return is_sound;
+    }
+    if (&channel != responder_.channel().get()) return turn_away(channel, kind);
+    if (kind == wire::Kind::kRequest) return on_request(channel, body);
+    if (is_relaying_) relay_.forward_payload(kind, body);
+    return is_relaying_ || responder_.on_request_end(body);
+  }
+
+  bool on_data(Channel& channel, wire::Kind kind, Input& input) override {
+    if (relay_.owns(*channel.link)) {
+      return relay_.forward_answer(*channel.link, kind, input.take_buffered_data());
+    }
+    if (&channel != (is_answer(kind) ? requester_.channel() : responder_.channel()).get()) {
+      input.take_buffered_data();
+      return true;
+    }
+    if (is_answer(kind)) return requester_.on_read_data(input);
+    if (is_relaying_) relay_.forward_payload(kind, input.take_buffered_data());
+    return is_relaying_ || responder_.on_request_data(input);
+  }
+
+  void on_idle() override {
+    relay_.on_idle();
+    responder_.settle();
+    requester_.advance();
+  }
+
+  void on_closed(const Link& link) override {
+    const auto is_on_it = [&link](const auto& channel) {
+      return channel && channel->link.get() == &link;
+    };
+    std::erase_if(early_callers_, is_on_it);
+    if (relay_.on_closed(link)) {
+      responder_.refuse_request(wire::Objection::kInvalidRequest);
+      responder_.settle();
+    }
+    // The peer may be reset and connected again, and then the same links are needed.
+    const bool may_reconnect = !managed_ && owner_.can_receive() && !owner_.setup().is_proxy;
+    if (is_on_it(responder_.channel())) {
+      if (may_reconnect) incoming_link_ = DescriptorReservation::replacing_one();
+      responder_.channel()->release();
+      responder_.set_channel(nullptr);
+      relay_.release_links();
+      if (owner_.setup().is_proxy) owner_.enter_error();
+    }
+    if (is_on_it(requester_.channel())) {
+      if (may_reconnect) requester_.reserve_link(DescriptorReservation::replacing_one());
+      requester_.channel()->release();
+      requester_.on_link_lost();
+    }
+  }
+
+ private:
+  [[nodiscard]] bool is_our_peer(const Peer& peer) const {
+    return peer.number == owner_.attributes().dest_qp_num;
+  }
+
+  void end_reservations() {
+    incoming_link_.reset();
+    requester_.reserve_link({});
+  }
+
+  bool admit(const std::shared_ptr<Channel>& caller) {
+    if (!is_our_peer(caller->peer)) return false;
+    incoming_link_.reset();
+    if (responder_.channel()) responder_.channel()->release();
+    responder_.set_channel(caller);
+    expose();
+    caller->link->send(wire::Kind::kWelcome, wire::bytes_of(responder_.ack_total()));
+    return true;
+  }
+
+  // A peer may reach what its requests could, and fetch the payloads of ours.
+  void expose() {
+    const ibv_qp_type type = owner_.setup().type;
+    for (const auto& channel : {requester_.channel(), responder_.channel()}) {
+      if (channel && owner_.saboteur() != nullptr) channel->link->pause_input(owner_.is_silent());
+      if (!channel || !channel->direct || type == IBV_QPT_XRC_SEND || type == IBV_QPT_XRC_RECV)
+        continue;
+      Access access{.domain = owner_.setup().domain, .queue_pair = owner_.number()};
+      if (channel == responder_.channel()) access.rights |= responder_.rights();
+      if (channel == requester_.channel() && owner_.can_receive()) access.rights |= kLocalRead;
+      channel->direct->expose(owner_.is_silent() || channel->link->is_closed() ? Access() : access);
+    }
+  }
+
+  // The manager's link can outlive its queue pair.
+  [[nodiscard]] bool turn_away(const Channel& channel, wire::Kind kind) const {
+    if (!channel.is_managed || channel.link->is_backed_up()) return false;
+    if (kind != wire::Kind::kRequest) return true;
+    if (owner_.setup().type == IBV_QPT_UC) return false;
+    channel.link->send(wire::Kind::kNak, wire::bytes_of(wire::Nak{wire::Objection::kGone}));
+    return true;
+  }
+
+  bool on_request(const Channel& channel, Bytes body) {
+    Bytes rest = body;
+    const auto request = wire::take<wire::Request>(rest);
+    if (!request) return false;
+    const Responder::Verdict verdict = responder_.on_request(*request, rest);
+    is_relaying_ = verdict == Responder::Verdict::kForAnotherProcess;
+    if (is_relaying_ && !relay_.forward_request(channel.link, *request, body)) {
+      is_relaying_ = false;
+      responder_.refuse_request(wire::Objection::kInvalidRequest);
+    }
+    return verdict != Responder::Verdict::kMalformed;
+  }
+
+  QueuePair& owner_;
+  Responder responder_;
+  Requester requester_;
+  XrcRelay relay_;
+  bool is_relaying_ = false;  // The current request.
+  std::shared_ptr<Channel> managed_;
+  std::deque<std::shared_ptr<Channel>> early_callers_;
+  DescriptorReservation incoming_link_;  // Until the peer has dialled.
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_connected_transport(QueuePair& owner) {
+  return std::make_unique<ConnectedTransport>(owner);
+}
+
+}  // namespace verbena::device

@@ -1,0 +1,310 @@
+// UD. Datagrams travel on a link to each peer, made on first use by either end and used by both.
+// A peer can thus answer a sender that it could not have dialled.
+
+#include <map>
+
+#include "device/stream/multicast.hpp"
+#include "device/verbs/device.hpp"
+#include "device/verbs/queue_pair.hpp"
+
+namespace verbena::device {
+namespace {
+
+// A datagram waits this long for its link. Then it is lost, and so are later ones while that lasts.
+constexpr auto kLongestWait = std::chrono::seconds(1);
+constexpr auto kDialTime = std::chrono::seconds(10);
+constexpr auto kLongestOvertaking = std::chrono::milliseconds(100);
+constexpr std::size_t kMaxLinks = 4096;
+constexpr std::uint32_t kOwnQueueKey = 1U << 31;
+
+class DatagramTransport final : public Transport {
+ public:
+  explicit DatagramTransport(QueuePair& owner) : owner_(owner) {}
+
+  void advance() override {
+    SendQueue& queue = owner_.sends();
+    while (owner_.state() == IBV_QPS_RTS && !queue.is_empty()) {
+      const auto status = send_oldest();
+      if (!status) break;
+      waiting_since_.reset();
+      owner_.complete_send(*status);
+    }
+    if (unflushed_) std::exchange(unflushed_, nullptr)->flush();
+  }
+
+  void on_timer() override {
+    if (overtaken_ && Clock::now() >= overtaken_->due) send_overtaken();
+    if (overtaken_) owner_.wake_at(overtaken_->due);
+    advance();
+  }
+
+  // Nobody knows yet how many peers there will be. Both ends of the first exchange may dial.
+  void prepare_for(const ibv_qp_attr& next) override {
+    if (next.qp_state != IBV_QPS_RTR) return;
+    first_links_ = {DescriptorReservation(1), DescriptorReservation(1)};
+  }
+
+  void halt() override {
+    first_links_ = {};
+    waiting_since_.reset();
+    overtaken_.reset();
+  }
+
+  void release_links() override {
+    routes_.clear();
+    for (const auto& [link, channel] : std::exchange(channels_, {})) channel->release();
+    multicast_ = {};
+  }
+
+  bool greet(const std::shared_ptr<Link>& link, const Peer& peer) override {
+    if (channels_.size() >= kMaxLinks) return false;
+    if (!take_reservation() && !has_descriptor_for(owner_, peer.number)) return false;
+    if (!adopt(Channel::on(owner_, link, peer))) return false;
+    link->send(wire::Kind::kWelcome);
+    return true;
+  }
+
+  bool attach(const std::shared_ptr<Link>& link, const Peer& peer) override {
+    first_links_ = {};
+    const auto known = routes_.find(Key(peer.gid, peer.number));
+    if (known != routes_.end() && !known->second.channel->is_welcome) routes_.erase(known);
+    return channels_.size() < kMaxLinks && adopt(Channel::on(owner_, link, peer)) != nullptr;
+  }
+
+  bool on_frame(Channel& channel, wire::Kind kind, Bytes body) override {
+    if (kind == wire::Kind::kWelcome) {
+      channel.link->close_at(kNever);
+      return channel.is_welcome = true;
+    }
+    const auto header = wire::take<wire::Datagram>(body);
+    if (kind != wire::Kind::kDatagram || !header) return false;
+    on_datagram(*header, body);
+    channel.offer_for_polling();
+    return true;
+  }
+
+  void on_datagram(const wire::Datagram& header, Bytes payload) override {
+    if (!owner_.can_receive() || owner_.is_silent() ||
+        header.queue_key.value() != owner_.attributes().qkey ||
+        payload.size() > limits::kDatagram) {
+      return;
+    }
+    Receive receive;
+    if (!find_receive(receive, sizeof(ibv_grh) + payload.size())) return;
+    const bool has_immediate = (header.flags & wire::Request::kImmediate) != 0;
+    owner_.note_peer_request();
+    const ibv_wc_status status = place(receive, network_header(header, payload.size()), payload);
+    owner_.deliver_received(
+        *owner_.setup().receive_cq,
+        {.wc = {.wr_id = receive.id,
+                .status = status,
+                .opcode = IBV_WC_RECV,
+                .byte_len = static_cast<std::uint32_t>(sizeof(ibv_grh) + payload.size()),
+                .imm_data = has_immediate ? htonl(header.immediate.value()) : 0,
+                .src_qp = header.source.value(),
+                .wc_flags = IBV_WC_GRH | (has_immediate ? unsigned{IBV_WC_WITH_IMM} : 0)},
+         .is_solicited = (header.flags & wire::Request::kSolicited) != 0});
+    if (status == IBV_WC_LOC_PROT_ERR) owner_.enter_error();
+  }
+
+  void on_idle() override { advance(); }
+
+  void on_closed(const Link& link) override {
+    const auto closed = channels_.extract(&link);
+    if (!closed) return;
+    const auto& channel = closed.mapped();
+    const auto route = routes_.find(Key(channel->peer.gid, channel->peer.number));
+    if (route != routes_.end() && route->second.channel == channel) {
+      route->second.is_stalled = true;
+      advance();
+      routes_.erase(Key(channel->peer.gid, channel->peer.number));
+    }
+    channel->release();
+  }
+
+ private:
+  using Key = std::pair<wire::Gid, std::uint32_t>;
+  struct Route {
+    std::shared_ptr<Channel> channel;
+    bool is_stalled = false;
+  };
+
+  // A datagram that a fault lets the next one pass.
+  struct Overtaken {
+    SendRequest request;
+    std::vector<std::byte> payload;
+    Clock::time_point due;
+    bool is_passed = false;
+  };
+
+  std::optional<ibv_wc_status> send_oldest() {
+    const std::uint32_t position = owner_.sends().oldest();
+    const SendRequest& request = owner_.sends().at(position);
+    Saboteur* saboteur = owner_.saboteur();
+    if (saboteur == nullptr) return send(request);
+    if (overtaken_ && overtaken_->is_passed) send_overtaken();
+    if (overtaken_ && overtaken_->is_passed) return std::nullopt;
+    const auto [action, fate] = saboteur->judge(position, true);
+    if (action == Saboteur::Verdict::kWait) return std::nullopt;
+    if (action == Saboteur::Verdict::kEnd) return fate;
+    if (Pinned pinned; action == Saboteur::Verdict::kLetOvertake && !overtaken_ &&
+                       request.length <= limits::kDatagram &&
+                       request.pin(pinned, owner_.setup().domain)) {
+      overtaken_ = {request, std::vector<std::byte>(request.length + 1),
+                    Clock::now() + kLongestOvertaking};
+      gather(pinned.pieces(), std::span(overtaken_->payload).first(request.length));
+      overtaken_->request.inline_data = overtaken_->payload.data();
+      owner_.wake_at(overtaken_->due);
+      return IBV_WC_SUCCESS;
+    }
+    const std::optional<ibv_wc_status> status = send(request);
+    if (status && overtaken_) send_overtaken();
+    return status;
+  }
+
+  void send_overtaken() {
+    overtaken_->is_passed = true;
+    overtaken_->due = Clock::now() + std::chrono::milliseconds(1);
+    if (send(overtaken_->request)) {
+      overtaken_.reset();
+    } else {
+      owner_.wake_at(overtaken_->due);
+    }
+  }
+
+  // Empty once they are used up.
+  DescriptorReservation take_reservation() {
+    return std::move(first_links_[0] ? first_links_[0] : first_links_[1]);
+  }
+
+  Route* adopt(const std::shared_ptr<Channel>& channel) {
+    if (!channel) return nullptr;
+    channels_.emplace(channel->link.get(), channel);
+    return &routes_.try_emplace(Key(channel->peer.gid, channel->peer.number), Route{channel})
+                .first->second;
+  }
+
+  Route* route_for(const SendRequest& request) {
+    const auto known = routes_.find(Key(request.path.target, request.target));
+    if (known != routes_.end()) return &known->second;
+    if (channels_.size() >= kMaxLinks) return nullptr;
+    const Peer peer{request.target, request.path.target, request.path.source};
+    DescriptorReservation descriptor = take_reservation();
+    if (!descriptor) descriptor = DescriptorReservation(1);
+    Route* route =
+        adopt(Channel::start(owner_, Directory::dial_number(owner_.hello_to(peer)), peer));
+    if (route == nullptr) return nullptr;
+    route->channel->is_welcome = false;
+    route->channel->link->close_at(Clock::now() + kDialTime);
+    return route;
+  }
+
+  // Nothing, if it has to wait. One that is lost has succeeded.
+  std::optional<ibv_wc_status> send(const SendRequest& request) {
+    if (request.length > limits::kDatagram) return IBV_WC_LOC_LEN_ERR;
+    const bool is_multicast = to_address(request.path.target).is_multicast();
+    Route* route = nullptr;
+    try {
+      if (!is_multicast) route = route_for(request);
+      if (route != nullptr && must_wait_for(*route)) return std::nullopt;
+      Pinned pinned;
+      if (!request.pin(pinned, owner_.setup().domain)) return IBV_WC_LOC_PROT_ERR;
+      if (is_multicast && request.target == kMulticastQueuePair) {
+        multicast_.send(header_of(request, request.path.source), pinned.pieces());
+      } else if (route != nullptr && !route->is_stalled) {
+        queue_on(*route->channel, request, pinned.pieces());
+      }
+    } catch (const Refusal& refusal) {
+      owner_.blame(describe(refusal));
+      return IBV_WC_GENERAL_ERR;
+    }
+    return IBV_WC_SUCCESS;
+  }
+
+  bool must_wait_for(Route& route) {
+    Link& link = *route.channel->link;
+    const bool is_connecting = !route.channel->is_welcome && link.has_output();
+    if (!is_connecting && link.has_room()) {
+      route.is_stalled = false;
+      return false;
+    }
+    if (!waiting_since_) waiting_since_ = Clock::now();
+    route.is_stalled = route.is_stalled || Clock::now() >= *waiting_since_ + kLongestWait;
+    if (!route.is_stalled) owner_.wake_at(*waiting_since_ + kLongestWait);
+    return !route.is_stalled;
+  }
+
+  void queue_on(const Channel& channel, const SendRequest& request, Pieces payload) {
+    if (unflushed_ != channel.link) {
+      if (unflushed_) unflushed_->flush();
+      unflushed_ = channel.link;
+    }
+    channel.link->queue(wire::Kind::kDatagram,
+                        wire::bytes_of(header_of(request, channel.peer.own_gid)), payload);
+    channel.offer_for_polling();
+  }
+
+  [[nodiscard]] wire::Datagram header_of(const SendRequest& request, const wire::Gid& from) const {
+    const bool takes_own_key = (request.remote_key & kOwnQueueKey) != 0;
+    return {.source = owner_.number(),
+            .queue_key = takes_own_key ? owner_.attributes().qkey : request.remote_key,
+            .immediate = request.immediate,
+            .source_gid = from,
+            .target_gid = request.path.target,
+            .flow_label = request.path.flow_label,
+            .traffic_class = request.path.traffic_class,
+            .hop_limit = request.path.hop_limit,
+            .flags = request.wire_flags()};
+  }
+
+  // Anyone can send a datagram, so one that is too long is dropped and costs no receive.
+  bool find_receive(Receive& into, std::uint64_t size) {
+    constexpr std::uint32_t kNonePosted = UINT32_MAX;
+    into.extent_count = kNonePosted;
+    if (owner_.take_receive(into, size)) return true;
+    if (into.extent_count != kNonePosted && !std::exchange(has_explained_drop_, true)) {
+      explain(owner_.name(), " drops a datagram: with its GRH of 40 bytes, ",
+              too_long(size, size_of(into.extents())), " (said once)");
+    }
+    return false;
+  }
+
+  [[nodiscard]] ibv_wc_status place(const Receive& receive, const ibv_grh& header,
+                                    Bytes payload) const {
+    if (Saboteur* saboteur = owner_.saboteur()) {
+      if (const auto fate = saboteur->on_arrival(payload.size(), false); fate != IBV_WC_SUCCESS) {
+        owner_.blame("a fault says so");
+        return fate;
+      }
+    }
+    const Access access{owner_.receive_domain(), kLocalWrite};
+    Pinned front;
+    Pinned back;
+    if (!front.add(receive.extents(), access, 0, sizeof header) ||
+        !back.add(receive.extents(), access, sizeof header, payload.size())) {
+      owner_.blame(why_refused(receive.extents(), access));
+      return IBV_WC_LOC_PROT_ERR;
+    }
+    scatter(std::as_bytes(std::span(&header, 1)), front.pieces());
+    scatter(payload, back.pieces());
+    return IBV_WC_SUCCESS;
+  }
+
+  QueuePair& owner_;
+  std::map<const Link*, std::shared_ptr<Channel>> channels_;
+  std::map<Key, Route> routes_;
+  std::shared_ptr<Link> unflushed_;
+  std::optional<Clock::time_point> waiting_since_;
+  std::optional<Overtaken> overtaken_;
+  MulticastSender multicast_;
+  std::array<DescriptorReservation, 2> first_links_;
+  bool has_explained_drop_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_datagram_transport(QueuePair& owner) {
+  return std::make_unique<DatagramTransport>(owner);
+}
+
+}  // namespace verbena::device

@@ -1,0 +1,251 @@
+// Sending. The answers are handled in requester_responses.cpp.
+
+#include "device/stream/requester.hpp"
+
+#include "base/system_error.hpp"
+#include "device/stream/direct_batch.hpp"
+
+namespace verbena::device {
+namespace {
+
+constexpr auto kShortageRetry = std::chrono::milliseconds(5);
+constexpr auto kLongestShortage = std::chrono::milliseconds(500);
+
+wire::Operation operation_of(ibv_wr_opcode opcode) {
+  switch (opcode) {
+    case IBV_WR_RDMA_WRITE:
+    case IBV_WR_RDMA_WRITE_WITH_IMM:
+      return wire::Operation::kWrite;
+    case IBV_WR_RDMA_READ:
+      return wire::Operation::kRead;
+    case IBV_WR_ATOMIC_CMP_AND_SWP:
+      return wire::Operation::kCompareSwap;
+    case IBV_WR_ATOMIC_FETCH_AND_ADD:
+      return wire::Operation::kFetchAdd;
+    default:
+      return wire::Operation::kSend;
+  }
+}
+
+ibv_wc_status local_status(const SendRequest& request, std::uint32_t domain) {
+  if (request.length > limits::kMessage) return IBV_WC_LOC_LEN_ERR;
+  if (request.is_atomic() && request.length < sizeof(std::uint64_t)) return IBV_WC_LOC_LEN_ERR;
+  // Its own memory is first needed for the answer, so the peer acts, or objects, before that.
+  if (request.fetches()) return IBV_WC_SUCCESS;
+  return !request.is_unreadable && is_allowed(request.extents(), request.access(domain))
+             ? IBV_WC_SUCCESS
+             : IBV_WC_LOC_PROT_ERR;
+}
+
+}  // namespace
+
+void Requester::set_channel(std::shared_ptr<Channel> channel) {
+  channel_ = std::move(channel);
+  may_dial_ = restarts_ = true;
+  acks_ahead_ = 0;
+}
+
+bool Requester::is_running() const {
+  return owner_.state() == IBV_QPS_RTS || owner_.state() == IBV_QPS_SQD;
+}
+
+bool Requester::may_begin(std::uint32_t position) const {
+  return position != queue_.end() && (owner_.state() == IBV_QPS_RTS || is_before(position, begun_));
+}
+
+void Requester::advance() {
+  if (queue_.is_empty() || !is_running()) return;
+  // Requests that were flushed meanwhile are behind us.
+  if (is_before(next_, queue_.oldest())) begun_ = next_ = queue_.oldest();
+  turn_left_ = kBytesPerTurn;
+  while (!retry_at_ && is_running() && may_begin(next_) && step() == Step::kDone) {
+  }
+  if (!channel_ || queue_.is_empty()) return;
+  channel_->link->flush();
+  channel_->offer_for_polling();
+  watch_for_silence();
+}
+
+bool Requester::must_wait_for_answers(const SendRequest& request) const {
+  if (is_idle()) return false;
+  if (request.has(IBV_SEND_FENCE) && fetches_under_way_ != 0) return true;
+  if (request.fetches() && fetches_under_way_ >= limits::kReadDepth) return true;
+  // Different XRC receive queues may be in different processes, which do not answer in order.
+  return request.target != queue_.at(queue_.oldest()).target;
+}
+
+Requester::Step Requester::step() {
+  SendRequest& request = queue_.at(next_);
+  if (payload_sent_) return continue_long_payload(request);
+  if (request.is_local()) return is_idle() ? carry_out_locally(request) : Step::kWait;
+  if (const auto status = local_status(request, owner_.setup().domain); status != IBV_WC_SUCCESS) {
+    return is_idle() ? complete(status) : Step::kWait;
+  }
+  if (Saboteur* saboteur = owner_.saboteur()) {
+    const auto [action, status] = saboteur->judge(next_, is_idle());
+    if (action == Saboteur::Verdict::kEnd) return complete(status);
+    if (action == Saboteur::Verdict::kWait) return Step::kWait;
+  }
+  if (!channel_ && !dial()) return Step::kWait;
+  mark_begun(next_ + 1);
+  if (!channel_->is_welcome || must_wait_for_answers(request)) return Step::kWait;
+
+  if (DirectBatch::suits(request, owner_, *channel_)) {
+    if (is_idle()) return copy_directly();
+    // It must not overtake the frames before it, and a long one is worth the wait.
+    if (request.length > wire::kMaxShortPayload) return Step::kWait;
+  }
+  return channel_->link->has_room() ? transmit(request) : Step::kWait;
+}
+
+Requester::Step Requester::carry_out_locally(const SendRequest& request) {
+  const Access by{.domain = owner_.setup().domain, .queue_pair = owner_.number()};
+  if (request.opcode == IBV_WR_BIND_MW) {
+    return complete(MemoryWindow::bind(queue_.oldest_bind(), by) ? IBV_WC_SUCCESS
+                                                                 : IBV_WC_MW_BIND_ERR);
+  }
+  return complete(MemoryWindow::invalidate(request.immediate, by) ? IBV_WC_SUCCESS
+                                                                  : IBV_WC_MW_BIND_ERR);
+}
+
+bool Requester::dial() {
+  try {
+    const Path path = Path::from(owner_.attributes().ah_attr);
+    const Peer peer{owner_.attributes().dest_qp_num, path.target, path.source};
+    if (may_dial_) {
+      set_channel(Channel::start(owner_, Directory::dial_number(owner_.hello_to(peer)), peer));
+    }
+  } catch (const Refusal& refusal) {
+    if (is_shortage(refusal.error)) {
+      on_shortage(refusal);
+      return false;
+    }
+    owner_.blame(refusal.reason, ": ", error_name(refusal.error));
+  }
+  short_since_.reset();
+  if (!channel_) {
+    mark_begun(queue_.end());
+    on_link_lost();
+    return false;
+  }
+  outgoing_link_.reset();
+  channel_->is_welcome = false;
+  return true;
+}
+
+// Other links that are being set up may hold the reserve for a moment. A shortage that lasts is
+// this end's failure, and the peer is not to blame.
+void Requester::on_shortage(const Refusal& refusal) {
+  const auto now = Clock::now();
+  if (!short_since_) short_since_ = now;
+  if (now - *short_since_ < kLongestShortage) return retry_after(kShortageRetry);
+  owner_.blame(describe(refusal));
+  complete(IBV_WC_GENERAL_ERR);
+}
+
+// What the copy cannot do goes as frames, so that the memory's owner finds the error.
+Requester::Step Requester::copy_directly() {
+  std::uint32_t count = 0;
+  bool is_copied = false;
+  {
+    DirectBatch batch(owner_, *channel_);
+    // Under faults each request must be judged by itself.
+    const std::uint32_t most = owner_.saboteur() != nullptr ? 1 : UINT32_MAX;
+    while (count < most && may_begin(next_ + count) && batch.add(queue_.at(next_ + count))) ++count;
+    is_copied = count != 0 ? batch.copy() : batch.copy_in_steps(queue_.at(next_));
+  }
+  for (count = std::max(count, 1U); count != 0; --count) {
+    if (is_copied) {
+      complete(IBV_WC_SUCCESS);
+    } else {
+      queue_.at(next_ + count - 1).avoids_direct_copy = true;
+    }
+  }
+  return Step::kDone;
+}
+
+Requester::Step Requester::transmit(const SendRequest& request) {
+  Link& link = *channel_->link;
+  wire::Request header{.operation = operation_of(request.opcode),
+                       .flags = request.wire_flags(),
+                       .length = static_cast<std::uint32_t>(request.length),
+                       .immediate = request.immediate,
+                       .shared_queue = request.target};
+  if (header.operation != wire::Operation::kSend) {
+    header.address = request.remote_address;
+    header.key = request.remote_key;
+  }
+  if (restarts_) header.flags |= wire::Request::kRestart;
+  responder_.acknowledge_across(link);
+
+  if (request.fetches()) {
+    wire::Operands operands{request.compare_or_add, request.swap};
+    const iovec rest{&operands, request.is_atomic() ? sizeof operands : 0};
+    link.queue(wire::Kind::kRequest, wire::bytes_of(header), {&rest, 1});
+    ++fetches_under_way_;
+  } else if (request.length <= wire::kMaxShortPayload) {
+    Pinned pinned;
+    if (!request.pin(pinned, owner_.setup().domain)) return Step::kDone;  // `step` looks again.
+    link.queue(wire::Kind::kRequest, wire::bytes_of(header), pinned.pieces());
+  } else if (DirectBatch::may_lend(request, owner_, *channel_)) {
+    send_references(header, request);
+  } else {
+    link.let_go(wire::Kind::kRequestData);
+    link.queue(wire::Kind::kRequest, wire::bytes_of(header));
+    restarts_ = false;
+    payload_sent_ = 0;
+    return Step::kDone;
+  }
+  mark_sent();
+  return Step::kDone;
+}
+
+void Requester::send_references(wire::Request header, const SendRequest& request) {
+  std::array<wire::Reference, kMaxExtents> references;
+  std::ranges::transform(request.extents(), references.begin(), [](const ibv_sge& extent) {
+    return wire::Reference{extent.addr, extent.length, extent.lkey};
+  });
+  header.flags |= wire::Request::kByReference;
+  const iovec rest{references.data(), request.extent_count * sizeof(wire::Reference)};
+  channel_->link->queue(wire::Kind::kRequest, wire::bytes_of(header), {&rest, 1});
+}
+
+// The last byte has a frame of its own, which vouches for all before it and lands after it.
+Requester::Step Requester::continue_long_payload(SendRequest& request) {
+  Link& link = *channel_->link;
+  if (!link.has_room()) return Step::kWait;
+  if (turn_left_ == 0) {
+    link.wake_soon();
+    return Step::kWait;
+  }
+  const std::uint32_t domain = owner_.setup().domain;
+  const std::uint64_t last = request.length - 1;
+  Pinned pinned;
+  if (link.take_fault(wire::Kind::kRequestData) || !request.pin(pinned, domain, last) ||
+      (*payload_sent_ == last && !fault_in(pinned.pieces(), 1, false))) {
+    request.is_unreadable = true;
+    payload_sent_.reset();
+  } else if (*payload_sent_ == last) {
+    link.queue(wire::Kind::kRequestEnd, {}, pinned.pieces());
+    mark_sent();
+  } else {
+    const std::size_t size = std::min(wire::kMaxDataBody, last - *payload_sent_);
+    link.queue_data(wire::Kind::kRequestData, request.extents(), {domain, kLocalRead},
+                    *payload_sent_, size);
+    *payload_sent_ += size;
+    turn_left_ -= std::min(turn_left_, size);
+  }
+  return Step::kDone;
+}
+
+void Requester::mark_begun(std::uint32_t end) {
+  if (is_before(begun_, end)) begun_ = end;
+}
+
+void Requester::mark_sent() {
+  ++next_;
+  payload_sent_.reset();
+  restarts_ = false;
+}
+
+}  // namespace verbena::device

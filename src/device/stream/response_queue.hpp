@@ -1,0 +1,55 @@
+#pragma once
+
+#include <deque>
+#include <variant>
+
+#include "device/stream/link/link.hpp"
+
+namespace verbena::device {
+
+// What a responder owes its requester, in order. The queue pair's mutex guards it.
+class Answers {
+ public:
+  struct Read {
+    ibv_sge source;
+    Access access;
+    std::uint64_t sent = 0;
+  };
+  struct Refused {
+    wire::Nak nak;
+    std::string cause;
+  };
+  using Answer = std::variant<Read, std::uint64_t, Refused>;
+
+  explicit Answers(std::uint32_t first_total = 0) : total_(first_total) {}
+
+  void acknowledge() { ++acks_; }
+  // A Read or an atomic's result is acknowledged once it has been sent.
+  void add(const Answer& answer) { waiting_.push_back({std::exchange(acks_, 0), answer}); }
+  // More than an honest requester can cause.
+  [[nodiscard]] bool is_overfull() const { return waiting_.size() > 1024; }
+  [[nodiscard]] bool is_empty() const { return acks_ == 0 && waiting_.empty(); }
+  [[nodiscard]] bool are_all_acks() const { return acks_ != 0 && waiting_.empty(); }
+  [[nodiscard]] wire::AckTotal total() const { return {total_}; }
+
+  // Queues what the link has room for. It stops after a Nak, and returns it; a Read whose memory
+  // has gone ends in one.
+  std::optional<wire::Objection> send(Link& link);
+  // Sends the acknowledgements that wait for nothing else. True if any other answer is given up.
+  bool abandon(Link& link);
+
+ private:
+  struct Waiting {
+    std::uint32_t acks_before;
+    Answer answer;
+  };
+
+  void send_acks(Link& link, std::uint32_t& count);
+  void finish_oldest();
+
+  std::deque<Waiting> waiting_;
+  std::uint32_t acks_ = 0;  // After all that waits.
+  std::uint32_t total_;
+};
+
+}  // namespace verbena::device
