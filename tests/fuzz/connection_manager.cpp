@@ -8,7 +8,7 @@ namespace {
 
 using namespace conformance;
 
-enum Turn : std::uint8_t { kTraffic, kSendTerms, kSendControl, kCall, kTurnCount };
+enum Turn : std::uint8_t { kTraffic, kSendParams, kSendControl, kCall, kTurnCount };
 
 ibv_qp_type type_in(rdma_port_space space) {
   return space == RDMA_PS_UDP ? IBV_QPT_UD : IBV_QPT_RC;
@@ -40,8 +40,8 @@ bool converse(Choices& choices, const Channel& events, rdma_cm_id* id, RawLink& 
     const std::uint8_t turn = choices.below(kTurnCount);
     if (turn == kTraffic) victim.step(choices, link, id->qp);
     if (turn == kCall) call(choices, events, id);
-    if (turn == kSendTerms) {
-      link.send_frame(kAccept, choices.spoiled(wire::bytes_of(peer_terms(id->qp_type))));
+    if (turn == kSendParams) {
+      link.send_frame(kAccept, choices.spoiled(wire::bytes_of(peer_params(id->qp_type))));
     }
     if (turn == kSendControl) {
       const wire::Kind kind = choices.one_of({kReady, kReject, kDisconnect, kConnect, kHello});
@@ -74,9 +74,9 @@ bool run_passive(Choices& choices, rdma_port_space space) {
   const Id listener = events.listen(space, Address(0, choices.one_of({"127.0.0.1", "0.0.0.0"})));
   const int socket = dial_loopback(port_of(listener));
   const auto link = raw_tcp_link(socket);
-  const wire::Terms terms = peer_terms(type_in(space));
+  const wire::ConnParams params = peer_params(type_in(space));
   const wire::Connect request{
-      .port_space = static_cast<std::uint16_t>(space), .destination = terms.gid, .terms = terms};
+      .port_space = static_cast<std::uint16_t>(space), .destination = params.gid, .params = params};
   link->send_frame(wire::Kind::kConnect, choices.spoiled(wire::bytes_of(request)));
 
   std::array<pollfd, 2> outcomes{{{events.channel->fd, POLLIN}, {socket, POLLIN}}};
@@ -99,7 +99,7 @@ std::vector<Bytes> seeds() {
   std::vector<Bytes> all;
   for (std::uint8_t space = 0; space < 3; ++space) {
     all.push_back(bytes_from({space, 0, 0, 0, kCall, 0, kSendControl, 0, 0, kTraffic, 0, 2}));
-    all.push_back(bytes_from({space, 1, kSendTerms, 0, kSendControl, 0, 0, kCall, 4, kCall, 2}));
+    all.push_back(bytes_from({space, 1, kSendParams, 0, kSendControl, 0, 0, kCall, 4, kCall, 2}));
   }
   return all;
 }

@@ -17,7 +17,7 @@ bool converse(Choices& choices, RawLink& link, ibv_qp* qp, Victim victim) {
 }
 
 std::unique_ptr<RawLink> greet(Choices& choices, ibv_qp* qp, ibv_qp_type own_type) {
-  connect(qp, {kPeerNumber, std::bit_cast<ibv_gid>(peer_terms(own_type).gid)});
+  connect(qp, {kPeerNumber, std::bit_cast<ibv_gid>(peer_params(own_type).gid)});
   auto link = raw_tcp_link(dial_loopback(static_cast<std::uint16_t>(qp->qp_num >> 8)));
   const wire::Hello hello{.target = qp->qp_num,
                           .source = kPeerNumber,

@@ -95,11 +95,12 @@ void RawLink::send_frame(wire::Kind kind, View body, View more) {
 }
 
 void RawLink::send_connect() {
-  send_frame(wire::Kind::kConnect, wire::bytes_of(wire::Connect{.port_space = RDMA_PS_TCP,
-                                                                .terms = peer_terms(IBV_QPT_RC)}));
+  send_frame(
+      wire::Kind::kConnect,
+      wire::bytes_of(wire::Connect{.port_space = RDMA_PS_TCP, .params = peer_params(IBV_QPT_RC)}));
 }
 
-wire::Terms peer_terms(ibv_qp_type type) {
+wire::ConnParams peer_params(ibv_qp_type type) {
   return {.queue_pair = kPeerNumber,
           .queue_pair_type = static_cast<std::uint8_t>(type),
           .responder_resources = 4,
@@ -155,7 +156,7 @@ void Victim::step(Choices& choices, RawLink& link, ibv_qp* qp) {
       return link.send_frame(kNak, choices.bytes(2 + choices.below(8)));
     case kSendDatagram: {
       const Bytes header =
-          choices.spoiled(wire::bytes_of(wire::Datagram{.queue_key = conformance::kQueueKey}));
+          choices.spoiled(wire::bytes_of(wire::Datagram{.qkey = conformance::kQueueKey}));
       return link.send_frame(kDatagram, header, filler(some_length(choices)));
     }
     case kSendAnyFrame: {

@@ -27,7 +27,7 @@ int dial_loopback(std::uint16_t port);
 std::unique_ptr<RawLink> raw_tcp_link(int socket);
 
 inline constexpr std::uint32_t kPeerNumber = 77;
-wire::Terms peer_terms(ibv_qp_type type);
+wire::ConnParams peer_params(ibv_qp_type type);
 
 // It grants one area for everything and one for reading, receives into a third, and sends from a
 // fourth. The peer also knows two keys that cover the guards but are not for it.

@@ -29,9 +29,9 @@ int error_of(auto call, const char* name = __builtin_FUNCTION()) noexcept {
     } else {
       error = call();
     }
-  } catch (const Refusal& refusal) {
-    error = refusal.error;
-    explain_refusal(name, refusal);
+  } catch (const VerbsError& failure) {
+    error = failure.error;
+    explain_failure(name, failure);
   } catch (const std::system_error& failure) {
     error = failure.code().value();
   } catch (const std::bad_alloc&) {

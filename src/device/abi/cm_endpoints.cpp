@@ -7,7 +7,7 @@
 #include "device/cm/cm_id.hpp"
 
 using namespace verbena::device;
-using cm::Identifier;
+using cm::CmId;
 
 namespace {
 
@@ -25,7 +25,7 @@ int make_passive(rdma_cm_id* id, const rdma_addrinfo& address, ibv_pd* domain,
   return minus_one_on_error([=] {
     if (objects::find_unless_null<ProtectionDomain>(domain)) id->pd = domain;
     if (pattern == nullptr) return;
-    Identifier::find(id)->queue_pair_pattern.emplace(*pattern).qp_type = id->qp_type;
+    CmId::find(id)->queue_pair_pattern.emplace(*pattern).qp_type = id->qp_type;
   });
 }
 
@@ -43,24 +43,23 @@ int make_active(rdma_cm_id* id, const rdma_addrinfo& address, ibv_pd* domain,
 extern "C" {
 
 int rdma_create_qp_ex(rdma_cm_id* id, ibv_qp_init_attr_ex* wish) {
-  return minus_one_on_error([=] { Identifier::find(id)->make_queue_pair(given(wish)); });
+  return minus_one_on_error([=] { CmId::find(id)->make_queue_pair(given(wish)); });
 }
 
 int rdma_create_qp(rdma_cm_id* id, ibv_pd* domain, ibv_qp_init_attr* wish) {
   return minus_one_on_error([=] {
     ibv_qp_init_attr_ex full = extended(given(wish), domain);
-    Identifier::find(id)->make_queue_pair(full);
+    CmId::find(id)->make_queue_pair(full);
     wish->cap = full.cap;
   });
 }
 
 void rdma_destroy_qp(rdma_cm_id* id) {
-  error_of([=] { objects::find<Identifier>(id)->destroy_queue_pair(); });
+  error_of([=] { objects::find<CmId>(id)->destroy_queue_pair(); });
 }
 
 int rdma_create_srq_ex(rdma_cm_id* id, ibv_srq_init_attr_ex* wish) {
-  return minus_one_on_error(
-      [=] { Identifier::find(id)->resources().make_shared_queue(given(wish)); });
+  return minus_one_on_error([=] { CmId::find(id)->resources().make_shared_queue(given(wish)); });
 }
 
 int rdma_create_srq(rdma_cm_id* id, ibv_pd* domain, ibv_srq_init_attr* wish) {
@@ -69,13 +68,13 @@ int rdma_create_srq(rdma_cm_id* id, ibv_pd* domain, ibv_srq_init_attr* wish) {
                               .attr = wish->attr,
                               .comp_mask = IBV_SRQ_INIT_ATTR_PD,
                               .pd = domain};
-    Identifier::find(id)->resources().make_shared_queue(full);
+    CmId::find(id)->resources().make_shared_queue(full);
     wish->attr = full.attr;
   });
 }
 
 void rdma_destroy_srq(rdma_cm_id* id) {
-  error_of([=] { objects::find<Identifier>(id)->resources().destroy_shared_queue(); });
+  error_of([=] { objects::find<CmId>(id)->resources().destroy_shared_queue(); });
 }
 
 int rdma_create_ep(rdma_cm_id** id, rdma_addrinfo* address, ibv_pd* domain,
@@ -85,7 +84,7 @@ int rdma_create_ep(rdma_cm_id** id, rdma_addrinfo* address, ibv_pd* domain,
     given(id);
     const auto type = cm::queue_pair_type(given(address).ai_qp_type);
     require(type || address->ai_qp_type == 0, EINVAL, "the type of queue pair is unknown");
-    made = Identifier::create(nullptr, nullptr, cm::port_space(address->ai_port_space), type)->c();
+    made = CmId::create(nullptr, nullptr, cm::port_space(address->ai_port_space), type)->c();
   });
   if (error != 0) return -1;
   const bool is_passive = (address->ai_flags & RAI_PASSIVE) != 0;
@@ -107,7 +106,7 @@ int rdma_get_request(rdma_cm_id* listener, rdma_cm_id** id) {
   std::optional<ibv_qp_init_attr> pattern;
   const int error = error_of([&] {
     given(id);
-    const auto found = Identifier::find(listener);
+    const auto found = CmId::find(listener);
     require(found->is_synchronous() && found->is_listening(), EINVAL,
             "the id is not a synchronous listener");
     pattern = found->queue_pair_pattern;

@@ -7,7 +7,7 @@
 #include "device/cm/connection.hpp"
 
 using namespace verbena::device;
-using cm::Identifier;
+using cm::CmId;
 using verbena::SocketAddress;
 
 namespace {
@@ -22,7 +22,7 @@ SocketAddress address_from(const sockaddr* address) {
 int with(rdma_cm_id* id, auto step, const char* name = __builtin_FUNCTION()) {
   return minus_one_on_error(
       [&] {
-        const auto found = Identifier::find(id);
+        const auto found = CmId::find(id);
         const auto lock = cm::lock_manager();
         step(*found);
       },
@@ -35,7 +35,7 @@ int with_event(rdma_cm_id* id, auto step, const char* name = __builtin_FUNCTION(
   bool waits = false;
   const int result = with(
       id,
-      [&](Identifier& found) {
+      [&](CmId& found) {
         waits = found.is_synchronous();
         if constexpr (std::is_void_v<decltype(step(found))>) {
           step(found);
@@ -55,7 +55,7 @@ int with_event(rdma_cm_id* id, auto step, const char* name = __builtin_FUNCTION(
 int reject(rdma_cm_id* id, std::uint16_t reason, const void* data, std::size_t size) {
   return with(
       id,
-      [=](Identifier& found) {
+      [=](CmId& found) {
         found.connection().reject(reason, {static_cast<const std::byte*>(data), data ? size : 0});
       },
       "rdma_reject");
@@ -81,14 +81,14 @@ int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
   return wait_for_event(
       [=] { return given(event), objects::find<cm::EventChannel>(channel)->c()->fd; },
       [=] {
-        *event = Identifier::take_event(*objects::find<cm::EventChannel>(channel)).release();
+        *event = CmId::take_event(*objects::find<cm::EventChannel>(channel)).release();
         return *event != nullptr;
       });
 }
 
 int rdma_ack_cm_event(rdma_cm_event* event) {
   return minus_one_on_error([=] {
-    Identifier::acknowledge(std::unique_ptr<cm::Event>(static_cast<cm::Event*>(&given(event))));
+    CmId::acknowledge(std::unique_ptr<cm::Event>(static_cast<cm::Event*>(&given(event))));
   });
 }
 
@@ -117,31 +117,31 @@ int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** id, void* context,
                    rdma_port_space space) {
   return minus_one_on_error([=] {
     rdma_cm_id*& made = given(id);
-    made = Identifier::create(channel, context, cm::port_space(space))->c();
+    made = CmId::create(channel, context, cm::port_space(space))->c();
   });
 }
 
 int rdma_destroy_id(rdma_cm_id* id) {
-  return minus_one_on_error([=] { objects::destroy<Identifier>(id); });
+  return minus_one_on_error([=] { objects::destroy<CmId>(id); });
 }
 
 int rdma_migrate_id(rdma_cm_id* id, rdma_event_channel* channel) {
-  return minus_one_on_error([=] { Identifier::find(id)->migrate(channel); });
+  return minus_one_on_error([=] { CmId::find(id)->migrate(channel); });
 }
 
 int rdma_set_option(rdma_cm_id* id, int level, int name, void* value, std::size_t size) {
-  return with(id, [=](Identifier& found) {
+  return with(id, [=](CmId& found) {
     found.set_option(level, name, {&given(static_cast<const std::byte*>(value)), size});
   });
 }
 
 int rdma_bind_addr(rdma_cm_id* id, sockaddr* address) {
-  return with(id, [=](Identifier& found) { found.bind(address_from(address)); });
+  return with(id, [=](CmId& found) { found.bind(address_from(address)); });
 }
 
 // Both take no time, since there is no neighbour to ask.
 int rdma_resolve_addr(rdma_cm_id* id, sockaddr* source, sockaddr* destination, int /*timeout_ms*/) {
-  return with_event(id, [=](Identifier& found) {
+  return with_event(id, [=](CmId& found) {
     const bool has_source = source != nullptr && source->sa_family != AF_UNSPEC;
     found.resolve_address(has_source ? std::optional(address_from(source)) : std::nullopt,
                           address_from(destination));
@@ -149,22 +149,22 @@ int rdma_resolve_addr(rdma_cm_id* id, sockaddr* source, sockaddr* destination, i
 }
 
 int rdma_resolve_route(rdma_cm_id* id, int /*timeout_ms*/) {
-  return with_event(id, [](Identifier& found) { found.resolve_route(); });
+  return with_event(id, [](CmId& found) { found.resolve_route(); });
 }
 
 __be16 rdma_get_src_port(rdma_cm_id* id) { return port_in(id->route.addr.src_addr); }
 __be16 rdma_get_dst_port(rdma_cm_id* id) { return port_in(id->route.addr.dst_addr); }
 
 int rdma_listen(rdma_cm_id* id, int /*backlog*/) {
-  return with(id, [](Identifier& found) { found.listen(); });
+  return with(id, [](CmId& found) { found.listen(); });
 }
 
 int rdma_connect(rdma_cm_id* id, rdma_conn_param* wish) {
-  return with_event(id, [=](Identifier& found) { found.connection().connect(wish); });
+  return with_event(id, [=](CmId& found) { found.connection().connect(wish); });
 }
 
 int rdma_accept(rdma_cm_id* id, rdma_conn_param* wish) {
-  return with_event(id, [=](Identifier& found) {
+  return with_event(id, [=](CmId& found) {
     found.connection().accept(wish);
     return !found.connection().is_datagram();
   });
@@ -179,28 +179,28 @@ int rdma_reject_ece(rdma_cm_id* id, const void* data, std::uint8_t size) {
 }
 
 int rdma_init_qp_attr(rdma_cm_id* id, ibv_qp_attr* attributes, int* mask) {
-  return with(
-      id, [=](Identifier& found) { given(mask) = found.connection().describe(given(attributes)); });
+  return with(id,
+              [=](CmId& found) { given(mask) = found.connection().describe(given(attributes)); });
 }
 
 int rdma_establish(rdma_cm_id* id) {
-  return with(id, [](Identifier& found) { found.connection().establish(); });
+  return with(id, [](CmId& found) { found.connection().establish(); });
 }
 
 // On one stream, data cannot overtake the message that establishes the connection.
 int rdma_notify(rdma_cm_id* id, ibv_event_type event) {
-  return with(id, [event](Identifier& found) {
+  return with(id, [event](CmId& found) {
     const bool is_late = event == IBV_EVENT_COMM_EST && found.connection().is_up();
     refuse(is_late ? EISCONN : EINVAL, "the manager has no use for the event");
   });
 }
 
 int rdma_disconnect(rdma_cm_id* id) {
-  return with_event(id, [](Identifier& found) { return found.connection().disconnect(); });
+  return with_event(id, [](CmId& found) { return found.connection().disconnect(); });
 }
 
 int rdma_join_multicast_ex(rdma_cm_id* id, rdma_cm_join_mc_attr_ex* wish, void* context) {
-  return with_event(id, [=](Identifier& found) {
+  return with_event(id, [=](CmId& found) {
     require(given(wish).comp_mask < RDMA_CM_JOIN_MC_ATTR_RESERVED, EOPNOTSUPP, "a bit is unknown");
     require(wish->comp_mask == (RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS) &&
                 wish->join_flags < RDMA_MC_JOIN_FLAG_RESERVED,
@@ -217,7 +217,7 @@ int rdma_join_multicast(rdma_cm_id* id, sockaddr* group, void* context) {
 }
 
 int rdma_leave_multicast(rdma_cm_id* id, sockaddr* group) {
-  return with(id, [=](Identifier& found) { found.leave_group(address_from(group)); });
+  return with(id, [=](CmId& found) { found.leave_group(address_from(group)); });
 }
 
 }  // extern "C"

@@ -139,8 +139,8 @@ ibv_context* open_context() {
   add_queries(verbs);
   add_makers(verbs);
   verbs.advise_mr = [](ibv_pd* domain, ibv_advise_mr_advice advice, std::uint32_t flags,
-                       ibv_sge* extents, std::uint32_t count) {
-    return error_of([&] { MemoryRegion::advise(domain, advice, flags, {&given(extents), count}); },
+                       ibv_sge* sges, std::uint32_t count) {
+    return error_of([&] { MemoryRegion::advise(domain, advice, flags, {&given(sges), count}); },
                     "ibv_advise_mr");
   };
   const auto context = std::make_shared<Context>(verbs);

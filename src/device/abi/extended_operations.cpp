@@ -29,10 +29,10 @@ void add_request(ibv_qp_ex* qp, ibv_wr_opcode opcode, auto fill) {
 }
 
 void add_transfer(ibv_qp_ex* qp, ibv_wr_opcode opcode, std::uint32_t immediate = 0,
-                  std::uint32_t key = 0, std::uint64_t address = 0) {
+                  std::uint32_t rkey = 0, std::uint64_t address = 0) {
   add_request(qp, opcode, [=](ibv_send_wr& request) {
     request.imm_data = immediate;
-    request.wr.rdma = {address, key};
+    request.wr.rdma = {address, rkey};
   });
 }
 
@@ -41,29 +41,31 @@ void add_operation_setters(ibv_qp_ex& to) {
   using std::uint64_t;
   to.wr_send = [](ibv_qp_ex* qp) { add_transfer(qp, IBV_WR_SEND); };
   to.wr_send_imm = [](ibv_qp_ex* qp, __be32 data) { add_transfer(qp, IBV_WR_SEND_WITH_IMM, data); };
-  to.wr_send_inv = [](ibv_qp_ex* qp, uint32_t key) { add_transfer(qp, IBV_WR_SEND_WITH_INV, key); };
-  to.wr_local_inv = [](ibv_qp_ex* qp, uint32_t key) { add_transfer(qp, IBV_WR_LOCAL_INV, key); };
-  to.wr_rdma_read = [](ibv_qp_ex* qp, uint32_t key, uint64_t address) {
-    add_transfer(qp, IBV_WR_RDMA_READ, 0, key, address);
+  to.wr_send_inv = [](ibv_qp_ex* qp, uint32_t rkey) {
+    add_transfer(qp, IBV_WR_SEND_WITH_INV, rkey);
   };
-  to.wr_rdma_write = [](ibv_qp_ex* qp, uint32_t key, uint64_t address) {
-    add_transfer(qp, IBV_WR_RDMA_WRITE, 0, key, address);
+  to.wr_local_inv = [](ibv_qp_ex* qp, uint32_t rkey) { add_transfer(qp, IBV_WR_LOCAL_INV, rkey); };
+  to.wr_rdma_read = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address) {
+    add_transfer(qp, IBV_WR_RDMA_READ, 0, rkey, address);
   };
-  to.wr_rdma_write_imm = [](ibv_qp_ex* qp, uint32_t key, uint64_t address, __be32 data) {
-    add_transfer(qp, IBV_WR_RDMA_WRITE_WITH_IMM, data, key, address);
+  to.wr_rdma_write = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address) {
+    add_transfer(qp, IBV_WR_RDMA_WRITE, 0, rkey, address);
   };
-  to.wr_atomic_cmp_swp = [](ibv_qp_ex* qp, uint32_t key, uint64_t address, uint64_t compare,
+  to.wr_rdma_write_imm = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, __be32 data) {
+    add_transfer(qp, IBV_WR_RDMA_WRITE_WITH_IMM, data, rkey, address);
+  };
+  to.wr_atomic_cmp_swp = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, uint64_t compare,
                             uint64_t swap) {
     add_request(qp, IBV_WR_ATOMIC_CMP_AND_SWP,
-                [=](ibv_send_wr& request) { request.wr.atomic = {address, compare, swap, key}; });
+                [=](ibv_send_wr& request) { request.wr.atomic = {address, compare, swap, rkey}; });
   };
-  to.wr_atomic_fetch_add = [](ibv_qp_ex* qp, uint32_t key, uint64_t address, uint64_t add) {
+  to.wr_atomic_fetch_add = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, uint64_t add) {
     add_request(qp, IBV_WR_ATOMIC_FETCH_AND_ADD,
-                [=](ibv_send_wr& request) { request.wr.atomic = {address, add, 0, key}; });
+                [=](ibv_send_wr& request) { request.wr.atomic = {address, add, 0, rkey}; });
   };
-  to.wr_bind_mw = [](ibv_qp_ex* qp, ibv_mw* window, uint32_t key, const ibv_mw_bind_info* wish) {
+  to.wr_bind_mw = [](ibv_qp_ex* qp, ibv_mw* window, uint32_t rkey, const ibv_mw_bind_info* wish) {
     add_request(qp, IBV_WR_BIND_MW,
-                [=](ibv_send_wr& request) { request.bind_mw = {window, key, given(wish)}; });
+                [=](ibv_send_wr& request) { request.bind_mw = {window, rkey, given(wish)}; });
   };
   to.wr_send_tso = [](ibv_qp_ex* qp, void*, std::uint16_t, std::uint16_t) {
     add_transfer(qp, IBV_WR_TSO);
@@ -74,18 +76,18 @@ void add_operation_setters(ibv_qp_ex& to) {
 }
 
 void add_data_setters(ibv_qp_ex& to) {
-  to.wr_set_ud_addr = [](ibv_qp_ex* qp, ibv_ah* handle, std::uint32_t number, std::uint32_t key) {
-    builder_of(qp).current().wr.ud = {handle, number, key};
+  to.wr_set_ud_addr = [](ibv_qp_ex* qp, ibv_ah* handle, std::uint32_t number, std::uint32_t qkey) {
+    builder_of(qp).current().wr.ud = {handle, number, qkey};
   };
   to.wr_set_xrc_srqn = [](ibv_qp_ex* qp, std::uint32_t number) {
     builder_of(qp).current().qp_type.xrc.remote_srqn = number;
   };
-  to.wr_set_sge_list = [](ibv_qp_ex* qp, std::size_t count, const ibv_sge* extents) {
-    build(qp, [=](RequestBuilder& builder) { builder.set_extents({extents, count}); });
+  to.wr_set_sge_list = [](ibv_qp_ex* qp, std::size_t count, const ibv_sge* sges) {
+    build(qp, [=](RequestBuilder& builder) { builder.set_sges({sges, count}); });
   };
-  to.wr_set_sge = [](ibv_qp_ex* qp, std::uint32_t key, std::uint64_t address, std::uint32_t size) {
-    const ibv_sge extent{address, size, key};
-    qp->wr_set_sge_list(qp, 1, &extent);
+  to.wr_set_sge = [](ibv_qp_ex* qp, std::uint32_t lkey, std::uint64_t address, std::uint32_t size) {
+    const ibv_sge sge{address, size, lkey};
+    qp->wr_set_sge_list(qp, 1, &sge);
   };
   to.wr_set_inline_data_list = [](ibv_qp_ex* qp, std::size_t count, const ibv_data_buf* parts) {
     build(qp, [=](RequestBuilder& builder) { builder.set_inline_data({parts, count}); });

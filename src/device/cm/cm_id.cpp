@@ -37,37 +37,36 @@ rdma_port_space port_space(unsigned number) {
   refuse(EINVAL, "the port space is unknown");
 }
 
-bool Identifier::is_listening() const {
+bool CmId::is_listening() const {
   const auto lock = lock_manager();
   return stage_ == Stage::kListening;
 }
 
-std::shared_ptr<Identifier> Identifier::create(rdma_event_channel* channel, void* context,
-                                               rdma_port_space space,
-                                               std::optional<ibv_qp_type> type) {
+std::shared_ptr<CmId> CmId::create(rdma_event_channel* channel, void* context,
+                                   rdma_port_space space, std::optional<ibv_qp_type> type) {
   const bool is_datagram = space == RDMA_PS_UDP || space == RDMA_PS_IPOIB;
   const auto given = objects::find_unless_null<EventChannel>(channel);
-  auto made = std::make_shared<Identifier>();
-  made->shown_.id = {.context = context,
-                     .ps = space,
-                     .qp_type = type.value_or(is_datagram ? IBV_QPT_UD : IBV_QPT_RC)};
+  auto made = std::make_shared<CmId>();
+  made->public_.id = {.context = context,
+                      .ps = space,
+                      .qp_type = type.value_or(is_datagram ? IBV_QPT_UD : IBV_QPT_RC)};
   made->has_fixed_type_ = type.has_value();
   made->move_to(given ? given : new_channel(), !given);
   objects::add(made, {});
   return made;
 }
 
-std::shared_ptr<Identifier> Identifier::find(rdma_cm_id* id) {
-  auto found = objects::find<Identifier>(id);
+std::shared_ptr<CmId> CmId::find(rdma_cm_id* id) {
+  auto found = objects::find<CmId>(id);
   require(!found->origin_.is_inherited(), EIO, "the id is the parent process's");
   return found;
 }
 
-std::string Identifier::ends() const {
+std::string CmId::ends() const {
   return concat("from ", source().text(), " to ", destination().text());
 }
 
-void Identifier::post(std::unique_ptr<Event> event) {
+void CmId::post(std::unique_ptr<Event> event) {
   if (stage_ == Stage::kRetired) return;
   if (trace::is_on()) {
     trace::mark(trace::kProcessTrack, "connection", rdma_event_str(event->event),
@@ -79,7 +78,7 @@ void Identifier::post(std::unique_ptr<Event> event) {
   channel_->events().push(std::move(event));
 }
 
-std::unique_ptr<Event> Identifier::take_event(EventChannel& channel) {
+std::unique_ptr<Event> CmId::take_event(EventChannel& channel) {
   auto lock = lock_manager();
   auto taken = channel.events().take([](const auto& event) { event->holder->held_events_.add(); });
   if (!taken) return nullptr;
@@ -92,7 +91,7 @@ std::unique_ptr<Event> Identifier::take_event(EventChannel& channel) {
       subject->migrate(nullptr);
     } catch (...) {
       acknowledge(std::move(event));
-      objects::destroy<Identifier>(subject->c());
+      objects::destroy<CmId>(subject->c());
       throw;
     }
     // It stays with the new id until that accepts, which must not hold up the listener's end.
@@ -101,7 +100,7 @@ std::unique_ptr<Event> Identifier::take_event(EventChannel& channel) {
   return event;
 }
 
-void Identifier::on_taken(Event& event) {
+void CmId::on_taken(Event& event) {
   if (event.event == RDMA_CM_EVENT_CONNECT_REQUEST) {
     --event.holder->untaken_requests_;
     c()->context = event.holder->c()->context;
@@ -113,23 +112,23 @@ void Identifier::on_taken(Event& event) {
     if (queue_pair() && group != groups_.end() && group->second) {
       queue_pair()->join_group(group->first);
     }
-  } catch (const Refusal& refusal) {
+  } catch (const VerbsError& failure) {
     event.event = RDMA_CM_EVENT_MULTICAST_ERROR;
-    event.status = -refusal.error;
+    event.status = -failure.error;
   }
 }
 
-void Identifier::acknowledge(std::unique_ptr<Event> event) {
+void CmId::acknowledge(std::unique_ptr<Event> event) {
   if (event && event->holder) event->holder->held_events_.acknowledge(1);
 }
 
-void Identifier::acknowledge_own_event() {
+void CmId::acknowledge_own_event() {
   acknowledge(std::unique_ptr<Event>(static_cast<Event*>(std::exchange(c()->event, nullptr))));
 }
 
 // A listener's include those of the ids that the program has not met yet.
-std::vector<std::unique_ptr<Event>> Identifier::withdraw_events() {
-  std::set<const Identifier*> ours{this};
+std::vector<std::unique_ptr<Event>> CmId::withdraw_events() {
+  std::set<const CmId*> ours{this};
   return channel_->events().withdraw([&ours](const auto& event) {
     if (!ours.contains(event->holder.get())) return false;
     ours.insert(event->subject.get());
@@ -137,7 +136,7 @@ std::vector<std::unique_ptr<Event>> Identifier::withdraw_events() {
   });
 }
 
-void Identifier::move_to(std::shared_ptr<EventChannel> channel, bool is_own) {
+void CmId::move_to(std::shared_ptr<EventChannel> channel, bool is_own) {
   auto events = channel_ ? withdraw_events() : std::vector<std::unique_ptr<Event>>();
   if (is_synchronous()) objects::destroy<EventChannel>(channel_->c());
   for (auto& event : events) {
@@ -147,10 +146,10 @@ void Identifier::move_to(std::shared_ptr<EventChannel> channel, bool is_own) {
   }
   channel_ = std::move(channel);
   c()->channel = channel_->c();
-  shown_.is_synchronous = is_own;
+  public_.is_synchronous = is_own;
 }
 
-void Identifier::migrate(rdma_event_channel* channel) {
+void CmId::migrate(rdma_event_channel* channel) {
   require(channel != nullptr || !is_synchronous(), EINVAL, "the id is synchronous already");
   const auto given = objects::find_unless_null<EventChannel>(channel);
   require(!is_synchronous() || given != channel_, EINVAL, "that is the id's own channel");
@@ -160,16 +159,16 @@ void Identifier::migrate(rdma_event_channel* channel) {
   move_to(given ? given : new_channel(), !given);
 }
 
-Connection& Identifier::connection() {
+Connection& CmId::connection() {
   if (!connection_) connection_ = std::make_shared<Connection>(*this);
   return *connection_;
 }
 
-std::shared_ptr<QueuePairHandle> Identifier::queue_pair() const {
-  return shown_.id.qp != nullptr ? queue_pair_ : nullptr;
+std::shared_ptr<QueuePairHandle> CmId::queue_pair() const {
+  return public_.id.qp != nullptr ? queue_pair_ : nullptr;
 }
 
-void Identifier::make_queue_pair(ibv_qp_init_attr_ex& wish) {
+void CmId::make_queue_pair(ibv_qp_init_attr_ex& wish) {
   require(c()->verbs != nullptr, EINVAL, "the id has no device yet");
   require(c()->qp == nullptr, EINVAL, "the id has a queue pair");
   require((wish.qp_type == IBV_QPT_UD) == (c()->qp_type == IBV_QPT_UD) || c()->ps == RDMA_PS_IB,
@@ -187,7 +186,7 @@ void Identifier::make_queue_pair(ibv_qp_init_attr_ex& wish) {
   }
 }
 
-void Identifier::destroy_queue_pair() {
+void CmId::destroy_queue_pair() {
   auto lock = lock_manager();
   const auto doomed = queue_pair();
   queue_pair_.reset();
@@ -197,7 +196,7 @@ void Identifier::destroy_queue_pair() {
   resources_.destroy_queue_pair(doomed);
 }
 
-void Identifier::retire() {
+void CmId::retire() {
   acknowledge_own_event();
   if (origin_.is_inherited()) return;
   auto lock = lock_manager();
@@ -212,13 +211,13 @@ void Identifier::retire() {
   lock.unlock();
 
   for (const auto& event : events) {
-    if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST) objects::destroy<Identifier>(event->id);
+    if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST) objects::destroy<CmId>(event->id);
   }
   resources_.release_xrc_domain();
   lease_.reset();
 }
 
-void Identifier::wait_for_acknowledgements() {
+void CmId::wait_for_acknowledgements() {
   held_events_.wait_for_none(kKind.name, "rdma_ack_cm_event");
 }
 

@@ -17,7 +17,7 @@ std::optional<ibv_qp_type> queue_pair_type(unsigned number);
 rdma_port_space port_space(unsigned number);
 
 // An rdma_cm_id: its addresses, its channel and its queue pair. Its Connection does the rest.
-class Identifier final : public Object, public std::enable_shared_from_this<Identifier> {
+class CmId final : public Object, public std::enable_shared_from_this<CmId> {
  public:
   static constexpr Kind kKind{"rdma_cm_id"};
 
@@ -30,17 +30,16 @@ class Identifier final : public Object, public std::enable_shared_from_this<Iden
 
   // Without a channel it is synchronous, and has one of its own. With a type, a listener takes
   // requests for that type only.
-  static std::shared_ptr<Identifier> create(rdma_event_channel* channel, void* context,
-                                            rdma_port_space space,
-                                            std::optional<ibv_qp_type> type = {});
+  static std::shared_ptr<CmId> create(rdma_event_channel* channel, void* context,
+                                      rdma_port_space space, std::optional<ibv_qp_type> type = {});
   // Refuses one that belongs to the parent process.
-  static std::shared_ptr<Identifier> find(rdma_cm_id* id);
+  static std::shared_ptr<CmId> find(rdma_cm_id* id);
   // The caller has read a token from the channel. Null if its event was withdrawn.
   static std::unique_ptr<Event> take_event(EventChannel& channel);
   static void acknowledge(std::unique_ptr<Event> event);
 
-  rdma_cm_id* c() { return &shown_.id; }
-  [[nodiscard]] bool is_synchronous() const { return shown_.is_synchronous != 0; }
+  rdma_cm_id* c() { return &public_.id; }
+  [[nodiscard]] bool is_synchronous() const { return public_.is_synchronous != 0; }
   [[nodiscard]] bool is_listening() const;
 
   // The manager's lock must be held for these.
@@ -82,7 +81,7 @@ class Identifier final : public Object, public std::enable_shared_from_this<Iden
 
   // The real library's rsockets code runs on our ids. It reads a device pointer just behind the
   // public structure, which must be null, and this flag.
-  struct Shown {
+  struct PublicId {
     rdma_cm_id id;
     std::array<std::byte, 32> zeros;
     int is_synchronous;
@@ -96,10 +95,10 @@ class Identifier final : public Object, public std::enable_shared_from_this<Iden
   std::vector<std::unique_ptr<Event>> withdraw_events();
   void on_taken(Event& event);
 
-  Shown shown_{};
+  PublicId public_{};
   const Origin origin_;
   std::optional<Reactor::Lease> lease_{std::in_place};
-  Resources resources_{shown_.id};
+  Resources resources_{public_.id};
   UnacknowledgedEvents held_events_;
 
   std::shared_ptr<EventChannel> channel_;

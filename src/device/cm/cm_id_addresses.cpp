@@ -43,7 +43,7 @@ std::optional<SocketAddress> source_for(const SocketAddress& destination) {
 
 }  // namespace
 
-void Identifier::set_option(int level, int name, Bytes value) {
+void CmId::set_option(int level, int name, Bytes value) {
   require(level == RDMA_OPTION_ID || level == RDMA_OPTION_IB, ENOSYS, "the level is unknown");
   require(level == RDMA_OPTION_ID, EOPNOTSUPP, "path records cannot be set on RoCE");
   if (name == RDMA_OPTION_ID_TOS) {
@@ -64,23 +64,23 @@ void Identifier::set_option(int level, int name, Bytes value) {
   }
 }
 
-void Identifier::use_device() {
+void CmId::use_device() {
   c()->verbs = shared_context();
   if (c()->pd == nullptr) c()->pd = shared_domain();
   c()->port_num = limits::kPort;
 }
 
-void Identifier::set_addresses(const SocketAddress& source, const SocketAddress& destination) {
+void CmId::set_addresses(const SocketAddress& source, const SocketAddress& destination) {
   source_ = source;
   destination_ = destination;
-  rdma_addr& shown = c()->route.addr;
-  std::memcpy(&shown.src_storage, source.get(), source.size());
-  std::memcpy(&shown.dst_storage, destination.get(), destination.size());
-  shown.addr.ibaddr = {std::bit_cast<ibv_gid>(to_gid(source)),
+  rdma_addr& route = c()->route.addr;
+  std::memcpy(&route.src_storage, source.get(), source.size());
+  std::memcpy(&route.dst_storage, destination.get(), destination.size());
+  route.addr.ibaddr = {std::bit_cast<ibv_gid>(to_gid(source)),
                        std::bit_cast<ibv_gid>(to_gid(destination)), kDefaultPartition};
 }
 
-void Identifier::bind(const SocketAddress& address) {
+void CmId::bind(const SocketAddress& address) {
   require(stage_ == Stage::kNew, EINVAL, "the id is bound already");
   require(!address.is_multicast(), EADDRNOTAVAIL, "a group's address cannot be bound");
   settings::check();
@@ -91,8 +91,7 @@ void Identifier::bind(const SocketAddress& address) {
   stage_ = Stage::kBound;
 }
 
-void Identifier::resolve_address(const std::optional<SocketAddress>& source,
-                                 SocketAddress destination) {
+void CmId::resolve_address(const std::optional<SocketAddress>& source, SocketAddress destination) {
   require(stage_ <= Stage::kBound, EINVAL, "the id is in use already");
   if (destination.is_any()) {
     destination = SocketAddress::loopback(destination.family()).with_port(destination.port());
@@ -113,14 +112,14 @@ void Identifier::resolve_address(const std::optional<SocketAddress>& source,
   post(std::make_unique<Event>(RDMA_CM_EVENT_ADDR_RESOLVED));
 }
 
-void Identifier::resolve_route() {
+void CmId::resolve_route() {
   require(stage_ == Stage::kAddressResolved, EINVAL,
           "the address is not resolved, or the route is");
   set_route();
   post(std::make_unique<Event>(RDMA_CM_EVENT_ROUTE_RESOLVED));
 }
 
-void Identifier::set_route() {
+void CmId::set_route() {
   constexpr std::uint8_t kExactly = 2;
   const rdma_ib_addr& ends = c()->route.addr.addr.ibaddr;
   path_ = {.dgid = ends.dgid,
@@ -142,9 +141,9 @@ void Identifier::set_route() {
 }
 
 // This is how a program can tell the two links apart.
-void Identifier::show_link(const Link& link) { path_.hop_limit = link.is_local() ? 0 : kHopLimit; }
+void CmId::show_link(const Link& link) { path_.hop_limit = link.is_local() ? 0 : kHopLimit; }
 
-ibv_ah_attr Identifier::path_to(const SocketAddress& address) const {
+ibv_ah_attr CmId::path_to(const SocketAddress& address) const {
   return {.grh = {.dgid = std::bit_cast<ibv_gid>(to_gid(address)),
                   .sgid_index = gid_index_for(address),
                   .hop_limit = kHopLimit,
@@ -153,7 +152,7 @@ ibv_ah_attr Identifier::path_to(const SocketAddress& address) const {
           .port_num = limits::kPort};
 }
 
-std::shared_ptr<Link> Identifier::dial_destination() {
+std::shared_ptr<Link> CmId::dial_destination() {
   require(stage_ == Stage::kRouteResolved && port_, EINVAL, "the route is not resolved");
   const PendingSetup setup;
   auto link = dial(tcp_address_of(destination_), port_->take_socket());
@@ -161,16 +160,16 @@ std::shared_ptr<Link> Identifier::dial_destination() {
   return link;
 }
 
-void Identifier::listen() {
+void CmId::listen() {
   if (stage_ == Stage::kNew) bind(SocketAddress::any(AF_INET));
   require(stage_ == Stage::kBound || stage_ == Stage::kListening, EINVAL, "the id is in use");
   port_->listen(*this);
   stage_ = Stage::kListening;
 }
 
-std::uint16_t Identifier::take_request(const std::shared_ptr<Link>& link,
-                                       const wire::Connect& request, Bytes private_data) {
-  const auto type = counterpart_of(request.terms.queue_pair_type);
+std::uint16_t CmId::take_request(const std::shared_ptr<Link>& link, const wire::Connect& request,
+                                 Bytes private_data) {
+  const auto type = counterpart_of(request.params.queue_pair_type);
   const bool suits_space = (type == IBV_QPT_UD) == (c()->qp_type == IBV_QPT_UD);
   if (!type || (has_fixed_type_ ? type != c()->qp_type : !suits_space && c()->ps != RDMA_PS_IB)) {
     return wire::kRejectWrongTransport;
@@ -179,12 +178,12 @@ std::uint16_t Identifier::take_request(const std::shared_ptr<Link>& link,
           "too many requests wait for rdma_get_cm_event");
 
   const SocketAddress own = source_.is_any() ? to_address(request.destination) : source_;
-  SocketAddress peer = link->tcp_peer().value_or(to_address(request.terms.gid));
+  SocketAddress peer = link->tcp_peer().value_or(to_address(request.params.gid));
   if (own.family() == AF_INET) peer = SocketAddress::from_ipv6(peer.as_ipv6());
   ibv_pd* const domain = shared_domain();
 
-  const auto made = std::make_shared<Identifier>();
-  made->shown_.id = {.ps = c()->ps, .pd = domain, .qp_type = *type};
+  const auto made = std::make_shared<CmId>();
+  made->public_.id = {.ps = c()->ps, .pd = domain, .qp_type = *type};
   made->options_ = options_;
   made->move_to(channel_, false);
   made->use_device();
@@ -201,7 +200,7 @@ std::uint16_t Identifier::take_request(const std::shared_ptr<Link>& link,
   return 0;
 }
 
-void Identifier::join_group(const SocketAddress& group, bool only_sends, void* context) {
+void CmId::join_group(const SocketAddress& group, bool only_sends, void* context) {
   require(c()->verbs != nullptr && c()->qp_type == IBV_QPT_UD && stage_ != Stage::kListening,
           EINVAL, "only a bound or resolved datagram id can join a group");
   require(group.is_multicast(), EINVAL, "the address is not a group's");
@@ -211,7 +210,7 @@ void Identifier::join_group(const SocketAddress& group, bool only_sends, void* c
   post(std::move(event));
 }
 
-void Identifier::leave_group(const SocketAddress& group) {
+void CmId::leave_group(const SocketAddress& group) {
   const wire::Gid gid = to_gid(group);
   require(groups_.erase(gid) != 0, EADDRNOTAVAIL, "the id is not in the group");
   if (queue_pair()) queue_pair()->leave_group(gid);

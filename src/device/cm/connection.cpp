@@ -75,7 +75,7 @@ std::optional<ibv_qp_type> counterpart_of(unsigned type) {
   return type == IBV_QPT_XRC_RECV ? IBV_QPT_XRC_SEND : queue_pair_type(type);
 }
 
-wire::Terms Connection::terms_for(const rdma_conn_param* wish) const {
+wire::ConnParams Connection::params_for(const rdma_conn_param* wish) const {
   const rdma_conn_param given = wish != nullptr
                                     ? *wish
                                     : rdma_conn_param{.responder_resources = RDMA_MAX_RESP_RES,
@@ -83,25 +83,26 @@ wire::Terms Connection::terms_for(const rdma_conn_param* wish) const {
                                                       .retry_count = 7,
                                                       .rnr_retry_count = 7};
   const auto handle = id_->queue_pair();
-  wire::Terms terms{.queue_pair = handle ? handle->c()->qp_num : given.qp_num,
-                    .queue_key = RDMA_UDP_QKEY,
-                    .queue_pair_type = static_cast<std::uint8_t>(id_->c()->qp_type),
-                    .responder_resources = depth_of(given.responder_resources,
-                                                    peer_ ? peer_->initiator_depth : UINT8_MAX),
-                    .initiator_depth = depth_of(given.initiator_depth,
-                                                peer_ ? peer_->responder_resources : UINT8_MAX),
-                    .flow_control = given.flow_control != 0,
-                    .retry_count = std::min<std::uint8_t>(given.retry_count, 7),
-                    .rnr_retry_count = std::min<std::uint8_t>(given.rnr_retry_count, 7),
-                    .has_shared_queue = handle ? handle->c()->srq != nullptr : given.srq != 0,
-                    .gid = own_gid_};
+  wire::ConnParams params{
+      .queue_pair = handle ? handle->c()->qp_num : given.qp_num,
+      .qkey = RDMA_UDP_QKEY,
+      .queue_pair_type = static_cast<std::uint8_t>(id_->c()->qp_type),
+      .responder_resources =
+          depth_of(given.responder_resources, peer_ ? peer_->initiator_depth : UINT8_MAX),
+      .initiator_depth =
+          depth_of(given.initiator_depth, peer_ ? peer_->responder_resources : UINT8_MAX),
+      .flow_control = given.flow_control != 0,
+      .retry_count = std::min<std::uint8_t>(given.retry_count, 7),
+      .rnr_retry_count = std::min<std::uint8_t>(given.rnr_retry_count, 7),
+      .has_shared_queue = handle ? handle->c()->srq != nullptr : given.srq != 0,
+      .gid = own_gid_};
   // A program that drives its queue pair has told the id nothing of its type.
-  if (const auto own = per_process<Directory>().find<QueuePair>(terms.queue_pair.value())) {
+  if (const auto own = per_process<QpnTable>().find<QueuePair>(params.queue_pair.value())) {
     if ((own->setup().type == IBV_QPT_UD) == is_datagram()) {
-      terms.queue_pair_type = static_cast<std::uint8_t>(own->setup().type);
+      params.queue_pair_type = static_cast<std::uint8_t>(own->setup().type);
     }
   }
-  return terms;
+  return params;
 }
 
 void Connection::adopt(const std::shared_ptr<Link>& link) {
@@ -112,26 +113,26 @@ void Connection::adopt(const std::shared_ptr<Link>& link) {
 void Connection::connect(const rdma_conn_param* wish) {
   require(state_ == State::kIdle, EINVAL, "the id has been connected before");
   own_gid_ = to_gid(id_->source());
-  own_ = terms_for(wish);
+  own_ = params_for(wish);
   const Bytes data = private_data_of(wish, is_datagram() ? kDatagramRequestField : kRequestField);
   request_data_.assign(data.begin(), data.end());
   started_ = Clock::now();
-  const bool is_doomed = meet_fault();
-  if (!is_doomed) send_request();
+  const bool is_faulted = inject_fault();
+  if (!is_faulted) send_request();
   is_active_ = true;
   state_ = State::kRequesting;
   note("connect");
 }
 
 // True if the request is not to be sent. Its failure then comes by the timer, as an answer would.
-bool Connection::meet_fault() {
-  faults::Host* host = faults::Host::instance();
-  if (host == nullptr) return false;
-  const faults::Fault* fault = host->take(faults::kConnect);
-  if (fault == nullptr && !host->is_port_down()) return false;
+bool Connection::inject_fault() {
+  faults::ProcessFaults* process = faults::ProcessFaults::instance();
+  if (process == nullptr) return false;
+  const faults::Fault* fault = process->take(faults::kConnect);
+  if (fault == nullptr && !process->is_port_down()) return false;
   const bool is_rejected = fault != nullptr && fault->kind == faults::Kind::kReject;
   const bool waits = fault != nullptr && fault->kind == faults::Kind::kConnectTimeout;
-  doom_ = is_rejected ? wire::kRejectByProgram : wire::kRejectPortDown;
+  injected_reject_ = is_rejected ? wire::kRejectByProgram : wire::kRejectPortDown;
   wake_after(waits ? fault->time.value_or(settings::connect_timeout()) : Clock::duration());
   return true;
 }
@@ -146,7 +147,7 @@ void Connection::send_request() {
   const wire::Connect request{.port_space = static_cast<std::uint16_t>(id_->c()->ps),
                               .source_port = id_->source().port(),
                               .destination = to_gid(id_->destination()),
-                              .terms = own_};
+                              .params = own_};
   adopt(link);
   link->close_at(deadline);
   link->send(wire::Kind::kConnect, wire::bytes_of(request), request_data_);
@@ -161,16 +162,16 @@ void Connection::send_request() {
 std::unique_ptr<Event> Connection::take_request(const std::shared_ptr<Link>& link,
                                                 const wire::Connect& request, Bytes private_data) {
   adopt(link);
-  peer_ = request.terms;
+  peer_ = request.params;
   own_gid_ = request.destination;
   state_ = State::kRequested;
-  return event_with_terms(RDMA_CM_EVENT_CONNECT_REQUEST, private_data,
-                          is_datagram() ? kDatagramRequestField : kRequestField);
+  return event_with_params(RDMA_CM_EVENT_CONNECT_REQUEST, private_data,
+                           is_datagram() ? kDatagramRequestField : kRequestField);
 }
 
 // What the peer can answer, we can ask, and the other way round.
-std::unique_ptr<Event> Connection::event_with_terms(rdma_cm_event_type type, Bytes data,
-                                                    std::uint8_t field_size) const {
+std::unique_ptr<Event> Connection::event_with_params(rdma_cm_event_type type, Bytes data,
+                                                     std::uint8_t field_size) const {
   auto event = std::make_unique<Event>(type);
   if (!is_datagram()) {
     event->param.conn = {.responder_resources = peer_->initiator_depth,
@@ -183,7 +184,7 @@ std::unique_ptr<Event> Connection::event_with_terms(rdma_cm_event_type type, Byt
   } else if (is_active_) {
     event->param.ud = {.ah_attr = id_->path_to(id_->destination()),
                        .qp_num = peer_->queue_pair.value(),
-                       .qkey = peer_->queue_key.value()};
+                       .qkey = peer_->qkey.value()};
   }
   event->set_private_data(data, field_size);
   return event;
@@ -191,11 +192,11 @@ std::unique_ptr<Event> Connection::event_with_terms(rdma_cm_event_type type, Byt
 
 void Connection::accept(const rdma_conn_param* wish) {
   require(state_ == State::kRequested, EINVAL, "there is no request, or its sender has given up");
-  const wire::Terms terms = terms_for(wish);
-  require(counterpart_of(terms.queue_pair_type) == peer_->queue_pair_type, EINVAL,
+  const wire::ConnParams params = params_for(wish);
+  require(counterpart_of(params.queue_pair_type) == peer_->queue_pair_type, EINVAL,
           "the type of queue pair does not suit the peer's");
   const Bytes data = private_data_of(wish, is_datagram() ? kDatagramAnswerField : kAcceptField);
-  own_ = terms;
+  own_ = params;
   note("accept");
   if (const auto handle = id_->queue_pair(); handle && !is_datagram()) drive(*handle, IBV_QPS_RTS);
   // Requests come only after kReady, but a datagram may follow the answer at once.
@@ -211,7 +212,7 @@ void Connection::accept(const rdma_conn_param* wish) {
 
 void Connection::attach_queue_pair() {
   if (peer_->queue_pair.value() == 0) return;
-  attached_ = per_process<Directory>().find<QueuePair>(own_.queue_pair.value());
+  attached_ = per_process<QpnTable>().find<QueuePair>(own_.queue_pair.value());
   if (attached_ && (attached_->setup().type == IBV_QPT_UD) != is_datagram()) attached_.reset();
   if (!attached_) return;
   const wire::Gid peer_gid = is_active_ ? to_gid(id_->destination()) : peer_->gid;
@@ -233,26 +234,26 @@ void Connection::on_accepted(Bytes private_data) {
     attach_queue_pair();
     hand_link_to_queue_pair();
     return id_->post(
-        event_with_terms(RDMA_CM_EVENT_ESTABLISHED, private_data, kDatagramAnswerField));
+        event_with_params(RDMA_CM_EVENT_ESTABLISHED, private_data, kDatagramAnswerField));
   }
   const auto handle = id_->queue_pair();
   try {
     if (handle) drive(*handle, IBV_QPS_RTS);
-  } catch (const Refusal& refusal) {
+  } catch (const VerbsError& failure) {
     const std::uint16_t reason =
-        is_shortage(refusal.error) ? wire::kRejectNoResources : wire::kRejectByProgram;
+        is_shortage(failure.error) ? wire::kRejectNoResources : wire::kRejectByProgram;
     link_->send(wire::Kind::kReject, wire::bytes_of(wire::Reject{reason}));
-    return fail(std::make_unique<Event>(RDMA_CM_EVENT_CONNECT_ERROR, -refusal.error));
+    return fail(std::make_unique<Event>(RDMA_CM_EVENT_CONNECT_ERROR, -failure.error));
   }
   attach_queue_pair();
   link_->close_at(kNever);
   state_ = State::kAnswered;
   if (!handle) {
-    return id_->post(event_with_terms(RDMA_CM_EVENT_CONNECT_RESPONSE, private_data, kAcceptField));
+    return id_->post(event_with_params(RDMA_CM_EVENT_CONNECT_RESPONSE, private_data, kAcceptField));
   }
   // On a fabric, a program's next request cannot overtake this connection's last message, and
   // QEMU counts on that. Our links are not ordered, so the event waits for the peer's echo.
-  unechoed_ = event_with_terms(RDMA_CM_EVENT_ESTABLISHED, private_data, kAcceptField);
+  unechoed_ = event_with_params(RDMA_CM_EVENT_ESTABLISHED, private_data, kAcceptField);
   wake_after(kEchoTime);
   establish();
 }
@@ -312,7 +313,7 @@ void Connection::on_rejected(std::uint16_t reason, Bytes private_data) {
 void Connection::fail(std::unique_ptr<Event> event) {
   explain("the connection ", id_->ends(), " of queue pair ", Hex{own_.queue_pair.value()},
           " ends with ", rdma_event_str(event->event), ", status ", event->status, ": ",
-          doom_ ? "a fault says so" : cause_of(*event));
+          injected_reject_ ? "a fault says so" : cause_of(*event));
   state_ = State::kEnded;
   close_link(true);
   if (!is_datagram()) stop_queue_pair();
@@ -323,7 +324,7 @@ void Connection::fail(std::unique_ptr<Event> event) {
 void Connection::stop_queue_pair() const try {
   if (const auto handle = id_->queue_pair())
     handle->modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
-} catch (const Refusal&) {
+} catch (const VerbsError&) {
   return;  // The program has destroyed it.
 }
 
@@ -362,7 +363,7 @@ bool Connection::on_frame(Link& link, wire::Kind kind, Bytes body) {
   const auto lock = lock_manager();
   if (&link != link_.get()) return true;
   if (kind == wire::Kind::kAccept && state_ == State::kRequesting) {
-    peer_ = wire::take<wire::Terms>(body);
+    peer_ = wire::take<wire::ConnParams>(body);
     if (peer_) on_accepted(body);
     return peer_.has_value();
   }
@@ -399,8 +400,8 @@ void Connection::on_closed(Link& link, int error) {
   if (state_ >= State::kUp || (peer_gave_notice_ && state_ != State::kRequested)) {
     close_link(peer_gave_notice_ || state_ == State::kDisconnecting);
     state_ = State::kTimeWait;
-    faults::Host* host = faults::Host::instance();
-    const bool never_exits = host != nullptr && host->take(faults::kDisconnect) != nullptr;
+    faults::ProcessFaults* process = faults::ProcessFaults::instance();
+    const bool never_exits = process != nullptr && process->take(faults::kDisconnect) != nullptr;
     wake_after(never_exits ? std::chrono::years(100) : kTimeWait);
     id_->post(std::make_unique<Event>(RDMA_CM_EVENT_DISCONNECTED));
   } else if (error == ENOBUFS && state_ == State::kRequesting) {
@@ -425,13 +426,13 @@ void Connection::on_wake() {
   if (state_ == State::kTimeWait) {
     state_ = State::kEnded;
     id_->post(std::make_unique<Event>(RDMA_CM_EVENT_TIMEWAIT_EXIT));
-  } else if (state_ == State::kRequesting && doom_) {
-    on_rejected(*doom_, {});
+  } else if (state_ == State::kRequesting && injected_reject_) {
+    on_rejected(*injected_reject_, {});
   } else if (state_ == State::kRequesting && !link_) {
     try {
       send_request();
-    } catch (const Refusal& refusal) {
-      fail(std::make_unique<Event>(RDMA_CM_EVENT_CONNECT_ERROR, -refusal.error));
+    } catch (const VerbsError& failure) {
+      fail(std::make_unique<Event>(RDMA_CM_EVENT_CONNECT_ERROR, -failure.error));
     }
   }
 }

@@ -20,7 +20,7 @@ std::optional<ibv_qp_type> counterpart_of(unsigned type);
 // For datagrams the exchange only tells the active end a number, and ends with the answer.
 class Connection final : public Watcher, public LinkHandler {
  public:
-  explicit Connection(Identifier& id) : id_(&id) {}
+  explicit Connection(CmId& id) : id_(&id) {}
 
   void connect(const rdma_conn_param* wish);
   void establish();
@@ -56,10 +56,10 @@ class Connection final : public Watcher, public LinkHandler {
     kEnded,
   };
 
-  [[nodiscard]] wire::Terms terms_for(const rdma_conn_param* wish) const;
-  [[nodiscard]] std::unique_ptr<Event> event_with_terms(rdma_cm_event_type type, Bytes data,
-                                                        std::uint8_t field_size) const;
-  bool meet_fault();
+  [[nodiscard]] wire::ConnParams params_for(const rdma_conn_param* wish) const;
+  [[nodiscard]] std::unique_ptr<Event> event_with_params(rdma_cm_event_type type, Bytes data,
+                                                         std::uint8_t field_size) const;
+  bool inject_fault();
   void note(std::string_view what) const;
   void send_request();
   void wake_after(Clock::duration delay);
@@ -75,16 +75,16 @@ class Connection final : public Watcher, public LinkHandler {
   void stop_queue_pair() const;
   void close_link(bool was_announced);
 
-  Identifier* id_;  // Null once it has been destroyed.
+  CmId* id_;  // Null once it has been destroyed.
   State state_ = State::kIdle;
   bool is_active_ = false;
   bool peer_gave_notice_ = false;
   std::shared_ptr<Link> link_;
   std::shared_ptr<QueuePair> attached_;
   std::unique_ptr<Event> unechoed_;
-  std::optional<std::uint16_t> doom_;  // The rejection that a fault has chosen.
-  wire::Terms own_{};
-  std::optional<wire::Terms> peer_;
+  std::optional<std::uint16_t> injected_reject_;  // The rejection that a fault has chosen.
+  wire::ConnParams own_{};
+  std::optional<wire::ConnParams> peer_;
   wire::Gid own_gid_{};
   std::vector<std::byte> request_data_;
   Clock::time_point started_;

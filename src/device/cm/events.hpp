@@ -15,7 +15,7 @@ namespace verbena::device::cm {
 // One lock guards the whole connection manager. It comes before any queue pair's.
 [[nodiscard]] std::unique_lock<std::mutex> lock_manager();
 
-class Identifier;
+class CmId;
 
 // The program owns it from rdma_get_cm_event to rdma_ack_cm_event.
 struct Event : rdma_cm_event {
@@ -30,9 +30,9 @@ struct Event : rdma_cm_event {
   }
 
   alignas(std::max_align_t) std::array<std::byte, 256> storage{};
-  std::shared_ptr<Identifier> subject;
+  std::shared_ptr<CmId> subject;
   // Whose destruction waits for it: the subject, or for a request its listener.
-  std::shared_ptr<Identifier> holder;
+  std::shared_ptr<CmId> holder;
 };
 
 class EventChannel final : public Object {

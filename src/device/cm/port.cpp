@@ -46,7 +46,7 @@ std::shared_ptr<Port> Port::bind(const SocketAddress& address, const Claim& clai
   refuse(EADDRNOTAVAIL, "no port is free");
 }
 
-void Port::release(const Identifier& owner) {
+void Port::release(const CmId& owner) {
   std::erase_if(claims_, [&owner](const Claim& claim) { return claim.owner == &owner; });
   if (std::ranges::none_of(claims_, &Claim::is_listening)) listeners_.clear();
   if (!claims_.empty()) return;
@@ -54,26 +54,26 @@ void Port::release(const Identifier& owner) {
   per_process<BoundPorts>().erase(address_.numeric_text());
 }
 
-void Port::listen(const Identifier& owner) {
+void Port::listen(const CmId& owner) {
   Claim& claim = *std::ranges::find(claims_, &owner, &Claim::owner);
   require(std::ranges::count(claims_, claim.space, &Claim::space) == 1, EADDRINUSE,
           "a listener cannot share its port");
   if (listeners_.empty()) {
     const SocketAddress address = tcp_address_of(address_);
     if (!socket_) socket_ = bind_tcp(address, ipv6_only_);
-    const auto greeter = [port = shared_from_this()](const auto& link, auto kind, Bytes body) {
-      return port->greet(link, kind, body);
+    const auto acceptor = [port = shared_from_this()](const auto& link, auto kind, Bytes body) {
+      return port->accept_link(link, kind, body);
     };
     // The local names come first: whoever has seen the TCP port open then finds them too.
     std::vector<Listener::Handle> listeners;
     if (settings::allows_local_link()) {
-      listeners.push_back(Listener::on_local(local_name(address), greeter));
+      listeners.push_back(Listener::on_local(local_name(address), acceptor));
       if (address.family() == AF_INET6 && address.is_any() && !ipv6_only_) {
         const SocketAddress ipv4 = SocketAddress::any(AF_INET).with_port(address.port());
-        listeners.push_back(Listener::on_local(local_name(ipv4), greeter));
+        listeners.push_back(Listener::on_local(local_name(ipv4), acceptor));
       }
     }
-    listeners.push_back(Listener::on_tcp(std::move(socket_), greeter));
+    listeners.push_back(Listener::on_tcp(std::move(socket_), acceptor));
     listeners_ = std::move(listeners);
   }
   claim.is_listening = true;
@@ -84,25 +84,25 @@ PrivateFd Port::take_socket() {
   return bind_tcp(address_.with_port(0));
 }
 
-bool Port::greet(const std::shared_ptr<Link>& link, wire::Kind kind, Bytes body) {
+bool Port::accept_link(const std::shared_ptr<Link>& link, wire::Kind kind, Bytes body) {
   const auto request = wire::take<wire::Connect>(body);
   if (kind != wire::Kind::kConnect || !request) return false;
   const auto lock = lock_manager();
   const auto claim = std::ranges::find_if(claims_, [&request](const Claim& one) {
     return one.is_listening && one.space == request->port_space.value();
   });
-  const faults::Host* host = faults::Host::instance();
+  const faults::ProcessFaults* process = faults::ProcessFaults::instance();
   std::uint16_t reason = wire::kRejectNoListener;
-  if (host != nullptr && host->is_port_down()) {
+  if (process != nullptr && process->is_port_down()) {
     reason = wire::kRejectPortDown;
   } else if (claim != claims_.end()) {
     try {
       const int error = reserve_shortage();
       require(error == 0, error, "cannot keep its link");
       reason = claim->owner->take_request(link, *request, body);
-    } catch (const Refusal& refusal) {
+    } catch (const VerbsError& failure) {
       explain("the listener on ", address_.text(), " rejects a request with ",
-              error_name(refusal.error), ": ", describe(refusal));
+              error_name(failure.error), ": ", describe(failure));
       reason = wire::kRejectNoResources;
     }
   }

@@ -9,7 +9,7 @@
 
 namespace verbena::device::cm {
 
-class Identifier;
+class CmId;
 
 // Where an RDMA address is on TCP.
 SocketAddress tcp_address_of(const SocketAddress& address);
@@ -19,7 +19,7 @@ SocketAddress tcp_address_of(const SocketAddress& address);
 class Port : public std::enable_shared_from_this<Port> {
  public:
   struct Claim {
-    Identifier* owner;
+    CmId* owner;
     rdma_port_space space;
     bool allows_reuse;
     bool is_listening = false;
@@ -28,15 +28,15 @@ class Port : public std::enable_shared_from_this<Port> {
   // Port number zero takes a free one.
   static std::shared_ptr<Port> bind(const SocketAddress& address, const Claim& claim,
                                     bool ipv6_only);
-  void release(const Identifier& owner);
+  void release(const CmId& owner);
 
   [[nodiscard]] const SocketAddress& address() const { return address_; }
-  void listen(const Identifier& owner);
+  void listen(const CmId& owner);
   // A socket to dial from: the bound one, unless another id needs it.
   PrivateFd take_socket();
 
  private:
-  bool greet(const std::shared_ptr<Link>& link, wire::Kind kind, Bytes body);
+  bool accept_link(const std::shared_ptr<Link>& link, wire::Kind kind, Bytes body);
 
   SocketAddress address_;
   bool ipv6_only_ = false;

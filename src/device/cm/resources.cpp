@@ -21,7 +21,7 @@ template <class T>
 bool try_destroy(const void* pointer) try {
   objects::destroy<T>(pointer);
   return true;
-} catch (const Refusal&) {
+} catch (const VerbsError&) {
   return false;
 }
 

@@ -8,46 +8,46 @@
 namespace verbena::device {
 namespace {
 
-std::optional<std::string> why_refused(const ibv_sge& extent, const Access& access) {
-  const std::string key = concat("the key ", Hex{extent.lkey});
-  const auto found = KeyTable::instance().find(extent.lkey);
+std::optional<std::string> why_refused(const ibv_sge& sge, const Access& access) {
+  const std::string key = concat("the key ", Hex{sge.lkey});
+  const auto found = KeyTable::instance().find(sge.lkey);
   if (!found) {
-    return key + (KeyTable::instance().was_revoked(extent.lkey)
+    return key + (KeyTable::instance().was_revoked(sge.lkey)
                       ? " has been deregistered or invalidated"
                       : " belongs to no region");
   }
   const Grant grant = found->slot->read();
-  if (grant.locate(extent.addr, extent.length, access)) return std::nullopt;
+  if (grant.locate(sge.addr, sge.length, access)) return std::nullopt;
   if (grant.domain != access.domain) return key + " is of another protection domain";
   if (grant.queue_pair != 0 && grant.queue_pair != access.queue_pair) {
     return concat(key, " is of a window that is bound to queue pair ", Hex{grant.queue_pair});
   }
   const std::string region = concat("the region of ", grant.length, " bytes at ", Hex{grant.start},
-                                    " with key ", Hex{extent.lkey});
+                                    " with key ", Hex{sge.lkey});
   const std::uint32_t missing = access.rights & ~grant.rights;
   if ((missing & kLocalRead) != 0) return key + " is a window's, and no use as a local key";
   if (missing != 0) return concat(region, " lacks ", right_names(missing));
-  const std::string range = concat(extent.length, " bytes at ", Hex{extent.addr});
-  if (extent.addr < grant.start) {
-    return concat(range, " start ", grant.start - extent.addr, " bytes before ", region);
+  const std::string range = concat(sge.length, " bytes at ", Hex{sge.addr});
+  if (sge.addr < grant.start) {
+    return concat(range, " start ", grant.start - sge.addr, " bytes before ", region);
   }
   return concat(range, " overrun ", region, " by ",
-                extent.addr - grant.start + extent.length - grant.length, " bytes");
+                sge.addr - grant.start + sge.length - grant.length, " bytes");
 }
 
 std::string describe(const SendRequest& request) {
   std::string text = concat(name_of(request.opcode), " of ", request.length, " bytes");
   if (!request.is_send() && !request.is_local()) {
-    text += concat(" at ", Hex{request.remote_address}, " with key ", Hex{request.remote_key});
+    text += concat(" at ", Hex{request.remote_address}, " with key ", Hex{request.rkey});
   }
   return concat(text, " (wr_id ", request.id, ")");
 }
 
 }  // namespace
 
-std::string why_refused(Extents extents, const Access& access) {
-  for (const ibv_sge& extent : extents) {
-    if (auto why = extent.length != 0 ? why_refused(extent, access) : std::nullopt) return *why;
+std::string why_refused(SgeList sges, const Access& access) {
+  for (const ibv_sge& sge : sges) {
+    if (auto why = sge.length != 0 ? why_refused(sge, access) : std::nullopt) return *why;
   }
   return "the registered memory has been unmapped or protected";
 }
@@ -57,39 +57,39 @@ std::string too_long(std::uint64_t message, std::uint64_t receive) {
                 message - receive, " bytes");
 }
 
-std::unique_ptr<Inspector> Inspector::make(QueuePair& owner) {
-  return is_checking() || trace::is_on() ? std::make_unique<Inspector>(owner) : nullptr;
+std::unique_ptr<Checker> Checker::make(QueuePair& owner) {
+  return is_checking() || trace::is_on() ? std::make_unique<Checker>(owner) : nullptr;
 }
 
-Inspector::Inspector(QueuePair& owner)
+Checker::Checker(QueuePair& owner)
     : owner_(owner), name_(owner.name()), checks_(is_checking()), traces_(trace::is_on()) {
   trace::name_track(owner.number(), concat(name_, ", ", name_of(owner.setup().type)));
 }
 
-std::string Inspector::span_name(const SendRequest& request) const {
+std::string Checker::span_name(const SendRequest& request) const {
   return concat(name_, " ", name_of(request.opcode));
 }
 
-std::uint64_t Inspector::span_number(std::uint32_t position) const {
+std::uint64_t Checker::span_number(std::uint32_t position) const {
   return std::uint64_t{owner_.number()} << 32 | position;
 }
 
-void Inspector::on_posted(std::uint32_t position, const SendRequest& request) {
+void Checker::on_posted(std::uint32_t position, const SendRequest& request) {
   if (traces_) trace::begin(span_name(request), span_number(position), describe(request));
   const bool is_signalled = owner_.setup().signals_all || request.has(IBV_SEND_SIGNALED);
   unsignalled_ = is_signalled ? 0 : unsignalled_ + 1;
-  if (!checks_ || !request.is_send() || request.extents().empty()) return;
-  const Extents extents = request.extents();
-  Lent lent{
-      position, request.id, {extents.begin(), extents.end()}, digest_of(extents), is_signalled};
+  if (!checks_ || !request.is_send() || request.sges().empty()) return;
+  const SgeList sges = request.sges();
+  SendBuffer buffer{
+      position, request.id, {sges.begin(), sges.end()}, digest_of(sges), is_signalled};
   const std::scoped_lock lock(mutex_);
-  lent_.push_back(std::move(lent));
+  send_buffers_.push_back(std::move(buffer));
 }
 
-void Inspector::on_refused(const ibv_send_wr& request, const Complaint& complaint) {
+void Checker::on_refused(const ibv_send_wr& request, const PostError& failure) {
   const ibv_qp_cap& capacity = owner_.setup().capacity;
-  std::string cause = complaint.reason;
-  if (complaint.error == ENOMEM) {
+  std::string cause = failure.reason;
+  if (failure.error == ENOMEM) {
     // Some programs fill the queue on purpose, and then poll.
     if (std::exchange(has_explained_full_queue_, true)) return;
     cause = unsignalled_ >= capacity.max_send_wr
@@ -103,18 +103,18 @@ void Inspector::on_refused(const ibv_send_wr& request, const Complaint& complain
                     ", num_sge ", request.num_sge, " of ", capacity.max_send_sge,
                     ", max_inline_data ", capacity.max_inline_data, ")");
   }
-  explain("ibv_post_send gives ", error_name(complaint.error), ": ", name_, ": ",
+  explain("ibv_post_send gives ", error_name(failure.error), ": ", name_, ": ",
           name_of(request.opcode), " (wr_id ", request.wr_id, "): ", cause);
 }
 
-std::string Inspector::own_cause(const SendRequest& request, ibv_wc_status status) const {
+std::string Checker::own_cause(const SendRequest& request, ibv_wc_status status) const {
   switch (status) {
     case IBV_WC_LOC_LEN_ERR:
       if (request.is_atomic()) return "an atomic needs 8 bytes for its result";
       return concat("the longest message is ",
                     owner_.setup().type == IBV_QPT_UD ? limits::kDatagram : limits::kMessage);
     case IBV_WC_LOC_PROT_ERR:
-      return why_refused(request.extents(),
+      return why_refused(request.sges(),
                          {owner_.setup().domain, request.fetches() ? kLocalWrite : kLocalRead});
     case IBV_WC_MW_BIND_ERR:
       if (request.opcode == IBV_WR_LOCAL_INV) {
@@ -135,8 +135,8 @@ std::string Inspector::own_cause(const SendRequest& request, ibv_wc_status statu
   }
 }
 
-void Inspector::on_completed(std::uint32_t position, const SendRequest& request,
-                             ibv_wc_status status) {
+void Checker::on_completed(std::uint32_t position, const SendRequest& request,
+                           ibv_wc_status status) {
   if (traces_) trace::end(span_name(request), span_number(position), name_of(status));
   if (!checks_) return;
   if (status != IBV_WC_SUCCESS && status != IBV_WC_WR_FLUSH_ERR) {
@@ -146,23 +146,24 @@ void Inspector::on_completed(std::uint32_t position, const SendRequest& request,
   }
   {
     const std::scoped_lock lock(mutex_);
-    const auto lent = std::ranges::find(lent_, position, &Lent::position);
-    if (lent == lent_.end()) return;
-    lent->is_through = true;
-    if (status != IBV_WC_SUCCESS) lent->digest.reset();
+    const auto buffer = std::ranges::find(send_buffers_, position, &SendBuffer::position);
+    if (buffer == send_buffers_.end()) return;
+    buffer->is_through = true;
+    if (status != IBV_WC_SUCCESS) buffer->digest.reset();
   }
   // The program may learn of an unsignalled one's end in ways that we cannot see.
-  take_back([](const Lent& lent) { return lent.is_through && !lent.is_signalled; });
+  verify_buffers(
+      [](const SendBuffer& buffer) { return buffer.is_through && !buffer.is_signalled; });
 }
 
-void Inspector::on_receive_posted(const ibv_recv_wr& request) const {
+void Checker::on_receive_posted(const ibv_recv_wr& request) const {
   if (!traces_) return;
   trace::mark(owner_.number(), "request", "post receive",
               concat(size_of({request.sg_list, static_cast<std::size_t>(request.num_sge)}),
                      " bytes (wr_id ", request.wr_id, ")"));
 }
 
-void Inspector::on_received(const ibv_wc& completion) {
+void Checker::on_received(const ibv_wc& completion) {
   const std::string outcome =
       concat("(wr_id ", completion.wr_id, ") ends with ", name_of(completion.status));
   trace::mark(owner_.number(), "completion", "receive",
@@ -172,48 +173,48 @@ void Inspector::on_received(const ibv_wc& completion) {
   }
 }
 
-void Inspector::on_peer_request() {
+void Checker::on_peer_request() {
   // Even those that are not yet through: an answer can pass the acknowledgement.
-  take_back([](const Lent&) { return true; });
+  verify_buffers([](const SendBuffer&) { return true; });
 }
 
-void Inspector::on_polled(std::uint32_t places_freed) {
-  take_back([places_freed](const Lent& lent) {
-    return static_cast<std::int32_t>(lent.position - places_freed) < 0;
+void Checker::on_polled(std::uint32_t places_freed) {
+  verify_buffers([places_freed](const SendBuffer& buffer) {
+    return static_cast<std::int32_t>(buffer.position - places_freed) < 0;
   });
 }
 
-void Inspector::on_state_changed() {
+void Checker::on_state_changed() {
   trace::mark(owner_.number(), "state", name_of(owner_.state()), "");
   if (owner_.state() != IBV_QPS_RESET) return;
   unsignalled_ = 0;
   const std::scoped_lock lock(mutex_);
-  lent_.clear();
+  send_buffers_.clear();
 }
 
-std::optional<std::size_t> Inspector::digest_of(Extents extents) const {
-  Pinned pinned;
-  if (!pinned.add(extents, {owner_.setup().domain, kLocalRead}) ||
-      !fault_in(pinned.pieces(), size_of(extents), false)) {
+std::optional<std::size_t> Checker::digest_of(SgeList sges) const {
+  KeyRefs refs;
+  if (!refs.add(sges, {owner_.setup().domain, kLocalRead}) ||
+      !fault_in(refs.pieces(), size_of(sges), false)) {
     return std::nullopt;
   }
   std::size_t digest = 0;
-  for (const iovec& piece : pinned.pieces()) {
+  for (const iovec& piece : refs.pieces()) {
     digest = digest * 31 + std::hash<std::string_view>()(
                                {static_cast<const char*>(piece.iov_base), piece.iov_len});
   }
   return digest;
 }
 
-void Inspector::take_back(const std::function<bool(const Lent&)>& is_due) {
+void Checker::verify_buffers(const std::function<bool(const SendBuffer&)>& is_due) {
   const std::scoped_lock lock(mutex_);
-  std::erase_if(lent_, [&](const Lent& lent) {
-    if (!is_due(lent)) return false;
-    if (lent.digest && !has_explained_change_ &&
-        digest_of(lent.extents).value_or(*lent.digest) != *lent.digest) {
+  std::erase_if(send_buffers_, [&](const SendBuffer& buffer) {
+    if (!is_due(buffer)) return false;
+    if (buffer.digest && !has_explained_change_ &&
+        digest_of(buffer.sges).value_or(*buffer.digest) != *buffer.digest) {
       has_explained_change_ = true;
-      explain(name_, ": the ", size_of(lent.extents), " bytes at ", Hex{lent.extents[0].addr},
-              " changed while their SEND (wr_id ", lent.id,
+      explain(name_, ": the ", size_of(buffer.sges), " bytes at ", Hex{buffer.sges[0].addr},
+              " changed while their SEND (wr_id ", buffer.id,
               ") was outstanding; poll its completion first, or send them inline (said once)");
     }
     return true;

@@ -13,22 +13,22 @@ namespace verbena::device {
 class QueuePair;
 
 // The rule by which the keys refuse this access, with its numbers.
-std::string why_refused(Extents extents, const Access& access);
+std::string why_refused(SgeList sges, const Access& access);
 std::string too_long(std::uint64_t message, std::uint64_t receive);
 
 // Watches one queue pair for VERBENA_CHECK and VERBENA_TRACE. It is called under that queue pair's
 // mutex, except where it says otherwise.
-class Inspector final : public PollObserver {
+class Checker final : public PollObserver {
  public:
   // Null if neither is wanted.
-  static std::unique_ptr<Inspector> make(QueuePair& owner);
-  explicit Inspector(QueuePair& owner);
+  static std::unique_ptr<Checker> make(QueuePair& owner);
+  explicit Checker(QueuePair& owner);
 
   // The cause of the error completion that comes next.
-  void blame(std::string cause) { cause_ = std::move(cause); }
+  void note_cause(std::string cause) { cause_ = std::move(cause); }
 
   void on_posted(std::uint32_t position, const SendRequest& request);
-  void on_refused(const ibv_send_wr& request, const Complaint& complaint);
+  void on_refused(const ibv_send_wr& request, const PostError& failure);
   // Before it leaves the queue.
   void on_completed(std::uint32_t position, const SendRequest& request, ibv_wc_status status);
   void on_receive_posted(const ibv_recv_wr& request) const;
@@ -46,18 +46,18 @@ class Inspector final : public PollObserver {
 
  private:
   // The buffer of a SEND that the program must still leave alone.
-  struct Lent {
+  struct SendBuffer {
     std::uint32_t position;
     std::uint64_t id;
-    std::vector<ibv_sge> extents;
+    std::vector<ibv_sge> sges;
     std::optional<std::size_t> digest;
     bool is_signalled;
     bool is_through = false;
   };
 
   [[nodiscard]] std::string own_cause(const SendRequest& request, ibv_wc_status status) const;
-  [[nodiscard]] std::optional<std::size_t> digest_of(Extents extents) const;
-  void take_back(const std::function<bool(const Lent&)>& is_due);
+  [[nodiscard]] std::optional<std::size_t> digest_of(SgeList sges) const;
+  void verify_buffers(const std::function<bool(const SendBuffer&)>& is_due);
   [[nodiscard]] std::string span_name(const SendRequest& request) const;
   [[nodiscard]] std::uint64_t span_number(std::uint32_t position) const;
 
@@ -71,7 +71,7 @@ class Inspector final : public PollObserver {
   RnrWaits rnr_waits_;
 
   std::mutex mutex_;  // Guards the rest, and comes after a completion queue's.
-  std::deque<Lent> lent_;
+  std::deque<SendBuffer> send_buffers_;
   bool has_explained_change_ = false;
 };
 

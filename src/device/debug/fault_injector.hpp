@@ -12,7 +12,7 @@ class QueuePair;
 
 // Brings the faults down on one queue pair, whose mutex guards it. A request's fate is chosen when
 // it is posted, and met when the transport comes to it, so timing changes neither.
-class Saboteur {
+class FaultInjector {
  public:
   // What the transport is to do with a request.
   struct Verdict {
@@ -21,8 +21,8 @@ class Saboteur {
   };
 
   // Null if there are no faults.
-  static std::unique_ptr<Saboteur> make(QueuePair& owner);
-  Saboteur(QueuePair& owner, faults::Host& host);
+  static std::unique_ptr<FaultInjector> make(QueuePair& owner);
+  FaultInjector(QueuePair& owner, faults::ProcessFaults& process);
 
   void on_connected();
   void on_posted(std::uint32_t position, const SendRequest& request);
@@ -44,7 +44,7 @@ class Saboteur {
   void reset();
 
  private:
-  struct Fate {
+  struct RequestFaults {
     Clock::time_point not_before;
     const faults::Fault* episode = nullptr;
     const faults::Fault* failure = nullptr;
@@ -61,16 +61,18 @@ class Saboteur {
   [[nodiscard]] bool can_happen(const faults::Fault& fault, bool takes_receive) const;
   bool is_due(faults::Trigger& trigger, unsigned operation, std::uint64_t bytes,
               std::string_view name);
-  Fate& fate_at(std::uint32_t position) { return fates_[position & (fates_.size() - 1)]; }
+  RequestFaults& planned_at(std::uint32_t position) {
+    return planned_[position & (planned_.size() - 1)];
+  }
   void begin_episode(const faults::Fault& fault);
   void review_silence();
   Verdict judge_without_link(bool is_oldest);
 
   QueuePair& owner_;
-  faults::Host& host_;
+  faults::ProcessFaults& process_;
   const std::uint64_t ordinal_;
   std::vector<faults::Trigger> triggers_;
-  std::vector<Fate> fates_;  // Parallel to the send queue.
+  std::vector<RequestFaults> planned_;  // Parallel to the send queue.
   std::deque<Held> held_;
   const faults::Fault* arrival_failure_ = nullptr;
   Clock::time_point last_receive_;

@@ -9,11 +9,11 @@
 namespace verbena::device::faults {
 namespace {
 
-struct OwnHost {
-  OwnHost() {
-    if (Plan* plan = Plan::instance()) host = std::make_shared<Host>(*plan);
+struct OwnProcessFaults {
+  OwnProcessFaults() {
+    if (Plan* plan = Plan::instance()) process = std::make_shared<ProcessFaults>(*plan);
   }
-  std::shared_ptr<Host> host;
+  std::shared_ptr<ProcessFaults> process;
 };
 
 const char* name_of(Operation operation) {
@@ -23,9 +23,9 @@ const char* name_of(Operation operation) {
 
 }  // namespace
 
-Host* Host::instance() { return per_process<OwnHost>().host.get(); }
+ProcessFaults* ProcessFaults::instance() { return per_process<OwnProcessFaults>().process.get(); }
 
-Host::Host(Plan& plan) : plan_(plan) {
+ProcessFaults::ProcessFaults(Plan& plan) : plan_(plan) {
   for (std::size_t i = 0; i < plan.faults().size(); ++i) {
     if (plan.faults()[i].is_process_wide()) {
       triggers_.push_back(make_trigger(plan.faults(), i, plan.seed(), 0));
@@ -34,12 +34,12 @@ Host::Host(Plan& plan) : plan_(plan) {
   }
 }
 
-bool Host::may_lose_port() const {
+bool ProcessFaults::may_lose_port() const {
   return std::ranges::any_of(plan_.faults(),
                              [](const Fault& fault) { return fault.kind == Kind::kPortDown; });
 }
 
-void Host::take_port_down(Clock::time_point until) {
+void ProcessFaults::take_port_down(Clock::time_point until) {
   {
     const std::scoped_lock lock(mutex_);
     down_until_ = std::max(down_until_.load(), until);
@@ -48,7 +48,7 @@ void Host::take_port_down(Clock::time_point until) {
   wake_soon();
 }
 
-void Host::listen_to_port(PortListener listener) {
+void ProcessFaults::listen_to_port(PortListener listener) {
   if (!may_lose_port()) return;
   {
     const std::scoped_lock lock(mutex_);
@@ -57,7 +57,7 @@ void Host::listen_to_port(PortListener listener) {
   wake_soon();
 }
 
-void Host::on_wake() {
+void ProcessFaults::on_wake() {
   const std::scoped_lock telling(telling_mutex_);
   std::unique_lock lock(mutex_);
   const Clock::time_point now = Clock::now();
@@ -82,13 +82,14 @@ void Host::on_wake() {
   if (is_told_down_) wake_at(until);
 }
 
-Clock::time_point Host::schedule(std::uint64_t bytes, std::uint64_t rate, Clock::time_point now) {
+Clock::time_point ProcessFaults::schedule(std::uint64_t bytes, std::uint64_t rate,
+                                          Clock::time_point now) {
   const std::chrono::duration<double> cost(static_cast<double>(bytes) / static_cast<double>(rate));
   const std::scoped_lock lock(mutex_);
   return busy_until_ = std::max(busy_until_, now) + std::chrono::ceil<Clock::duration>(cost);
 }
 
-void Host::lock_memory(std::uint64_t bytes, std::uint64_t instead_of) {
+void ProcessFaults::lock_memory(std::uint64_t bytes, std::uint64_t instead_of) {
   const std::scoped_lock lock(mutex_);
   const std::uint64_t total = locked_ - instead_of + bytes;
   if (const Fault* fault = take(kRegister, bytes, total)) {
@@ -100,17 +101,18 @@ void Host::lock_memory(std::uint64_t bytes, std::uint64_t instead_of) {
   locked_ = total;
 }
 
-void Host::unlock_memory(std::uint64_t bytes) {
+void ProcessFaults::unlock_memory(std::uint64_t bytes) {
   const std::scoped_lock lock(mutex_);
   locked_ -= std::min(locked_, bytes);
 }
 
-const Fault* Host::take(Operation operation) {
+const Fault* ProcessFaults::take(Operation operation) {
   const std::scoped_lock lock(mutex_);
   return take(operation, 0, 0);
 }
 
-const Fault* Host::take(Operation operation, std::uint64_t bytes, std::uint64_t to_be_locked) {
+const Fault* ProcessFaults::take(Operation operation, std::uint64_t bytes,
+                                 std::uint64_t to_be_locked) {
   const Fault* due = nullptr;
   for (Trigger& trigger : triggers_) {
     const Fault& fault = trigger.fault();

@@ -10,14 +10,14 @@ namespace verbena::device::faults {
 
 // The faults of the process as a whole: its port, its locked memory and its connections. Any thread
 // may use it, under any lock.
-class Host final : public Watcher {
+class ProcessFaults final : public Watcher {
  public:
   // Called by a worker when the port has gone down or come back; false if it has lost interest.
   using PortListener = std::function<bool(bool is_up)>;
 
   // Null if there are no faults.
-  static Host* instance();
-  explicit Host(Plan& plan);
+  static ProcessFaults* instance();
+  explicit ProcessFaults(Plan& plan);
 
   [[nodiscard]] Plan& plan() const { return plan_; }
 

@@ -34,7 +34,7 @@ struct Grant {
   std::uint32_t rights = 0;
   std::uint32_t queue_pair = 0;  // The only one that may use it; 0 for all of the domain.
 
-  // Where `extent` is in the owner's memory, if the access is allowed.
+  // Where `sge` is in the owner's memory, if the access is allowed.
   [[nodiscard]] std::optional<std::uint64_t> locate(std::uint64_t at, std::uint64_t size,
                                                     const Access& access) const {
     if (access.domain != domain || (access.rights & ~rights) != 0) return std::nullopt;

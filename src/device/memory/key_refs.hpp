@@ -9,46 +9,46 @@
 
 namespace verbena::device {
 
-inline constexpr std::uint32_t kMaxExtents = 32;  // In one work request.
-using Extents = std::span<const ibv_sge>;
+inline constexpr std::uint32_t kMaxSge = 32;  // In one work request.
+using SgeList = std::span<const ibv_sge>;
 
-inline std::uint64_t size_of(Extents extents) {
+inline std::uint64_t size_of(SgeList sges) {
   std::uint64_t size = 0;
-  for (const ibv_sge& extent : extents) size += extent.length;
+  for (const ibv_sge& sge : sges) size += sge.length;
   return size;
 }
 
-// Calls `visit(extent, bytes skipped, bytes taken)` for each extent that holds some of the `size`
+// Calls `visit(sge, bytes skipped, bytes taken)` for each SGE that holds some of the `size`
 // bytes from `offset` on, for as long as it returns true.
-bool for_each_part(Extents extents, std::uint64_t offset, std::uint64_t size, auto visit) {
-  for (const ibv_sge& extent : extents) {
-    const std::uint64_t skipped = std::min<std::uint64_t>(offset, extent.length);
-    const std::uint64_t taken = std::min(size, extent.length - skipped);
+bool for_each_part(SgeList sges, std::uint64_t offset, std::uint64_t size, auto visit) {
+  for (const ibv_sge& sge : sges) {
+    const std::uint64_t skipped = std::min<std::uint64_t>(offset, sge.length);
+    const std::uint64_t taken = std::min(size, sge.length - skipped);
     offset -= skipped;
     size -= taken;
-    if (taken != 0 && !visit(extent, skipped, taken)) return false;
+    if (taken != 0 && !visit(sge, skipped, taken)) return false;
   }
   return true;
 }
 
 // Registered memory that stays registered while this lives. Hold it for one copy only, and take no
 // lock meanwhile that a thread revoking a key could hold.
-class Pinned {
+class KeyRefs {
  public:
-  static constexpr std::size_t kCapacity = 4 * kMaxExtents;
+  static constexpr std::size_t kCapacity = 4 * kMaxSge;
 
-  Pinned() = default;
-  Pinned(const Pinned&) = delete;
-  Pinned& operator=(const Pinned&) = delete;
-  ~Pinned() { truncate(0); }
+  KeyRefs() = default;
+  KeyRefs(const KeyRefs&) = delete;
+  KeyRefs& operator=(const KeyRefs&) = delete;
+  ~KeyRefs() { truncate(0); }
 
-  // Adds `size` bytes of the extents, from `offset` on. Adds nothing unless their keys allow it.
-  [[nodiscard]] bool add(Extents extents, const Access& access, std::uint64_t offset = 0,
+  // Adds `size` bytes of the SGEs, from `offset` on. Adds nothing unless their keys allow it.
+  [[nodiscard]] bool add(SgeList sges, const Access& access, std::uint64_t offset = 0,
                          std::uint64_t size = UINT64_MAX) {
     const std::size_t before = count_;
     const bool allowed =
-        for_each_part(extents, offset, size, [&](const ibv_sge& extent, auto skipped, auto taken) {
-          return add_one(extent, skipped, taken, access);
+        for_each_part(sges, offset, size, [&](const ibv_sge& sge, auto skipped, auto taken) {
+          return add_one(sge, skipped, taken, access);
         });
     if (!allowed) truncate(before);
     return allowed;
@@ -65,17 +65,16 @@ class Pinned {
 
   void truncate(std::size_t count) {
     for (; count_ > count; --count_) {
-      if (slots_[count_ - 1] != nullptr) --slots_[count_ - 1]->pins;
+      if (slots_[count_ - 1] != nullptr) --slots_[count_ - 1]->references;
     }
   }
 
  private:
-  bool add_one(const ibv_sge& extent, std::uint64_t skipped, std::size_t size,
-               const Access& access) {
-    const auto found = KeyTable::instance().find(extent.lkey);
+  bool add_one(const ibv_sge& sge, std::uint64_t skipped, std::size_t size, const Access& access) {
+    const auto found = KeyTable::instance().find(sge.lkey);
     if (!found) return false;
-    ++found->slot->pins;
-    const auto address = found->slot->read().locate(extent.addr, extent.length, access);
+    ++found->slot->references;
+    const auto address = found->slot->read().locate(sge.addr, sge.length, access);
     slots_[count_] = found->slot;
     pieces_[count_++] = {reinterpret_cast<void*>(address.value_or(0) + skipped), size};
     return address && found->still_holds();
@@ -87,10 +86,10 @@ class Pinned {
 };
 
 // Whether the keys allow it at this moment.
-inline bool is_allowed(Extents extents, const Access& access, std::uint64_t size = UINT64_MAX) {
-  return for_each_part(extents, 0, size, [&access](const ibv_sge& extent, auto, auto) {
-    const auto found = KeyTable::instance().find(extent.lkey);
-    return found && found->slot->read().locate(extent.addr, extent.length, access) &&
+inline bool is_allowed(SgeList sges, const Access& access, std::uint64_t size = UINT64_MAX) {
+  return for_each_part(sges, 0, size, [&access](const ibv_sge& sge, auto, auto) {
+    const auto found = KeyTable::instance().find(sge.lkey);
+    return found && found->slot->read().locate(sge.addr, sge.length, access) &&
            found->still_holds();
   });
 }

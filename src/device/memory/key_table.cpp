@@ -40,7 +40,7 @@ KeyTable::KeyTable() {
 void KeyTable::forget_parent() {
   mirror_.reset();
   for (std::uint32_t i = 0; i < slots_in_use(); ++i) {
-    if (table_->slots[i].pins != 0) table_->slots[i].pins = 0;
+    if (table_->slots[i].references != 0) table_->slots[i].references = 0;
   }
 }
 
@@ -96,7 +96,7 @@ void KeyTable::revoke(std::uint32_t key) {
   if (const auto mirror = mirror_.lock()) table_of(*mirror).slots[index].clear();
   lock.unlock();
 
-  wait_until([&slot] { return slot.pins == 0; });
+  wait_until([&slot] { return slot.references == 0; });
   if ((revoked.rights & IBV_ACCESS_REMOTE_WRITE) != 0) {
     per_process<DirectWriters>().cancel_writes({revoked.address, revoked.length});
   }

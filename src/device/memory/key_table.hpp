@@ -26,7 +26,7 @@ class KeyTable {
   static constexpr std::uint32_t kCapacity = KeyLevels::kSizes.back() / 2;
 
   struct alignas(64) Slot : GrantSlot {
-    std::atomic<std::uint32_t> pins;  // Copies under way in this process.
+    std::atomic<std::uint32_t> references;  // Copies under way in this process.
     std::uint32_t reserved_name;
   };
 

@@ -62,7 +62,7 @@ bool SafeCopy::operator()(Pieces from, Pieces to) {
 bool SafeCopy::through_scratch(Pieces from, Pieces to) {
   try {
     if (!scratch_) scratch_ = Scratch::get();
-  } catch (const Refusal&) {
+  } catch (const VerbsError&) {
     // At the descriptor limit, only a change in the very moment of the copy is not caught.
     if (!fault_in(from, size_of(to), false)) return false;
     for_each_piece(to, SIZE_MAX, [&](std::byte* at, std::size_t size, std::size_t done) {

@@ -27,20 +27,20 @@ long faults_of_this_thread() {
 
 }  // namespace
 
-void Helper::start() {
+void CopyHelper::start() {
   state_ = State::kAwake;
   avoided_core_ = -1;
   thread_ = std::thread([this] { help(); });
 }
 
-void Helper::stop() {
+void CopyHelper::stop() {
   if (!thread_.joinable()) return;
   state_ = State::kStopping;
   state_.notify_one();
   thread_.join();
 }
 
-bool Helper::share(std::uint16_t parts, const Task& task) {
+bool CopyHelper::share(std::uint16_t parts, const Task& task) {
   const bool is_alone = callers_++ == 0;
   // A program that copies on several threads has spread the work itself.
   if (!is_alone) rests_until_ = Clock::now() + kRest;
@@ -52,7 +52,7 @@ bool Helper::share(std::uint16_t parts, const Task& task) {
 }
 
 // The scheduler likes to wake a thread on its waker's core, where this one is of no use.
-bool Helper::keep_off_this_core() {
+bool CopyHelper::keep_off_this_core() {
   const int core = sched_getcpu();
   if (core == avoided_core_) return core >= 0;
   cpu_set_t others;
@@ -66,7 +66,7 @@ bool Helper::keep_off_this_core() {
   return true;
 }
 
-bool Helper::work_together(std::uint16_t parts, const Task& task) {
+bool CopyHelper::work_together(std::uint16_t parts, const Task& task) {
   task_ = &task;
   parts_helped_ = 0;
   has_failed_ = false;
@@ -89,7 +89,7 @@ bool Helper::work_together(std::uint16_t parts, const Task& task) {
   return !has_failed_;
 }
 
-std::optional<std::size_t> Helper::claim(End end) {
+std::optional<std::size_t> CopyHelper::claim(End end) {
   for (Range seen = unclaimed_; seen.first != seen.end;) {
     Range rest = seen;
     const std::size_t part = end == End::kFirst ? rest.first++ : --rest.end;
@@ -98,12 +98,12 @@ std::optional<std::size_t> Helper::claim(End end) {
   return std::nullopt;
 }
 
-bool Helper::has_work() const {
+bool CopyHelper::has_work() const {
   const Range open = unclaimed_;
   return open.first != open.end;
 }
 
-void Helper::help_with(std::size_t part) {
+void CopyHelper::help_with(std::size_t part) {
   const long faults_before = faults_of_this_thread();
   if (!(*task_)(part, part + 1)) has_failed_ = true;
   // Two threads that meet the same one both clear a page, which is most of the work.
@@ -114,7 +114,7 @@ void Helper::help_with(std::size_t part) {
   ++parts_helped_;
 }
 
-void Helper::help() {
+void CopyHelper::help() {
   pthread_setname_np(pthread_self(), "verbena0-copy");
   while (state_ != State::kStopping) {
     if (const auto part = claim(End::kLast)) {

@@ -11,7 +11,7 @@ namespace verbena::device {
 
 // A thread that takes parts of a long copy to another core. The caller works from the first part
 // on and the helper from the last, so nobody waits for it to wake, and each keeps to its own cache.
-class Helper {
+class CopyHelper {
  public:
   // Does the parts from `first` up to `end`, and says whether it could.
   using Task = std::function<bool(std::size_t first, std::size_t end)>;

@@ -26,13 +26,13 @@ bool is_checking() {
   return !value.empty() && value != "0";
 }
 
-std::string describe(const Refusal& refusal) {
-  if (!is_descriptor_shortage(refusal.error)) return refusal.reason;
-  return concat(refusal.reason, ": ", error_text(refusal.error));
+std::string describe(const VerbsError& failure) {
+  if (!is_descriptor_shortage(failure.error)) return failure.reason;
+  return concat(failure.reason, ": ", error_text(failure.error));
 }
 
-void explain_refusal(const char* call, const Refusal& refusal) noexcept try {
-  explain(call, " gives ", error_name(refusal.error), ": ", describe(refusal));
+void explain_failure(const char* call, const VerbsError& failure) noexcept try {
+  explain(call, " gives ", error_name(failure.error), ": ", describe(failure));
 } catch (const std::bad_alloc&) {
   return;
 }

@@ -22,8 +22,8 @@ bool is_checking();
 }
 
 // Its reason, and for a shortage the limit that was reached.
-std::string describe(const Refusal& refusal);
-void explain_refusal(const char* call, const Refusal& refusal) noexcept;
+std::string describe(const VerbsError& failure);
+void explain_failure(const char* call, const VerbsError& failure) noexcept;
 
 // Such as "EINVAL".
 std::string error_name(int error);

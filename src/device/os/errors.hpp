@@ -8,19 +8,19 @@ namespace verbena::device {
 
 // Thrown by a call that cannot be carried out. The exported functions turn it into their own error
 // convention, so it never leaves the library.
-struct Refusal {
+struct VerbsError {
   int error;
   std::string reason;
 };
 
 // The same for the data path, which returns it. An error of zero is none.
-struct Complaint {
+struct PostError {
   int error = 0;
   const char* reason = "";
 };
 
 [[noreturn, gnu::cold]] inline void refuse(int error, std::string_view reason) {
-  throw Refusal{error, std::string(reason)};
+  throw VerbsError{error, std::string(reason)};
 }
 
 inline void require(bool condition, int error, const char* reason) {

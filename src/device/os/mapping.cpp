@@ -1,6 +1,7 @@
 #include "device/os/mapping.hpp"
 
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -17,23 +18,25 @@
 #include "base/system_error.hpp"
 #include "device/os/errors.hpp"
 
+#ifndef MADV_POPULATE_READ  // Both since Linux 5.14.
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
+#endif
+
+#ifndef PROCMAP_QUERY   // Since Linux 6.11.
+struct procmap_query {  // NOLINT(readability-identifier-naming)
+  std::uint64_t size, query_flags, query_addr, vma_start, vma_end;
+  std::array<std::uint64_t, 8> unused;
+};
+#define PROCMAP_QUERY _IOWR('f', 17, procmap_query)
+#define PROCMAP_QUERY_VMA_READABLE 1U
+#define PROCMAP_QUERY_VMA_WRITABLE 2U
+#endif
+
 namespace verbena::device {
 namespace {
 
 constexpr int kSizeSeals = F_SEAL_SHRINK | F_SEAL_GROW;
-constexpr int kPopulateRead = 22;  // Both since Linux 5.14.
-constexpr int kPopulateWrite = 23;
-
-// PROCMAP_QUERY, since Linux 6.11.
-struct AreaQuery {
-  std::uint64_t size = sizeof(AreaQuery);
-  std::uint64_t wanted_rights;
-  std::uint64_t address;
-  std::uint64_t area_start;
-  std::uint64_t area_end;
-  std::array<std::uint64_t, 8> unused;
-};
-constexpr unsigned long kQueryArea = _IOWR('f', 17, AreaQuery);
 
 std::uintptr_t page_start(std::uintptr_t address) {
   static const auto page_size = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
@@ -47,12 +50,13 @@ bool has_no_hole(std::uintptr_t address, std::uintptr_t end) {
 
 // Nothing, if the kernel cannot be asked.
 std::optional<bool> ask_for_rights(int maps, std::uintptr_t at, std::uintptr_t end, bool writable) {
+  const unsigned rights = PROCMAP_QUERY_VMA_READABLE | (writable ? PROCMAP_QUERY_VMA_WRITABLE : 0);
   while (at < end) {
-    AreaQuery query{.wanted_rights = writable ? 3U : 1U, .address = at};
-    if (ioctl(maps, kQueryArea, &query) != 0) {
+    procmap_query query{.size = sizeof query, .query_flags = rights, .query_addr = at};
+    if (ioctl(maps, PROCMAP_QUERY, &query) != 0) {
       return errno == ENOENT ? std::optional(false) : std::nullopt;
     }
-    at = query.area_end;
+    at = query.vma_end;
   }
   return true;
 }
@@ -118,12 +122,12 @@ bool is_mapped(std::uintptr_t address, std::size_t length, bool writable) {
 }
 
 bool fault_in(void* address, std::size_t length, bool writable) {
-  static const bool can_populate = madvise(nullptr, 0, kPopulateRead) == 0;
+  static const bool can_populate = madvise(nullptr, 0, MADV_POPULATE_READ) == 0;
   const auto first = reinterpret_cast<std::uintptr_t>(address);
   if (!can_populate) return has_no_hole(first, first + length);
   const std::uintptr_t start = page_start(first);
   return madvise(reinterpret_cast<void*>(start), first + length - start,
-                 writable ? kPopulateWrite : kPopulateRead) == 0;
+                 writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ) == 0;
 }
 
 }  // namespace verbena::device

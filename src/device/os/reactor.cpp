@@ -88,7 +88,7 @@ void Reactor::start() {
   }
   const SignalsBlocked blocked;
   const std::size_t cores = usable_cores();
-  if (cores > 1) helper_.start();
+  if (cores > 1) copy_helper_.start();
   // Two at least, so that one long copy does not hold up every other link.
   for (std::size_t worker = 0; worker < std::clamp<std::size_t>(cores, 2, kMaxWorkers); ++worker) {
     workers_.emplace_back([this, worker] { work(worker); });
@@ -99,7 +99,7 @@ void Reactor::stop() {
   eventfd_write(stop_signal_.get(), 1);
   for (std::thread& worker : workers_) worker.join();
   workers_.clear();
-  helper_.stop();
+  copy_helper_.stop();
   working_reserve_.reset();
   const std::scoped_lock lock(mutex_);
   poller_.reset();

@@ -72,7 +72,7 @@ class Reactor {
   };
 
   // For those who hold a lease, and for the workers.
-  Helper& helper() { return helper_; }
+  CopyHelper& helper() { return copy_helper_; }
 
  private:
   friend class Watcher;
@@ -89,7 +89,7 @@ class Reactor {
   std::size_t leases_ = 0;
   DescriptorReservation working_reserve_;
   std::vector<std::thread> workers_;
-  Helper helper_;
+  CopyHelper copy_helper_;
 
   std::mutex mutex_;  // Guards the rest. The descriptors change only while no worker runs.
   PrivateFd poller_;

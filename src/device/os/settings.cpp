@@ -13,26 +13,26 @@ namespace verbena::device::settings {
 namespace {
 
 // An error number alone would not tell the user which setting to mend.
-[[noreturn]] void complain(const char* complaint) {
-  say(complaint);
-  refuse(EINVAL, complaint);
+[[noreturn]] void reject_setting(const char* message) {
+  say(message);
+  refuse(EINVAL, message);
 }
 
-bool is_auto(const char* name, std::string_view otherwise, const char* complaint) {
+bool is_auto(const char* name, std::string_view otherwise, const char* message) {
   const std::string_view value = value_of(name);
   if (value == otherwise) return false;
-  if (!value.empty() && value != "auto") complain(complaint);
+  if (!value.empty() && value != "auto") reject_setting(message);
   return true;
 }
 
 std::uint32_t number(const char* name, std::uint32_t usual, std::uint32_t least, std::uint32_t most,
-                     const char* complaint) {
+                     const char* message) {
   const std::string_view value = value_of(name);
   if (value.empty()) return usual;
   std::uint32_t result = 0;
   const auto [end, error] = std::from_chars(value.begin(), value.end(), result);
   if (error != std::errc() || end != value.end() || result < least || result > most)
-    complain(complaint);
+    reject_setting(message);
   return result;
 }
 
@@ -56,7 +56,7 @@ std::optional<SocketAddress> address() {
   if (value.empty()) return std::nullopt;
   const auto parsed = SocketAddress::parse(std::string(value));
   if (!parsed || parsed->is_any() || parsed->is_multicast()) {
-    complain("VERBENA_ADDRESS must be one IPv4 or IPv6 address, in numbers");
+    reject_setting("VERBENA_ADDRESS must be one IPv4 or IPv6 address, in numbers");
   }
   return parsed;
 }
@@ -83,7 +83,7 @@ void check() {
   port_shift();
   connect_timeout();
   if (const auto own = address(); own && !is_on_this_host(*own)) {
-    complain("VERBENA_ADDRESS must be an address of this host; `ip address` lists them");
+    reject_setting("VERBENA_ADDRESS must be an address of this host; `ip address` lists them");
   }
 }
 

@@ -10,9 +10,9 @@
 namespace verbena::device {
 namespace {
 
-constexpr std::size_t kMaxEarlyCallers = 8;
+constexpr std::size_t kMaxEarlyLinks = 8;
 
-bool is_answer(wire::Kind kind) {
+bool is_response(wire::Kind kind) {
   using enum wire::Kind;
   return kind != kRequest && kind != kRequestData && kind != kRequestEnd;
 }
@@ -43,8 +43,8 @@ class ConnectedTransport final : public Transport {
   void on_modified() override {
     if (!owner_.can_receive()) return;
     if (managed_ && !is_our_peer(managed_->peer)) release_links();
-    for (const auto& caller : std::exchange(early_callers_, {})) {
-      if (!admit(caller)) caller->release();
+    for (const auto& incoming : std::exchange(early_links_, {})) {
+      if (!admit(incoming)) incoming->release();
     }
     expose();
   }
@@ -53,24 +53,24 @@ class ConnectedTransport final : public Transport {
     expose();
     end_reservations();
     requester_.halt();
-    if (relay_.release_links()) responder_.refuse_request(wire::Objection::kGone);
+    if (relay_.release_links()) responder_.refuse_request(wire::NakCode::kGone);
     is_relaying_ = false;
     responder_.halt();
   }
 
   void release_links() override {
-    for (const auto& channel : {requester_.channel(), responder_.channel()}) {
-      if (channel) channel->release();
+    for (const auto& qp_link : {requester_.qp_link(), responder_.qp_link()}) {
+      if (qp_link) qp_link->release();
     }
-    for (const auto& caller : std::exchange(early_callers_, {})) caller->release();
-    requester_.set_channel(nullptr);
-    responder_.set_channel(nullptr);
+    for (const auto& incoming : std::exchange(early_links_, {})) incoming->release();
+    requester_.set_qp_link(nullptr);
+    responder_.set_qp_link(nullptr);
     managed_.reset();
   }
 
   void cut_links() override {
-    for (const auto& channel : {requester_.channel(), responder_.channel()}) {
-      if (channel) channel->link->close(ECONNRESET);
+    for (const auto& qp_link : {requester_.qp_link(), responder_.qp_link()}) {
+      if (qp_link) qp_link->link->close(ECONNRESET);
     }
     expose();
   }
@@ -78,64 +78,64 @@ class ConnectedTransport final : public Transport {
   void on_silence_changed() override { expose(); }
 
   // One that comes before we know our peer gets no answer yet, as if its packets were dropped.
-  bool greet(const std::shared_ptr<Link>& link, const Peer& peer) override {
-    const auto caller = managed_ ? nullptr : Channel::on(owner_, link, peer);
-    if (!caller) return false;
-    if (owner_.can_receive()) return admit(caller);
+  bool accept_link(const std::shared_ptr<Link>& link, const Peer& peer) override {
+    const auto incoming = managed_ ? nullptr : QpLink::on(owner_, link, peer);
+    if (!incoming) return false;
+    if (owner_.can_receive()) return admit(incoming);
     if (!has_descriptor_for(owner_, peer.number)) return false;
-    if (early_callers_.size() == kMaxEarlyCallers) {
-      early_callers_.front()->release();
-      early_callers_.pop_front();
+    if (early_links_.size() == kMaxEarlyLinks) {
+      early_links_.front()->release();
+      early_links_.pop_front();
     }
-    early_callers_.push_back(caller);
+    early_links_.push_back(incoming);
     return true;
   }
 
   bool attach(const std::shared_ptr<Link>& link, const Peer& peer) override {
     if (owner_.can_receive() && !is_our_peer(peer)) return false;
-    const auto channel = Channel::on(owner_, link, peer);
-    if (!channel) return false;
+    const auto qp_link = QpLink::on(owner_, link, peer);
+    if (!qp_link) return false;
     requester_.on_link_lost();
     release_links();
     end_reservations();
-    managed_ = channel;
-    channel->is_managed = true;
-    requester_.set_channel(channel);
-    responder_.set_channel(channel);
+    managed_ = qp_link;
+    qp_link->is_managed = true;
+    requester_.set_qp_link(qp_link);
+    responder_.set_qp_link(qp_link);
     expose();
     return true;
   }
 
-  bool on_frame(Channel& channel, wire::Kind kind, Bytes body) override {
-    if (relay_.owns(*channel.link)) return relay_.forward_answer(*channel.link, kind, body);
-    if (is_answer(kind)) {
-      if (&channel == responder_.channel().get()) {
+  bool on_frame(QpLink& qp_link, wire::Kind kind, Bytes body) override {
+    if (relay_.owns(*qp_link.link)) return relay_.forward_response(*qp_link.link, kind, body);
+    if (is_response(kind)) {
+      if (&qp_link == responder_.qp_link().get()) {
         requester_.on_sign_of_life();
         if (kind == wire::Kind::kAckAcross) {
-          channel.offer_for_polling();
+          qp_link.offer_for_polling();
           return requester_.on_ack_across(body);
         }
       }
-      if (&channel != requester_.channel().get()) return true;
-      const bool is_sound = requester_.on_answer(kind, body);
+      if (&qp_link != requester_.qp_link().get()) return true;
+      const bool is_sound = requester_.on_response(kind, body);
       if (kind == wire::Kind::kWelcome) expose();
       return is_sound;
     }
-    if (&channel != responder_.channel().get()) return turn_away(channel, kind);
-    if (kind == wire::Kind::kRequest) return on_request(channel, body);
+    if (&qp_link != responder_.qp_link().get()) return turn_away(qp_link, kind);
+    if (kind == wire::Kind::kRequest) return on_request(qp_link, body);
     if (is_relaying_) relay_.forward_payload(kind, body);
     return is_relaying_ || responder_.on_request_end(body);
   }
 
-  bool on_data(Channel& channel, wire::Kind kind, Input& input) override {
-    if (relay_.owns(*channel.link)) {
-      return relay_.forward_answer(*channel.link, kind, input.take_buffered_data());
+  bool on_data(QpLink& qp_link, wire::Kind kind, Input& input) override {
+    if (relay_.owns(*qp_link.link)) {
+      return relay_.forward_response(*qp_link.link, kind, input.take_buffered_data());
     }
-    if (&channel != (is_answer(kind) ? requester_.channel() : responder_.channel()).get()) {
+    if (&qp_link != (is_response(kind) ? requester_.qp_link() : responder_.qp_link()).get()) {
       input.take_buffered_data();
       return true;
     }
-    if (is_answer(kind)) return requester_.on_read_data(input);
+    if (is_response(kind)) return requester_.on_read_data(input);
     if (is_relaying_) relay_.forward_payload(kind, input.take_buffered_data());
     return is_relaying_ || responder_.on_request_data(input);
   }
@@ -147,26 +147,26 @@ class ConnectedTransport final : public Transport {
   }
 
   void on_closed(const Link& link) override {
-    const auto is_on_it = [&link](const auto& channel) {
-      return channel && channel->link.get() == &link;
+    const auto is_on_it = [&link](const auto& qp_link) {
+      return qp_link && qp_link->link.get() == &link;
     };
-    std::erase_if(early_callers_, is_on_it);
+    std::erase_if(early_links_, is_on_it);
     if (relay_.on_closed(link)) {
-      responder_.refuse_request(wire::Objection::kInvalidRequest);
+      responder_.refuse_request(wire::NakCode::kInvalidRequest);
       responder_.settle();
     }
     // The peer may be reset and connected again, and then the same links are needed.
     const bool may_reconnect = !managed_ && owner_.can_receive() && !owner_.setup().is_proxy;
-    if (is_on_it(responder_.channel())) {
+    if (is_on_it(responder_.qp_link())) {
       if (may_reconnect) incoming_link_ = DescriptorReservation::replacing_one();
-      responder_.channel()->release();
-      responder_.set_channel(nullptr);
+      responder_.qp_link()->release();
+      responder_.set_qp_link(nullptr);
       relay_.release_links();
       if (owner_.setup().is_proxy) owner_.enter_error();
     }
-    if (is_on_it(requester_.channel())) {
+    if (is_on_it(requester_.qp_link())) {
       if (may_reconnect) requester_.reserve_link(DescriptorReservation::replacing_one());
-      requester_.channel()->release();
+      requester_.qp_link()->release();
       requester_.on_link_lost();
     }
   }
@@ -181,48 +181,49 @@ class ConnectedTransport final : public Transport {
     requester_.reserve_link({});
   }
 
-  bool admit(const std::shared_ptr<Channel>& caller) {
-    if (!is_our_peer(caller->peer)) return false;
+  bool admit(const std::shared_ptr<QpLink>& incoming) {
+    if (!is_our_peer(incoming->peer)) return false;
     incoming_link_.reset();
-    if (responder_.channel()) responder_.channel()->release();
-    responder_.set_channel(caller);
+    if (responder_.qp_link()) responder_.qp_link()->release();
+    responder_.set_qp_link(incoming);
     expose();
-    caller->link->send(wire::Kind::kWelcome, wire::bytes_of(responder_.ack_total()));
+    incoming->link->send(wire::Kind::kWelcome, wire::bytes_of(responder_.ack_total()));
     return true;
   }
 
   // A peer may reach what its requests could, and fetch the payloads of ours.
   void expose() {
     const ibv_qp_type type = owner_.setup().type;
-    for (const auto& channel : {requester_.channel(), responder_.channel()}) {
-      if (channel && owner_.saboteur() != nullptr) channel->link->pause_input(owner_.is_silent());
-      if (!channel || !channel->direct || type == IBV_QPT_XRC_SEND || type == IBV_QPT_XRC_RECV)
+    for (const auto& qp_link : {requester_.qp_link(), responder_.qp_link()}) {
+      if (qp_link && owner_.fault_injector() != nullptr)
+        qp_link->link->pause_input(owner_.is_silent());
+      if (!qp_link || !qp_link->direct || type == IBV_QPT_XRC_SEND || type == IBV_QPT_XRC_RECV)
         continue;
       Access access{.domain = owner_.setup().domain, .queue_pair = owner_.number()};
-      if (channel == responder_.channel()) access.rights |= responder_.rights();
-      if (channel == requester_.channel() && owner_.can_receive()) access.rights |= kLocalRead;
-      channel->direct->expose(owner_.is_silent() || channel->link->is_closed() ? Access() : access);
+      if (qp_link == responder_.qp_link()) access.rights |= responder_.rights();
+      if (qp_link == requester_.qp_link() && owner_.can_receive()) access.rights |= kLocalRead;
+      qp_link->direct->expose(owner_.is_silent() || qp_link->link->is_closed() ? Access() : access);
     }
   }
 
   // The manager's link can outlive its queue pair.
-  [[nodiscard]] bool turn_away(const Channel& channel, wire::Kind kind) const {
-    if (!channel.is_managed || channel.link->is_backed_up()) return false;
+  [[nodiscard]] bool turn_away(const QpLink& qp_link, wire::Kind kind) const {
+    if (!qp_link.is_managed || qp_link.link->is_backed_up()) return false;
     if (kind != wire::Kind::kRequest) return true;
     if (owner_.setup().type == IBV_QPT_UC) return false;
-    channel.link->send(wire::Kind::kNak, wire::bytes_of(wire::Nak{wire::Objection::kGone}));
+    qp_link.link->send(wire::Kind::kNak, wire::bytes_of(wire::Nak{wire::NakCode::kGone}));
     return true;
   }
 
-  bool on_request(const Channel& channel, Bytes body) {
+  bool on_request(const QpLink& qp_link, Bytes body) {
     Bytes rest = body;
     const auto request = wire::take<wire::Request>(rest);
     if (!request) return false;
     const Responder::Verdict verdict = responder_.on_request(*request, rest);
     is_relaying_ = verdict == Responder::Verdict::kForAnotherProcess;
-    if (is_relaying_ && !relay_.forward_request(channel.link, *request, body)) {
+    if (is_relaying_ && !relay_.forward_request(qp_link.link, *request, body)) {
       is_relaying_ = false;
-      responder_.refuse_request(wire::Objection::kInvalidRequest);
+      responder_.refuse_request(wire::NakCode::kInvalidRequest);
     }
     return verdict != Responder::Verdict::kMalformed;
   }
@@ -232,8 +233,8 @@ class ConnectedTransport final : public Transport {
   Requester requester_;
   XrcRelay relay_;
   bool is_relaying_ = false;  // The current request.
-  std::shared_ptr<Channel> managed_;
-  std::deque<std::shared_ptr<Channel>> early_callers_;
+  std::shared_ptr<QpLink> managed_;
+  std::deque<std::shared_ptr<QpLink>> early_links_;
   DescriptorReservation incoming_link_;  // Until the peer has dialled.
 };
 

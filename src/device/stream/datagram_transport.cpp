@@ -15,7 +15,7 @@ constexpr auto kLongestWait = std::chrono::seconds(1);
 constexpr auto kDialTime = std::chrono::seconds(10);
 constexpr auto kLongestOvertaking = std::chrono::milliseconds(100);
 constexpr std::size_t kMaxLinks = 4096;
-constexpr std::uint32_t kOwnQueueKey = 1U << 31;
+constexpr std::uint32_t kOwnQkey = 1U << 31;
 
 class DatagramTransport final : public Transport {
  public:
@@ -52,14 +52,14 @@ class DatagramTransport final : public Transport {
 
   void release_links() override {
     routes_.clear();
-    for (const auto& [link, channel] : std::exchange(channels_, {})) channel->release();
+    for (const auto& [link, qp_link] : std::exchange(qp_links_, {})) qp_link->release();
     multicast_ = {};
   }
 
-  bool greet(const std::shared_ptr<Link>& link, const Peer& peer) override {
-    if (channels_.size() >= kMaxLinks) return false;
+  bool accept_link(const std::shared_ptr<Link>& link, const Peer& peer) override {
+    if (qp_links_.size() >= kMaxLinks) return false;
     if (!take_reservation() && !has_descriptor_for(owner_, peer.number)) return false;
-    if (!adopt(Channel::on(owner_, link, peer))) return false;
+    if (!adopt(QpLink::on(owner_, link, peer))) return false;
     link->send(wire::Kind::kWelcome);
     return true;
   }
@@ -67,26 +67,25 @@ class DatagramTransport final : public Transport {
   bool attach(const std::shared_ptr<Link>& link, const Peer& peer) override {
     first_links_ = {};
     const auto known = routes_.find(Key(peer.gid, peer.number));
-    if (known != routes_.end() && !known->second.channel->is_welcome) routes_.erase(known);
-    return channels_.size() < kMaxLinks && adopt(Channel::on(owner_, link, peer)) != nullptr;
+    if (known != routes_.end() && !known->second.qp_link->is_welcome) routes_.erase(known);
+    return qp_links_.size() < kMaxLinks && adopt(QpLink::on(owner_, link, peer)) != nullptr;
   }
 
-  bool on_frame(Channel& channel, wire::Kind kind, Bytes body) override {
+  bool on_frame(QpLink& qp_link, wire::Kind kind, Bytes body) override {
     if (kind == wire::Kind::kWelcome) {
-      channel.link->close_at(kNever);
-      return channel.is_welcome = true;
+      qp_link.link->close_at(kNever);
+      return qp_link.is_welcome = true;
     }
     const auto header = wire::take<wire::Datagram>(body);
     if (kind != wire::Kind::kDatagram || !header) return false;
     on_datagram(*header, body);
-    channel.offer_for_polling();
+    qp_link.offer_for_polling();
     return true;
   }
 
   void on_datagram(const wire::Datagram& header, Bytes payload) override {
     if (!owner_.can_receive() || owner_.is_silent() ||
-        header.queue_key.value() != owner_.attributes().qkey ||
-        payload.size() > limits::kDatagram) {
+        header.qkey.value() != owner_.attributes().qkey || payload.size() > limits::kDatagram) {
       return;
     }
     Receive receive;
@@ -110,22 +109,22 @@ class DatagramTransport final : public Transport {
   void on_idle() override { advance(); }
 
   void on_closed(const Link& link) override {
-    const auto closed = channels_.extract(&link);
+    const auto closed = qp_links_.extract(&link);
     if (!closed) return;
-    const auto& channel = closed.mapped();
-    const auto route = routes_.find(Key(channel->peer.gid, channel->peer.number));
-    if (route != routes_.end() && route->second.channel == channel) {
+    const auto& qp_link = closed.mapped();
+    const auto route = routes_.find(Key(qp_link->peer.gid, qp_link->peer.number));
+    if (route != routes_.end() && route->second.qp_link == qp_link) {
       route->second.is_stalled = true;
       advance();
-      routes_.erase(Key(channel->peer.gid, channel->peer.number));
+      routes_.erase(Key(qp_link->peer.gid, qp_link->peer.number));
     }
-    channel->release();
+    qp_link->release();
   }
 
  private:
   using Key = std::pair<wire::Gid, std::uint32_t>;
   struct Route {
-    std::shared_ptr<Channel> channel;
+    std::shared_ptr<QpLink> qp_link;
     bool is_stalled = false;
   };
 
@@ -140,19 +139,19 @@ class DatagramTransport final : public Transport {
   std::optional<ibv_wc_status> send_oldest() {
     const std::uint32_t position = owner_.sends().oldest();
     const SendRequest& request = owner_.sends().at(position);
-    Saboteur* saboteur = owner_.saboteur();
-    if (saboteur == nullptr) return send(request);
+    FaultInjector* fault_injector = owner_.fault_injector();
+    if (fault_injector == nullptr) return send(request);
     if (overtaken_ && overtaken_->is_passed) send_overtaken();
     if (overtaken_ && overtaken_->is_passed) return std::nullopt;
-    const auto [action, fate] = saboteur->judge(position, true);
-    if (action == Saboteur::Verdict::kWait) return std::nullopt;
-    if (action == Saboteur::Verdict::kEnd) return fate;
-    if (Pinned pinned; action == Saboteur::Verdict::kLetOvertake && !overtaken_ &&
-                       request.length <= limits::kDatagram &&
-                       request.pin(pinned, owner_.setup().domain)) {
+    const auto [action, injected] = fault_injector->judge(position, true);
+    if (action == FaultInjector::Verdict::kWait) return std::nullopt;
+    if (action == FaultInjector::Verdict::kEnd) return injected;
+    if (KeyRefs refs; action == FaultInjector::Verdict::kLetOvertake && !overtaken_ &&
+                      request.length <= limits::kDatagram &&
+                      request.add_to(refs, owner_.setup().domain)) {
       overtaken_ = {request, std::vector<std::byte>(request.length + 1),
                     Clock::now() + kLongestOvertaking};
-      gather(pinned.pieces(), std::span(overtaken_->payload).first(request.length));
+      gather(refs.pieces(), std::span(overtaken_->payload).first(request.length));
       overtaken_->request.inline_data = overtaken_->payload.data();
       owner_.wake_at(overtaken_->due);
       return IBV_WC_SUCCESS;
@@ -177,25 +176,24 @@ class DatagramTransport final : public Transport {
     return std::move(first_links_[0] ? first_links_[0] : first_links_[1]);
   }
 
-  Route* adopt(const std::shared_ptr<Channel>& channel) {
-    if (!channel) return nullptr;
-    channels_.emplace(channel->link.get(), channel);
-    return &routes_.try_emplace(Key(channel->peer.gid, channel->peer.number), Route{channel})
+  Route* adopt(const std::shared_ptr<QpLink>& qp_link) {
+    if (!qp_link) return nullptr;
+    qp_links_.emplace(qp_link->link.get(), qp_link);
+    return &routes_.try_emplace(Key(qp_link->peer.gid, qp_link->peer.number), Route{qp_link})
                 .first->second;
   }
 
   Route* route_for(const SendRequest& request) {
     const auto known = routes_.find(Key(request.path.target, request.target));
     if (known != routes_.end()) return &known->second;
-    if (channels_.size() >= kMaxLinks) return nullptr;
+    if (qp_links_.size() >= kMaxLinks) return nullptr;
     const Peer peer{request.target, request.path.target, request.path.source};
     DescriptorReservation descriptor = take_reservation();
     if (!descriptor) descriptor = DescriptorReservation(1);
-    Route* route =
-        adopt(Channel::start(owner_, Directory::dial_number(owner_.hello_to(peer)), peer));
+    Route* route = adopt(QpLink::start(owner_, QpnTable::dial_number(owner_.hello_to(peer)), peer));
     if (route == nullptr) return nullptr;
-    route->channel->is_welcome = false;
-    route->channel->link->close_at(Clock::now() + kDialTime);
+    route->qp_link->is_welcome = false;
+    route->qp_link->link->close_at(Clock::now() + kDialTime);
     return route;
   }
 
@@ -207,23 +205,23 @@ class DatagramTransport final : public Transport {
     try {
       if (!is_multicast) route = route_for(request);
       if (route != nullptr && must_wait_for(*route)) return std::nullopt;
-      Pinned pinned;
-      if (!request.pin(pinned, owner_.setup().domain)) return IBV_WC_LOC_PROT_ERR;
+      KeyRefs refs;
+      if (!request.add_to(refs, owner_.setup().domain)) return IBV_WC_LOC_PROT_ERR;
       if (is_multicast && request.target == kMulticastQueuePair) {
-        multicast_.send(header_of(request, request.path.source), pinned.pieces());
+        multicast_.send(header_of(request, request.path.source), refs.pieces());
       } else if (route != nullptr && !route->is_stalled) {
-        queue_on(*route->channel, request, pinned.pieces());
+        queue_on(*route->qp_link, request, refs.pieces());
       }
-    } catch (const Refusal& refusal) {
-      owner_.blame(describe(refusal));
+    } catch (const VerbsError& failure) {
+      owner_.note_cause(describe(failure));
       return IBV_WC_GENERAL_ERR;
     }
     return IBV_WC_SUCCESS;
   }
 
   bool must_wait_for(Route& route) {
-    Link& link = *route.channel->link;
-    const bool is_connecting = !route.channel->is_welcome && link.has_output();
+    Link& link = *route.qp_link->link;
+    const bool is_connecting = !route.qp_link->is_welcome && link.has_output();
     if (!is_connecting && link.has_room()) {
       route.is_stalled = false;
       return false;
@@ -234,20 +232,20 @@ class DatagramTransport final : public Transport {
     return !route.is_stalled;
   }
 
-  void queue_on(const Channel& channel, const SendRequest& request, Pieces payload) {
-    if (unflushed_ != channel.link) {
+  void queue_on(const QpLink& qp_link, const SendRequest& request, Pieces payload) {
+    if (unflushed_ != qp_link.link) {
       if (unflushed_) unflushed_->flush();
-      unflushed_ = channel.link;
+      unflushed_ = qp_link.link;
     }
-    channel.link->queue(wire::Kind::kDatagram,
-                        wire::bytes_of(header_of(request, channel.peer.own_gid)), payload);
-    channel.offer_for_polling();
+    qp_link.link->queue(wire::Kind::kDatagram,
+                        wire::bytes_of(header_of(request, qp_link.peer.own_gid)), payload);
+    qp_link.offer_for_polling();
   }
 
   [[nodiscard]] wire::Datagram header_of(const SendRequest& request, const wire::Gid& from) const {
-    const bool takes_own_key = (request.remote_key & kOwnQueueKey) != 0;
+    const bool takes_own_key = (request.rkey & kOwnQkey) != 0;
     return {.source = owner_.number(),
-            .queue_key = takes_own_key ? owner_.attributes().qkey : request.remote_key,
+            .qkey = takes_own_key ? owner_.attributes().qkey : request.rkey,
             .immediate = request.immediate,
             .source_gid = from,
             .target_gid = request.path.target,
@@ -260,29 +258,30 @@ class DatagramTransport final : public Transport {
   // Anyone can send a datagram, so one that is too long is dropped and costs no receive.
   bool find_receive(Receive& into, std::uint64_t size) {
     constexpr std::uint32_t kNonePosted = UINT32_MAX;
-    into.extent_count = kNonePosted;
+    into.sge_count = kNonePosted;
     if (owner_.take_receive(into, size)) return true;
-    if (into.extent_count != kNonePosted && !std::exchange(has_explained_drop_, true)) {
+    if (into.sge_count != kNonePosted && !std::exchange(has_explained_drop_, true)) {
       explain(owner_.name(), " drops a datagram: with its GRH of 40 bytes, ",
-              too_long(size, size_of(into.extents())), " (said once)");
+              too_long(size, size_of(into.sges())), " (said once)");
     }
     return false;
   }
 
   [[nodiscard]] ibv_wc_status place(const Receive& receive, const ibv_grh& header,
                                     Bytes payload) const {
-    if (Saboteur* saboteur = owner_.saboteur()) {
-      if (const auto fate = saboteur->on_arrival(payload.size(), false); fate != IBV_WC_SUCCESS) {
-        owner_.blame("a fault says so");
-        return fate;
+    if (FaultInjector* fault_injector = owner_.fault_injector()) {
+      if (const auto injected = fault_injector->on_arrival(payload.size(), false);
+          injected != IBV_WC_SUCCESS) {
+        owner_.note_cause("a fault says so");
+        return injected;
       }
     }
     const Access access{owner_.receive_domain(), kLocalWrite};
-    Pinned front;
-    Pinned back;
-    if (!front.add(receive.extents(), access, 0, sizeof header) ||
-        !back.add(receive.extents(), access, sizeof header, payload.size())) {
-      owner_.blame(why_refused(receive.extents(), access));
+    KeyRefs front;
+    KeyRefs back;
+    if (!front.add(receive.sges(), access, 0, sizeof header) ||
+        !back.add(receive.sges(), access, sizeof header, payload.size())) {
+      owner_.note_cause(why_refused(receive.sges(), access));
       return IBV_WC_LOC_PROT_ERR;
     }
     scatter(std::as_bytes(std::span(&header, 1)), front.pieces());
@@ -291,7 +290,7 @@ class DatagramTransport final : public Transport {
   }
 
   QueuePair& owner_;
-  std::map<const Link*, std::shared_ptr<Channel>> channels_;
+  std::map<const Link*, std::shared_ptr<QpLink>> qp_links_;
   std::map<Key, Route> routes_;
   std::shared_ptr<Link> unflushed_;
   std::optional<Clock::time_point> waiting_since_;

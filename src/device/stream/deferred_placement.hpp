@@ -12,18 +12,18 @@ namespace verbena::device {
 // Part of the RNR grace. A SEND can also be early by finding a receive whose buffer the program is
 // still reading, as on QEMU's return path. So a short one's bytes wait here until its completion is
 // polled, which is when verbs promises them.
-class LateLanding final : public PollObserver {
+class DeferredPlacement final : public PollObserver {
  public:
-  void keep(Extents extents, const Access& access, Bytes payload) {
+  void keep(SgeList sges, const Access& access, Bytes payload) {
     const std::scoped_lock lock(mutex_);
-    kept_.push_back({{extents.begin(), extents.end()}, access, {payload.begin(), payload.end()}});
+    kept_.push_back({{sges.begin(), sges.end()}, access, {payload.begin(), payload.end()}});
   }
 
   void on_polled(std::uint32_t /*places_freed*/) override {
     const std::scoped_lock lock(mutex_);
     const Kept& oldest = kept_.front();
-    if (Pinned pinned; pinned.add(oldest.extents, oldest.access, 0, oldest.payload.size())) {
-      scatter(oldest.payload, pinned.pieces());
+    if (KeyRefs refs; refs.add(oldest.sges, oldest.access, 0, oldest.payload.size())) {
+      scatter(oldest.payload, refs.pieces());
     }
     kept_.pop_front();
   }
@@ -36,7 +36,7 @@ class LateLanding final : public PollObserver {
 
  private:
   struct Kept {
-    std::vector<ibv_sge> extents;
+    std::vector<ibv_sge> sges;
     Access access;
     std::vector<std::byte> payload;
   };

@@ -11,21 +11,21 @@ inline constexpr std::uint64_t kDirectStep = 8 << 20;
 class DirectBatch {
  public:
   // XRC has neither: only the target knows which process and domain a request is for.
-  static bool suits(const SendRequest& request, const QueuePair& owner, const Channel& channel) {
+  static bool suits(const SendRequest& request, const QueuePair& owner, const QpLink& qp_link) {
     return (request.opcode == IBV_WR_RDMA_WRITE || request.opcode == IBV_WR_RDMA_READ) &&
-           is_open_to(request, owner, channel) && channel.direct->is_usable();
+           is_open_to(request, owner, qp_link) && qp_link.direct->is_usable();
   }
   // Whether the responder may fetch the request's payload by itself.
-  static bool may_lend(const SendRequest& request, const QueuePair& owner, const Channel& channel) {
-    return is_open_to(request, owner, channel) && channel.direct->peer_reads_directly();
+  static bool may_lend(const SendRequest& request, const QueuePair& owner, const QpLink& qp_link) {
+    return is_open_to(request, owner, qp_link) && qp_link.direct->peer_reads_directly();
   }
 
-  DirectBatch(const QueuePair& owner, Channel& channel) : owner_(owner), channel_(channel) {}
+  DirectBatch(const QueuePair& owner, QpLink& qp_link) : owner_(owner), qp_link_(qp_link) {}
 
   // False if it does not fit, or is not allowed.
   bool add(const SendRequest& request) {
-    if (!suits(request, owner_, channel_) || (opcode_ && *opcode_ != request.opcode)) return false;
-    if (size_ + request.length > kDirectStep || local_.room() < request.extent_count + 2) {
+    if (!suits(request, owner_, qp_link_) || (opcode_ && *opcode_ != request.opcode)) return false;
+    if (size_ + request.length > kDirectStep || local_.room() < request.sge_count + 2) {
       return false;
     }
     // A long one goes alone, so that two cores can share it.
@@ -40,8 +40,8 @@ class DirectBatch {
 
   bool copy() {
     using enum DirectAccess::Direction;
-    channel_.note_direct_copy(size_of(local_.pieces()));
-    return channel_.direct->copy(opcode_ == IBV_WR_RDMA_READ ? kRead : kWrite, local_.pieces(),
+    qp_link_.note_direct_copy(size_of(local_.pieces()));
+    return qp_link_.direct->copy(opcode_ == IBV_WR_RDMA_READ ? kRead : kWrite, local_.pieces(),
                                  remote_, remote_.count() == 1);
   }
 
@@ -60,8 +60,8 @@ class DirectBatch {
 
  private:
   static bool is_open_to(const SendRequest& request, const QueuePair& owner,
-                         const Channel& channel) {
-    return channel.direct && !request.avoids_direct_copy && owner.setup().type != IBV_QPT_XRC_SEND;
+                         const QpLink& qp_link) {
+    return qp_link.direct && !request.avoids_direct_copy && owner.setup().type != IBV_QPT_XRC_SEND;
   }
 
   [[nodiscard]] bool is_one_long_request() const {
@@ -72,13 +72,13 @@ class DirectBatch {
     const bool writes = request.opcode == IBV_WR_RDMA_WRITE;
     const std::uint32_t domain = owner_.setup().domain;
     const ibv_sge target{request.remote_address, static_cast<std::uint32_t>(request.length),
-                         request.remote_key};
+                         request.rkey};
     // The kernel copies piece after piece, so a WRITE's last byte, on its own, lands last.
     const std::uint64_t tail = writes && size > 1 ? 1 : 0;
     const std::size_t before = local_.pieces().size();
-    if (!request.pin(local_, domain, offset, size - tail) ||
-        (tail != 0 && !request.pin(local_, domain, offset + size - tail, tail)) ||
-        !channel_.direct->add(remote_, {&target, 1},
+    if (!request.add_to(local_, domain, offset, size - tail) ||
+        (tail != 0 && !request.add_to(local_, domain, offset + size - tail, tail)) ||
+        !qp_link_.direct->add(remote_, {&target, 1},
                               writes ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ, offset,
                               size)) {
       local_.truncate(before);
@@ -90,10 +90,10 @@ class DirectBatch {
   }
 
   const QueuePair& owner_;
-  Channel& channel_;
+  QpLink& qp_link_;
   std::optional<ibv_wr_opcode> opcode_;
   std::uint64_t size_ = 0;
-  Pinned local_;
+  KeyRefs local_;
   DirectAccess::Batch remote_;
 };
 

@@ -20,10 +20,10 @@ class Addressee {
  public:
   virtual ~Addressee() = default;
   // Takes the link, or returns false. Only this user's processes can give an XRC domain.
-  virtual bool greet(const std::shared_ptr<Link>& link, const wire::Hello& hello) = 0;
+  virtual bool accept_link(const std::shared_ptr<Link>& link, const wire::Hello& hello) = 0;
 };
 
-class Directory {
+class QpnTable {
  public:
   // Needs a lease on the reactor until the number is released.
   std::uint32_t add(const std::shared_ptr<Addressee>& addressee, bool is_in_xrc_domain);
@@ -52,7 +52,7 @@ class Directory {
   using Blocks = std::map<std::uint16_t, Block>;
 
   Blocks::iterator open_block();
-  Listener::Greeter greeter(std::uint16_t port, bool is_for_siblings);
+  Listener::Acceptor acceptor(std::uint16_t port, bool is_for_siblings);
   std::shared_ptr<Addressee> find_any(std::uint32_t number);
 
   std::mutex mutex_;

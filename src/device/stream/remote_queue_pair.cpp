@@ -37,8 +37,8 @@ class RemoteUser final : public LinkHandler, public QueuePairUser {
         queue_pair_->modify(std::bit_cast<ibv_qp_attr>(call->attributes),
                             static_cast<int>(call->value.value()));
       }
-    } catch (const Refusal& refusal) {
-      error = refusal.error;
+    } catch (const VerbsError& failure) {
+      error = failure.error;
     }
     send_call(link, Call::Type::kAnswer, error, queue_pair_->query());
     return true;
@@ -127,7 +127,7 @@ class RemoteQueuePair final : public LinkHandler, public QueuePairControl {
 std::shared_ptr<QueuePairControl> open_remote_queue_pair(std::uint32_t number,
                                                          const wire::DomainId& domain,
                                                          QueuePairUser& user) {
-  const auto link = Directory::dial_sibling(
+  const auto link = QpnTable::dial_sibling(
       {.target = number, .queue_pair_type = IBV_QPT_XRC_RECV, .domain = domain});
   require(link != nullptr, EINVAL, "the domain has no queue pair of that number");
   auto remote = std::make_shared<RemoteQueuePair>(link, user);

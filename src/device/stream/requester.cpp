@@ -32,15 +32,15 @@ ibv_wc_status local_status(const SendRequest& request, std::uint32_t domain) {
   if (request.is_atomic() && request.length < sizeof(std::uint64_t)) return IBV_WC_LOC_LEN_ERR;
   // Its own memory is first needed for the answer, so the peer acts, or objects, before that.
   if (request.fetches()) return IBV_WC_SUCCESS;
-  return !request.is_unreadable && is_allowed(request.extents(), request.access(domain))
+  return !request.is_unreadable && is_allowed(request.sges(), request.access(domain))
              ? IBV_WC_SUCCESS
              : IBV_WC_LOC_PROT_ERR;
 }
 
 }  // namespace
 
-void Requester::set_channel(std::shared_ptr<Channel> channel) {
-  channel_ = std::move(channel);
+void Requester::set_qp_link(std::shared_ptr<QpLink> qp_link) {
+  qp_link_ = std::move(qp_link);
   may_dial_ = restarts_ = true;
   acks_ahead_ = 0;
 }
@@ -60,13 +60,13 @@ void Requester::advance() {
   turn_left_ = kBytesPerTurn;
   while (!retry_at_ && is_running() && may_begin(next_) && step() == Step::kDone) {
   }
-  if (!channel_ || queue_.is_empty()) return;
-  channel_->link->flush();
-  channel_->offer_for_polling();
+  if (!qp_link_ || queue_.is_empty()) return;
+  qp_link_->link->flush();
+  qp_link_->offer_for_polling();
   watch_for_silence();
 }
 
-bool Requester::must_wait_for_answers(const SendRequest& request) const {
+bool Requester::must_wait_for_responses(const SendRequest& request) const {
   if (is_idle()) return false;
   if (request.has(IBV_SEND_FENCE) && fetches_under_way_ != 0) return true;
   if (request.fetches() && fetches_under_way_ >= limits::kReadDepth) return true;
@@ -81,21 +81,21 @@ Requester::Step Requester::step() {
   if (const auto status = local_status(request, owner_.setup().domain); status != IBV_WC_SUCCESS) {
     return is_idle() ? complete(status) : Step::kWait;
   }
-  if (Saboteur* saboteur = owner_.saboteur()) {
-    const auto [action, status] = saboteur->judge(next_, is_idle());
-    if (action == Saboteur::Verdict::kEnd) return complete(status);
-    if (action == Saboteur::Verdict::kWait) return Step::kWait;
+  if (FaultInjector* fault_injector = owner_.fault_injector()) {
+    const auto [action, status] = fault_injector->judge(next_, is_idle());
+    if (action == FaultInjector::Verdict::kEnd) return complete(status);
+    if (action == FaultInjector::Verdict::kWait) return Step::kWait;
   }
-  if (!channel_ && !dial()) return Step::kWait;
+  if (!qp_link_ && !dial()) return Step::kWait;
   mark_begun(next_ + 1);
-  if (!channel_->is_welcome || must_wait_for_answers(request)) return Step::kWait;
+  if (!qp_link_->is_welcome || must_wait_for_responses(request)) return Step::kWait;
 
-  if (DirectBatch::suits(request, owner_, *channel_)) {
+  if (DirectBatch::suits(request, owner_, *qp_link_)) {
     if (is_idle()) return copy_directly();
     // It must not overtake the frames before it, and a long one is worth the wait.
     if (request.length > wire::kMaxShortPayload) return Step::kWait;
   }
-  return channel_->link->has_room() ? transmit(request) : Step::kWait;
+  return qp_link_->link->has_room() ? transmit(request) : Step::kWait;
 }
 
 Requester::Step Requester::carry_out_locally(const SendRequest& request) {
@@ -113,33 +113,33 @@ bool Requester::dial() {
     const Path path = Path::from(owner_.attributes().ah_attr);
     const Peer peer{owner_.attributes().dest_qp_num, path.target, path.source};
     if (may_dial_) {
-      set_channel(Channel::start(owner_, Directory::dial_number(owner_.hello_to(peer)), peer));
+      set_qp_link(QpLink::start(owner_, QpnTable::dial_number(owner_.hello_to(peer)), peer));
     }
-  } catch (const Refusal& refusal) {
-    if (is_shortage(refusal.error)) {
-      on_shortage(refusal);
+  } catch (const VerbsError& failure) {
+    if (is_shortage(failure.error)) {
+      on_shortage(failure);
       return false;
     }
-    owner_.blame(refusal.reason, ": ", error_name(refusal.error));
+    owner_.note_cause(failure.reason, ": ", error_name(failure.error));
   }
   short_since_.reset();
-  if (!channel_) {
+  if (!qp_link_) {
     mark_begun(queue_.end());
     on_link_lost();
     return false;
   }
   outgoing_link_.reset();
-  channel_->is_welcome = false;
+  qp_link_->is_welcome = false;
   return true;
 }
 
 // Other links that are being set up may hold the reserve for a moment. A shortage that lasts is
 // this end's failure, and the peer is not to blame.
-void Requester::on_shortage(const Refusal& refusal) {
+void Requester::on_shortage(const VerbsError& failure) {
   const auto now = Clock::now();
   if (!short_since_) short_since_ = now;
   if (now - *short_since_ < kLongestShortage) return retry_after(kShortageRetry);
-  owner_.blame(describe(refusal));
+  owner_.note_cause(describe(failure));
   complete(IBV_WC_GENERAL_ERR);
 }
 
@@ -148,9 +148,9 @@ Requester::Step Requester::copy_directly() {
   std::uint32_t count = 0;
   bool is_copied = false;
   {
-    DirectBatch batch(owner_, *channel_);
+    DirectBatch batch(owner_, *qp_link_);
     // Under faults each request must be judged by itself.
-    const std::uint32_t most = owner_.saboteur() != nullptr ? 1 : UINT32_MAX;
+    const std::uint32_t most = owner_.fault_injector() != nullptr ? 1 : UINT32_MAX;
     while (count < most && may_begin(next_ + count) && batch.add(queue_.at(next_ + count))) ++count;
     is_copied = count != 0 ? batch.copy() : batch.copy_in_steps(queue_.at(next_));
   }
@@ -165,7 +165,7 @@ Requester::Step Requester::copy_directly() {
 }
 
 Requester::Step Requester::transmit(const SendRequest& request) {
-  Link& link = *channel_->link;
+  Link& link = *qp_link_->link;
   wire::Request header{.operation = operation_of(request.opcode),
                        .flags = request.wire_flags(),
                        .length = static_cast<std::uint32_t>(request.length),
@@ -173,7 +173,7 @@ Requester::Step Requester::transmit(const SendRequest& request) {
                        .shared_queue = request.target};
   if (header.operation != wire::Operation::kSend) {
     header.address = request.remote_address;
-    header.key = request.remote_key;
+    header.rkey = request.rkey;
   }
   if (restarts_) header.flags |= wire::Request::kRestart;
   responder_.acknowledge_across(link);
@@ -184,10 +184,10 @@ Requester::Step Requester::transmit(const SendRequest& request) {
     link.queue(wire::Kind::kRequest, wire::bytes_of(header), {&rest, 1});
     ++fetches_under_way_;
   } else if (request.length <= wire::kMaxShortPayload) {
-    Pinned pinned;
-    if (!request.pin(pinned, owner_.setup().domain)) return Step::kDone;  // `step` looks again.
-    link.queue(wire::Kind::kRequest, wire::bytes_of(header), pinned.pieces());
-  } else if (DirectBatch::may_lend(request, owner_, *channel_)) {
+    KeyRefs refs;
+    if (!request.add_to(refs, owner_.setup().domain)) return Step::kDone;  // `step` looks again.
+    link.queue(wire::Kind::kRequest, wire::bytes_of(header), refs.pieces());
+  } else if (DirectBatch::may_lend(request, owner_, *qp_link_)) {
     send_references(header, request);
   } else {
     link.let_go(wire::Kind::kRequestData);
@@ -201,18 +201,18 @@ Requester::Step Requester::transmit(const SendRequest& request) {
 }
 
 void Requester::send_references(wire::Request header, const SendRequest& request) {
-  std::array<wire::Reference, kMaxExtents> references;
-  std::ranges::transform(request.extents(), references.begin(), [](const ibv_sge& extent) {
-    return wire::Reference{extent.addr, extent.length, extent.lkey};
+  std::array<wire::Reference, kMaxSge> references;
+  std::ranges::transform(request.sges(), references.begin(), [](const ibv_sge& sge) {
+    return wire::Reference{sge.addr, sge.length, sge.lkey};
   });
   header.flags |= wire::Request::kByReference;
-  const iovec rest{references.data(), request.extent_count * sizeof(wire::Reference)};
-  channel_->link->queue(wire::Kind::kRequest, wire::bytes_of(header), {&rest, 1});
+  const iovec rest{references.data(), request.sge_count * sizeof(wire::Reference)};
+  qp_link_->link->queue(wire::Kind::kRequest, wire::bytes_of(header), {&rest, 1});
 }
 
 // The last byte has a frame of its own, which vouches for all before it and lands after it.
 Requester::Step Requester::continue_long_payload(SendRequest& request) {
-  Link& link = *channel_->link;
+  Link& link = *qp_link_->link;
   if (!link.has_room()) return Step::kWait;
   if (turn_left_ == 0) {
     link.wake_soon();
@@ -220,18 +220,18 @@ Requester::Step Requester::continue_long_payload(SendRequest& request) {
   }
   const std::uint32_t domain = owner_.setup().domain;
   const std::uint64_t last = request.length - 1;
-  Pinned pinned;
-  if (link.take_fault(wire::Kind::kRequestData) || !request.pin(pinned, domain, last) ||
-      (*payload_sent_ == last && !fault_in(pinned.pieces(), 1, false))) {
+  KeyRefs refs;
+  if (link.take_fault(wire::Kind::kRequestData) || !request.add_to(refs, domain, last) ||
+      (*payload_sent_ == last && !fault_in(refs.pieces(), 1, false))) {
     request.is_unreadable = true;
     payload_sent_.reset();
   } else if (*payload_sent_ == last) {
-    link.queue(wire::Kind::kRequestEnd, {}, pinned.pieces());
+    link.queue(wire::Kind::kRequestEnd, {}, refs.pieces());
     mark_sent();
   } else {
     const std::size_t size = std::min(wire::kMaxDataBody, last - *payload_sent_);
-    link.queue_data(wire::Kind::kRequestData, request.extents(), {domain, kLocalRead},
-                    *payload_sent_, size);
+    link.queue_data(wire::Kind::kRequestData, request.sges(), {domain, kLocalRead}, *payload_sent_,
+                    size);
     *payload_sent_ += size;
     turn_left_ -= std::min(turn_left_, size);
   }

@@ -19,8 +19,8 @@ class Requester {
       : owner_(owner), responder_(responder), queue_(owner.sends()) {}
 
   // Without one, the requester dials the peer's number when it has something to send.
-  void set_channel(std::shared_ptr<Channel> channel);
-  [[nodiscard]] const std::shared_ptr<Channel>& channel() const { return channel_; }
+  void set_qp_link(std::shared_ptr<QpLink> qp_link);
+  [[nodiscard]] const std::shared_ptr<QpLink>& qp_link() const { return qp_link_; }
   // The descriptor to dial with.
   void reserve_link(DescriptorReservation descriptor) { outgoing_link_ = std::move(descriptor); }
 
@@ -33,7 +33,7 @@ class Requester {
   [[nodiscard]] bool is_sending() const { return is_before(queue_.oldest(), begun_); }
 
   // False if the peer has broken the protocol.
-  bool on_answer(wire::Kind kind, Bytes body);
+  bool on_response(wire::Kind kind, Bytes body);
   bool on_ack_across(Bytes body);
   bool on_read_data(Input& input);
 
@@ -48,13 +48,13 @@ class Requester {
   [[nodiscard]] bool is_reliable() const { return owner_.setup().type != IBV_QPT_UC; }
   [[nodiscard]] bool is_running() const;
   [[nodiscard]] bool may_begin(std::uint32_t position) const;
-  [[nodiscard]] bool must_wait_for_answers(const SendRequest& request) const;
+  [[nodiscard]] bool must_wait_for_responses(const SendRequest& request) const;
   [[nodiscard]] std::optional<Clock::duration> patience() const;
 
   Step step();
   Step carry_out_locally(const SendRequest& request);
   bool dial();
-  void on_shortage(const Refusal& refusal);
+  void on_shortage(const VerbsError& failure);
   Step copy_directly();
   Step transmit(const SendRequest& request);
   void send_references(wire::Request header, const SendRequest& request);
@@ -75,7 +75,7 @@ class Requester {
   QueuePair& owner_;
   Responder& responder_;
   SendQueue& queue_;
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<QpLink> qp_link_;
   bool may_dial_ = true;  // Not after the connection manager's link has ended.
   DescriptorReservation outgoing_link_;
   std::optional<Clock::time_point> short_since_;  // While dialling meets a shortage.
@@ -92,7 +92,7 @@ class Requester {
   std::uint32_t acks_ahead_ = 0;  // Of completed requests, whose kAck is still to come.
 
   // The oldest request's refusals for one cause. Each cause has retries of its own.
-  wire::Objection objection_{};
+  wire::NakCode nak_code_{};
   std::uint32_t refusals_ = 0;
   Clock::time_point first_refusal_;
   std::optional<Clock::time_point> retry_at_;

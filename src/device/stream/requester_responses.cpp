@@ -38,7 +38,7 @@ void Requester::rewind() {
 }
 
 void Requester::halt() {
-  if (channel_) channel_->link->let_go(wire::Kind::kRequestData);
+  if (qp_link_) qp_link_->link->let_go(wire::Kind::kRequestData);
   rewind();
   begun_ = next_ = queue_.end();
   refusals_ = 0;
@@ -50,8 +50,8 @@ void Requester::halt() {
 // An adapter would retry first. Programs count on that when a peer leaves with a message still on
 // its way: what it acknowledged on its other queue pairs must complete before this error.
 void Requester::fail_for_lost_peer() {
-  const bool is_managed = channel_ ? channel_->is_managed : !may_dial_;
-  const bool is_cut = owner_.saboteur() != nullptr && owner_.saboteur()->is_cut();
+  const bool is_managed = qp_link_ ? qp_link_->is_managed : !may_dial_;
+  const bool is_cut = owner_.fault_injector() != nullptr && owner_.fault_injector()->is_cut();
   if (is_managed || is_cut || has_timed_out_) {
     complete(IBV_WC_RETRY_EXC_ERR);
   } else {
@@ -61,7 +61,7 @@ void Requester::fail_for_lost_peer() {
 }
 
 void Requester::on_link_lost() {
-  if (channel_) may_dial_ = !std::exchange(channel_, nullptr)->is_managed;
+  if (qp_link_) may_dial_ = !std::exchange(qp_link_, nullptr)->is_managed;
   if (!is_running() || !is_sending()) return;
   rewind();
   retry_at_.reset();
@@ -70,10 +70,10 @@ void Requester::on_link_lost() {
   owner_.wake_soon();
 }
 
-bool Requester::on_answer(wire::Kind kind, Bytes body) {
+bool Requester::on_response(wire::Kind kind, Bytes body) {
   if (kind == wire::Kind::kWelcome) {
     ack_total_ = wire::take<wire::AckTotal>(body).value_or(wire::AckTotal()).total.value();
-    return channel_->is_welcome = true;
+    return qp_link_->is_welcome = true;
   }
   if (!is_running()) return true;
   if (kind == wire::Kind::kAck) {
@@ -123,9 +123,9 @@ bool Requester::on_atomic_result(std::uint64_t value) {
   if (!is_before(queue_.oldest(), next_)) return false;
   const SendRequest& request = queue_.at(queue_.oldest());
   if (!request.is_atomic()) return false;
-  if (Pinned pinned; request.pin(pinned, owner_.setup().domain, 0, sizeof value) &&
-                     fault_in(pinned.pieces(), sizeof value, true)) {
-    scatter(std::as_bytes(std::span(&value, 1)), pinned.pieces());
+  if (KeyRefs refs; request.add_to(refs, owner_.setup().domain, 0, sizeof value) &&
+                    fault_in(refs.pieces(), sizeof value, true)) {
+    scatter(std::as_bytes(std::span(&value, 1)), refs.pieces());
     fetched_ = request.length;
     return true;
   }
@@ -144,8 +144,8 @@ bool Requester::on_read_data(Input& input) {
     return false;
   }
   std::optional<std::size_t> moved;
-  if (Pinned pinned; request.pin(pinned, owner_.setup().domain, fetched_, input.data_left())) {
-    moved = input.move_data(pinned.pieces());
+  if (KeyRefs refs; request.add_to(refs, owner_.setup().domain, fetched_, input.data_left())) {
+    moved = input.move_data(refs.pieces());
   }
   if (moved) {
     fetched_ += *moved;
@@ -160,18 +160,18 @@ bool Requester::on_nak(const wire::Nak& nak, Bytes cause) {
   if (!is_sending() || !is_reliable()) return false;
   rewind();
   const auto now = Clock::now();
-  if (std::exchange(objection_, nak.objection) != nak.objection) refusals_ = 0;
+  if (std::exchange(nak_code_, nak.code) != nak.code) refusals_ = 0;
   if (refusals_++ == 0) first_refusal_ = now;
 
   if (!cause.empty()) {
-    owner_.blame("at the peer, ", std::string_view(reinterpret_cast<const char*>(cause.data()),
-                                                   std::min(cause.size(), wire::kMaxCause)));
+    owner_.note_cause("at the peer, ", std::string_view(reinterpret_cast<const char*>(cause.data()),
+                                                        std::min(cause.size(), wire::kMaxCause)));
   }
-  switch (nak.objection) {
-    case wire::Objection::kNoReceive:
+  switch (nak.code) {
+    case wire::NakCode::kNoReceive:
       on_no_receive(nak, now - first_refusal_);
       return true;
-    case wire::Objection::kHeld:
+    case wire::NakCode::kHeld:
       if (now - first_refusal_ > wire::kLongestHold) {
         complete(IBV_WC_RNR_RETRY_EXC_ERR);
       } else {
@@ -179,26 +179,26 @@ bool Requester::on_nak(const wire::Nak& nak, Bytes cause) {
                     std::min<Clock::duration>((now - first_refusal_) / 2, kNotConnectedRetry));
       }
       return true;
-    case wire::Objection::kNotConnected:
+    case wire::NakCode::kNotConnected:
       queue_.at(next_).avoids_direct_copy = true;
       if (const auto limit = patience(); limit && now - first_refusal_ >= *limit) {
-        owner_.blame("the peer's queue pair is not in RTR or RTS");
+        owner_.note_cause("the peer's queue pair is not in RTR or RTS");
         complete(IBV_WC_RETRY_EXC_ERR);
       } else {
         retry_after(kNotConnectedRetry);
       }
       return true;
-    case wire::Objection::kGone:
-      owner_.blame("the peer's queue pair is in the error state, or destroyed");
+    case wire::NakCode::kGone:
+      owner_.note_cause("the peer's queue pair is in the error state, or destroyed");
       fail_for_lost_peer();
       return true;
-    case wire::Objection::kInvalidRequest:
+    case wire::NakCode::kInvalidRequest:
       complete(IBV_WC_REM_INV_REQ_ERR);
       return true;
-    case wire::Objection::kAccess:
+    case wire::NakCode::kAccess:
       complete(IBV_WC_REM_ACCESS_ERR);
       return true;
-    case wire::Objection::kOperation:
+    case wire::NakCode::kOperation:
       complete(IBV_WC_REM_OP_ERR);
       return true;
   }
@@ -235,7 +235,7 @@ void Requester::watch_for_silence() {
   if (next_check_ || !is_sending()) return;
   const auto limit = patience();
   if (!limit) return;
-  last_progress_ = channel_->link->progress();
+  last_progress_ = qp_link_->link->progress();
   next_check_ = Clock::now() + *limit / kChecksPerRetryTime;
   owner_.wake_at(*next_check_);
 }
@@ -248,13 +248,13 @@ void Requester::on_timer() {
   }
   if (next_check_ && now >= *next_check_) {
     next_check_.reset();
-    const bool is_silent = channel_ && is_running() && is_sending() && !retry_at_ &&
-                           channel_->link->progress() == last_progress_;
+    const bool is_silent = qp_link_ && is_running() && is_sending() && !retry_at_ &&
+                           qp_link_->link->progress() == last_progress_;
     silent_checks_ = is_silent ? silent_checks_ + 1 : 0;
     if (silent_checks_ == kChecksPerRetryTime - 1) {
       silent_checks_ = 0;
       has_timed_out_ = true;
-      channel_->link->close(ETIMEDOUT);
+      qp_link_->link->close(ETIMEDOUT);
       return;
     }
   }

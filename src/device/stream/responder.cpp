@@ -7,7 +7,7 @@
 namespace verbena::device {
 namespace {
 
-using wire::Objection;
+using wire::NakCode;
 using wire::Operation;
 using wire::Request;
 
@@ -33,12 +33,12 @@ bool takes_receive(const Request& request) {
 }
 
 // What the requester hears when its receive ends with this status.
-Objection objection_for(ibv_wc_status status) {
-  if (status == IBV_WC_LOC_ACCESS_ERR) return Objection::kAccess;
-  return status == IBV_WC_LOC_LEN_ERR ? Objection::kInvalidRequest : Objection::kOperation;
+NakCode nak_code_for(ibv_wc_status status) {
+  if (status == IBV_WC_LOC_ACCESS_ERR) return NakCode::kAccess;
+  return status == IBV_WC_LOC_LEN_ERR ? NakCode::kInvalidRequest : NakCode::kOperation;
 }
 
-bool is_fatal(Objection objection) { return objection >= Objection::kInvalidRequest; }
+bool is_fatal(NakCode nak_code) { return nak_code >= NakCode::kInvalidRequest; }
 
 std::uint64_t apply(Operation operation, const wire::Operands& operands, void* address) {
   const std::atomic_ref word(*static_cast<std::uint64_t*>(address));
@@ -50,10 +50,10 @@ std::uint64_t apply(Operation operation, const wire::Operands& operands, void* a
 
 }  // namespace
 
-void Responder::set_channel(std::shared_ptr<Channel> channel) {
+void Responder::set_qp_link(std::shared_ptr<QpLink> qp_link) {
   publish();
-  channel_ = std::move(channel);
-  answers_ = Answers(channel_ ? random_value<std::uint32_t>() : 0);
+  qp_link_ = std::move(qp_link);
+  responses_ = ResponseQueue(qp_link_ ? random_value<std::uint32_t>() : 0);
   incoming_.reset();
   held_until_.reset();
   is_ignoring_ = is_failing_ = false;
@@ -68,7 +68,7 @@ std::uint32_t Responder::rights() const {
 
 std::uint8_t Responder::rnr_timer() const {
   const std::uint8_t timer = owner_.attributes().min_rnr_timer;
-  return timer == 0 && channel_ && channel_->is_managed ? wire::Nak::kManagersTimer : timer;
+  return timer == 0 && qp_link_ && qp_link_->is_managed ? wire::Nak::kManagersTimer : timer;
 }
 
 Access Responder::remote_access(std::uint32_t right) const {
@@ -79,13 +79,13 @@ CompletionQueue& Responder::receive_cq() const {
   return xrc_queue_ ? xrc_queue_->completions() : *owner_.setup().receive_cq;
 }
 
-Extents Responder::destination() const {
-  return incoming_->is_write() ? Extents(&incoming_->target, 1) : receive_.extents();
+SgeList Responder::destination() const {
+  return incoming_->is_write() ? SgeList(&incoming_->target, 1) : receive_.sges();
 }
 
 Responder::Verdict Responder::on_request(const Request& request, Bytes rest) {
   if (request.operation < Operation::kSend || request.operation > Operation::kFetchAdd ||
-      request.length.value() > limits::kMessage || answers_.is_overfull()) {
+      request.length.value() > limits::kMessage || responses_.is_overfull()) {
     return Verdict::kMalformed;
   }
   incoming_.reset();
@@ -98,9 +98,9 @@ Responder::Verdict Responder::on_request(const Request& request, Bytes rest) {
   if (type == IBV_QPT_XRC_SEND || (fetches && !is_reliable())) return Verdict::kMalformed;
   if (!fetches) incoming_ = {request};
   if (!owner_.can_receive()) {
-    refuse_request(owner_.state() == IBV_QPS_ERR ? Objection::kGone : Objection::kNotConnected);
+    refuse_request(owner_.state() == IBV_QPS_ERR ? NakCode::kGone : NakCode::kNotConnected);
   } else if ((right & ~rights()) != 0) {
-    refuse_request(Objection::kInvalidRequest,
+    refuse_request(NakCode::kInvalidRequest,
                    (right & owner_.attributes().qp_access_flags) != 0
                        ? "max_dest_rd_atomic is 0, which allows no READ or atomic"
                        : "the queue pair's qp_access_flags lack " + right_names(right));
@@ -112,7 +112,7 @@ Responder::Verdict Responder::on_request(const Request& request, Bytes rest) {
       owner_.raise(IBV_EVENT_COMM_EST);
     }
     owner_.note_peer_request();
-    channel_->note_request(!takes_receive(request));
+    qp_link_->note_request(!takes_receive(request));
     if (!(fetches ? start_fetch(request, rest) : start_payload(request, rest))) {
       return Verdict::kMalformed;
     }
@@ -127,7 +127,7 @@ Responder::Verdict Responder::on_request(const Request& request, Bytes rest) {
 }
 
 bool Responder::find_xrc_queue(std::uint32_t number) {
-  auto found = per_process<Directory>().find<SharedReceiveQueue>(number);
+  auto found = per_process<QpnTable>().find<SharedReceiveQueue>(number);
   if (!found || found->xrc_domain() != owner_.setup().xrc_domain) return false;
   if (found != xrc_queue_) {
     if (holds_receive_) complete_receive(IBV_WC_WR_FLUSH_ERR);
@@ -140,28 +140,28 @@ bool Responder::find_xrc_queue(std::uint32_t number) {
 bool Responder::start_fetch(const Request& request, Bytes rest) {
   const Access access = remote_access(right_for(request.operation));
   if (request.operation == Operation::kRead) {
-    const ibv_sge source{request.address.value(), request.length.value(), request.key.value()};
+    const ibv_sge source{request.address.value(), request.length.value(), request.rkey.value()};
     if (is_allowed({&source, 1}, access)) {
-      answers_.add(Answers::Read{source, access});
+      responses_.add(ResponseQueue::Read{source, access});
     } else {
-      refuse_request(Objection::kAccess, why_refused({&source, 1}, access));
+      refuse_request(NakCode::kAccess, why_refused({&source, 1}, access));
     }
     return true;
   }
 
   const auto operands = wire::take<wire::Operands>(rest);
   if (!operands) return false;
-  const ibv_sge word{request.address.value(), sizeof(std::uint64_t), request.key.value()};
-  Pinned pinned;
+  const ibv_sge word{request.address.value(), sizeof(std::uint64_t), request.rkey.value()};
+  KeyRefs refs;
   const bool is_aligned = word.addr % word.length == 0;
-  if (is_aligned && (!pinned.add({&word, 1}, access) || !fault_in(pinned.pieces(), 8, true))) {
-    refuse_request(Objection::kAccess, why_refused({&word, 1}, access));
+  if (is_aligned && (!refs.add({&word, 1}, access) || !fault_in(refs.pieces(), 8, true))) {
+    refuse_request(NakCode::kAccess, why_refused({&word, 1}, access));
   } else if (!is_aligned ||
-             reinterpret_cast<std::uintptr_t>(pinned.pieces()[0].iov_base) % word.length != 0) {
-    refuse_request(Objection::kInvalidRequest,
+             reinterpret_cast<std::uintptr_t>(refs.pieces()[0].iov_base) % word.length != 0) {
+    refuse_request(NakCode::kInvalidRequest,
                    concat("an atomic's address, ", Hex{word.addr}, ", is not a multiple of 8"));
   } else {
-    answers_.add(apply(request.operation, *operands, pinned.pieces()[0].iov_base));
+    responses_.add(apply(request.operation, *operands, refs.pieces()[0].iov_base));
   }
   return true;
 }
@@ -181,7 +181,7 @@ bool Responder::prepare_destination() {
   const Request& request = incoming_->request;
   const std::uint32_t length = request.length.value();
   if (incoming_->is_write()) {
-    incoming_->target = {request.address.value(), length, request.key.value()};
+    incoming_->target = {request.address.value(), length, request.rkey.value()};
     incoming_->access = remote_access(IBV_ACCESS_REMOTE_WRITE);
   } else {
     incoming_->access = {xrc_queue_ ? xrc_queue_->domain() : owner_.receive_domain(), kLocalWrite};
@@ -194,8 +194,8 @@ bool Responder::prepare_destination() {
 
   if (!find_receive()) return false;
   if (incoming_->is_write()) return true;
-  if (size_of(receive_.extents()) < length) {
-    fail_receive(IBV_WC_LOC_LEN_ERR, too_long(length, size_of(receive_.extents())));
+  if (size_of(receive_.sges()) < length) {
+    fail_receive(IBV_WC_LOC_LEN_ERR, too_long(length, size_of(receive_.sges())));
   } else if (length > wire::kMaxShortPayload &&
              !is_allowed(destination(), incoming_->access, length)) {
     fail_destination();
@@ -214,17 +214,18 @@ bool Responder::hold_receive() {
 
 bool Responder::find_receive() {
   const bool is_retry = held_until_ && is_reliable();
-  const ibv_wc_status fate = owner_.saboteur() != nullptr
-                                 ? owner_.saboteur()->on_arrival(incoming_->left(), is_retry)
-                                 : IBV_WC_SUCCESS;
-  if (fate == IBV_WC_RNR_RETRY_EXC_ERR || !hold_receive()) {
+  const ibv_wc_status injected =
+      owner_.fault_injector() != nullptr
+          ? owner_.fault_injector()->on_arrival(incoming_->left(), is_retry)
+          : IBV_WC_SUCCESS;
+  if (injected == IBV_WC_RNR_RETRY_EXC_ERR || !hold_receive()) {
     if (!held_until_) held_until_ = Clock::now() + grace_;
-    refuse_request(Clock::now() < *held_until_ ? Objection::kHeld : Objection::kNoReceive);
+    refuse_request(Clock::now() < *held_until_ ? NakCode::kHeld : NakCode::kNoReceive);
     return false;
   }
   held_until_.reset();
-  if (fate != IBV_WC_SUCCESS) fail_receive(fate, "a fault says so");
-  return fate == IBV_WC_SUCCESS;
+  if (injected != IBV_WC_SUCCESS) fail_receive(injected, "a fault says so");
+  return injected == IBV_WC_SUCCESS;
 }
 
 bool Responder::on_request_data(Input& input) {
@@ -234,9 +235,9 @@ bool Responder::on_request_data(Input& input) {
   }
   if (input.data_left() >= incoming_->left()) return false;
   std::optional<std::size_t> moved;
-  if (Pinned pinned;
-      pinned.add(destination(), incoming_->access, incoming_->placed, input.data_left())) {
-    moved = input.move_data(pinned.pieces());
+  if (KeyRefs refs;
+      refs.add(destination(), incoming_->access, incoming_->placed, input.data_left())) {
+    moved = input.move_data(refs.pieces());
   }
   if (moved) {
     incoming_->placed += *moved;
@@ -259,16 +260,16 @@ bool Responder::place_last(Bytes payload) {
   if (grace_ != Clock::duration() && !incoming_->is_write() && !xrc_queue_ &&
       incoming_->placed == 0 && !request.has(Request::kInvalidate) &&
       is_allowed(destination(), incoming_->access, payload.size())) {
-    owner_.late_landing().keep(destination(), incoming_->access, payload);
+    owner_.deferred_placement().keep(destination(), incoming_->access, payload);
     finish_payload();
-    completions_.back().observer = &owner_.late_landing();
+    completions_.back().observer = &owner_.deferred_placement();
     return true;
   }
   bool is_placed = payload.empty();
-  if (Pinned pinned; !is_placed && pinned.add(destination(), incoming_->access, incoming_->placed,
-                                              payload.size())) {
+  if (KeyRefs refs;
+      !is_placed && refs.add(destination(), incoming_->access, incoming_->placed, payload.size())) {
     // The program has only just posted a receive's memory, but a WRITE's may be long gone.
-    const Pieces pieces = pinned.pieces();
+    const Pieces pieces = refs.pieces();
     is_placed = !incoming_->is_write() || fault_in(pieces, payload.size(), true);
     if (is_placed) {
       scatter(payload.first(payload.size() - 1), pieces);
@@ -285,31 +286,31 @@ bool Responder::place_last(Bytes payload) {
 }
 
 bool Responder::fetch_references(Bytes rest) {
-  std::array<ibv_sge, kMaxExtents> storage;
+  std::array<ibv_sge, kMaxSge> storage;
   std::size_t count = 0;
   while (const auto part =
              count < storage.size() ? wire::take<wire::Reference>(rest) : std::nullopt) {
-    storage[count++] = {part->address.value(), part->length.value(), part->key.value()};
+    storage[count++] = {part->address.value(), part->length.value(), part->lkey.value()};
   }
-  const Extents source(storage.data(), count);
-  DirectAccess* direct = channel_->direct.get();
+  const SgeList source(storage.data(), count);
+  DirectAccess* direct = qp_link_->direct.get();
   if (direct == nullptr || size_of(source) != incoming_->left()) return false;
 
   for (std::uint64_t& placed = incoming_->placed; incoming_->left() != 0;) {
-    if (placed != 0 && show_life()) channel_->link->flush();
+    if (placed != 0 && show_life()) qp_link_->link->flush();
     const std::uint64_t size = std::min(kDirectStep, incoming_->left());
-    Pinned local;
+    KeyRefs local;
     DirectAccess::Batch remote;
     // Whichever end is at fault, sending it again as frames will show it.
     if (!local.add(destination(), incoming_->access, placed, size - 1) ||
         !local.add(destination(), incoming_->access, placed + size - 1, 1) ||
         !direct->add(remote, source, kLocalRead, placed, size) ||
         !direct->copy(DirectAccess::Direction::kRead, local.pieces(), remote, true)) {
-      refuse_request(Objection::kNotConnected);
+      refuse_request(NakCode::kNotConnected);
       return true;
     }
     placed += size;
-    channel_->link->note_fetched(size);
+    qp_link_->link->note_fetched(size);
   }
   finish_payload();
   return true;
@@ -327,7 +328,7 @@ void Responder::finish_payload() {
     Completion& completion = completions_.back();
     completion.is_solicited = request.has(Request::kSolicited);
     completion.wc.byte_len = request.length.value();
-    completion.wc.src_qp = channel_->peer.number;
+    completion.wc.src_qp = qp_link_->peer.number;
     if (incoming_->is_write()) completion.wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
     if (request.has(Request::kImmediate)) {
       completion.wc.wc_flags = IBV_WC_WITH_IMM;
@@ -337,7 +338,7 @@ void Responder::finish_payload() {
       completion.wc.invalidated_rkey = request.immediate.value();
     }
   }
-  answers_.acknowledge();
+  responses_.acknowledge();
   incoming_.reset();
 }
 
@@ -352,14 +353,14 @@ void Responder::refuse_key(const std::string& cause) {
   if (is_reliable() && takes_receive(incoming_->request) && hold_receive()) {
     return fail_receive(IBV_WC_LOC_ACCESS_ERR, cause);
   }
-  refuse_request(Objection::kAccess, cause);
+  refuse_request(NakCode::kAccess, cause);
 }
 
 void Responder::fail_receive(ibv_wc_status status, const std::string& cause) {
-  owner_.blame(cause);
+  owner_.note_cause(cause);
   complete_receive(status);
   is_failing_ = has_failed_receive_ = true;
-  refuse_request(objection_for(status), cause);
+  refuse_request(nak_code_for(status), cause);
 }
 
 void Responder::complete_receive(ibv_wc_status status) {
@@ -367,30 +368,30 @@ void Responder::complete_receive(ibv_wc_status status) {
   completions_.push_back({.wc = {.wr_id = receive_.id, .status = status, .opcode = IBV_WC_RECV}});
 }
 
-void Responder::refuse_request(Objection objection, const std::string& cause) {
+void Responder::refuse_request(NakCode nak_code, const std::string& cause) {
   is_ignoring_ = true;
   if (!cause.empty() && !has_failed_receive_) {
-    explain(owner_.name(), " refuses a request of queue pair ", Hex{channel_->peer.number}, ": ",
+    explain(owner_.name(), " refuses a request of queue pair ", Hex{qp_link_->peer.number}, ": ",
             cause);
   }
   if (!is_reliable()) return;
   incoming_.reset();
-  is_failing_ = is_failing_ || is_fatal(objection);
+  is_failing_ = is_failing_ || is_fatal(nak_code);
   // The cause has addresses in it, which only our own user gets unasked.
-  const bool tells = !cause.empty() && (channel_->link->is_local() || is_checking());
-  answers_.add(Answers::Refused{{objection, rnr_timer()}, tells ? cause : ""});
+  const bool tells = !cause.empty() && (qp_link_->link->is_local() || is_checking());
+  responses_.add(ResponseQueue::Nak{{nak_code, rnr_timer()}, tells ? cause : ""});
 }
 
 void Responder::drop_unreliable() {
   if (is_reliable() || !incoming_) return;
   incoming_.reset();
   is_ignoring_ = false;
-  answers_.acknowledge();
+  responses_.acknowledge();
 }
 
 // Queues an empty acknowledgement if one is due, so that the requester does not take us for dead.
 bool Responder::show_life() {
-  Link& link = *channel_->link;
+  Link& link = *qp_link_->link;
   const auto now = Clock::now();
   if (now - last_sign_of_life_ <= kSignOfLife || link.is_backed_up()) return false;
   last_sign_of_life_ = now;
@@ -399,19 +400,19 @@ bool Responder::show_life() {
 }
 
 void Responder::settle() {
-  if (!channel_) return;
-  Link& link = *channel_->link;
-  const bool may_get_reply = !completions_.empty() && answers_.are_all_acks() &&
+  if (!qp_link_) return;
+  Link& link = *qp_link_->link;
+  const bool may_get_reply = !completions_.empty() && responses_.are_all_acks() &&
                              !link.has_output() && owner_.setup().type == IBV_QPT_RC;
-  std::optional<Objection> objection;
+  std::optional<NakCode> nak_code;
   do {
-    objection = answers_.send(link);
-  } while (objection && !is_fatal(*objection));
+    nak_code = responses_.send(link);
+  } while (nak_code && !is_fatal(*nak_code));
   if (incoming_) show_life();
-  if (objection || (is_failing_ && !is_reliable())) {
-    if (objection) answers_ = Answers();
-    if (objection && !has_failed_receive_) {
-      owner_.fail_request(*objection);
+  if (nak_code || (is_failing_ && !is_reliable())) {
+    if (nak_code) responses_ = ResponseQueue();
+    if (nak_code && !has_failed_receive_) {
+      owner_.fail_request(*nak_code);
     } else {
       owner_.enter_error();
     }
@@ -425,8 +426,8 @@ void Responder::settle() {
 }
 
 void Responder::acknowledge_across(Link& link) {
-  if (!channel_ || channel_->link.get() == &link || link.has_output()) return;
-  if (channel_->link->overtake_held())
+  if (!qp_link_ || qp_link_->link.get() == &link || link.has_output()) return;
+  if (qp_link_->link->overtake_held())
     link.queue(wire::Kind::kAckAcross, wire::bytes_of(ack_total()));
 }
 
@@ -435,15 +436,15 @@ void Responder::publish() {
   for (const Completion& completion : completions_)
     owner_.deliver_received(receive_cq(), completion);
   completions_.clear();
-  if (channel_) receive_cq().note_link(channel_->link);
+  if (qp_link_) receive_cq().note_link(qp_link_->link);
 }
 
 void Responder::halt() {
-  if (channel_) {
-    Link& link = *channel_->link;
-    const bool owes = answers_.abandon(link) || incoming_;
+  if (qp_link_) {
+    Link& link = *qp_link_->link;
+    const bool owes = responses_.abandon(link) || incoming_;
     if (owes && is_reliable()) {
-      link.queue(wire::Kind::kNak, wire::bytes_of(wire::Nak{Objection::kGone}));
+      link.queue(wire::Kind::kNak, wire::bytes_of(wire::Nak{NakCode::kGone}));
       incoming_.reset();
     }
     is_ignoring_ = is_ignoring_ || owes;

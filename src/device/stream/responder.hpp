@@ -18,8 +18,8 @@ class Responder {
 
   explicit Responder(QueuePair& owner) : owner_(owner) {}
 
-  void set_channel(std::shared_ptr<Channel> channel);
-  [[nodiscard]] const std::shared_ptr<Channel>& channel() const { return channel_; }
+  void set_qp_link(std::shared_ptr<QpLink> qp_link);
+  [[nodiscard]] const std::shared_ptr<QpLink>& qp_link() const { return qp_link_; }
   // What the peer's requests may do now.
   [[nodiscard]] std::uint32_t rights() const;
   // As a wire::Nak gives it.
@@ -29,12 +29,12 @@ class Responder {
   // Both return false if the peer has broken the protocol.
   bool on_request_data(Input& input);
   bool on_request_end(Bytes rest);
-  void refuse_request(wire::Objection objection, const std::string& cause = {});
+  void refuse_request(wire::NakCode nak_code, const std::string& cause = {});
   // Sends the answers, and then shows the program what has arrived.
   void settle();
   // Lets the acknowledgements that its own link holds back travel on this one.
   void acknowledge_across(Link& link);
-  [[nodiscard]] wire::AckTotal ack_total() const { return answers_.total(); }
+  [[nodiscard]] wire::AckTotal ack_total() const { return responses_.total(); }
   void halt();
 
  private:
@@ -52,7 +52,7 @@ class Responder {
   [[nodiscard]] bool is_reliable() const { return owner_.setup().type != IBV_QPT_UC; }
   [[nodiscard]] Access remote_access(std::uint32_t right) const;
   [[nodiscard]] CompletionQueue& receive_cq() const;
-  [[nodiscard]] Extents destination() const;
+  [[nodiscard]] SgeList destination() const;
   bool find_xrc_queue(std::uint32_t number);
 
   bool start_fetch(const wire::Request& request, Bytes rest);
@@ -72,8 +72,8 @@ class Responder {
   void publish();
 
   QueuePair& owner_;
-  std::shared_ptr<Channel> channel_;
-  Answers answers_;
+  std::shared_ptr<QpLink> qp_link_;
+  ResponseQueue responses_;
   bool is_ignoring_ = false;  // Until a request restarts.
   bool is_failing_ = false;   // Once its Nak has been sent.
   bool has_failed_receive_ = false;

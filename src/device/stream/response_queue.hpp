@@ -8,24 +8,24 @@
 namespace verbena::device {
 
 // What a responder owes its requester, in order. The queue pair's mutex guards it.
-class Answers {
+class ResponseQueue {
  public:
   struct Read {
     ibv_sge source;
     Access access;
     std::uint64_t sent = 0;
   };
-  struct Refused {
+  struct Nak {
     wire::Nak nak;
     std::string cause;
   };
-  using Answer = std::variant<Read, std::uint64_t, Refused>;
+  using Response = std::variant<Read, std::uint64_t, Nak>;
 
-  explicit Answers(std::uint32_t first_total = 0) : total_(first_total) {}
+  explicit ResponseQueue(std::uint32_t first_total = 0) : total_(first_total) {}
 
   void acknowledge() { ++acks_; }
   // A Read or an atomic's result is acknowledged once it has been sent.
-  void add(const Answer& answer) { waiting_.push_back({std::exchange(acks_, 0), answer}); }
+  void add(const Response& response) { waiting_.push_back({std::exchange(acks_, 0), response}); }
   // More than an honest requester can cause.
   [[nodiscard]] bool is_overfull() const { return waiting_.size() > 1024; }
   [[nodiscard]] bool is_empty() const { return acks_ == 0 && waiting_.empty(); }
@@ -34,14 +34,14 @@ class Answers {
 
   // Queues what the link has room for. It stops after a Nak, and returns it; a Read whose memory
   // has gone ends in one.
-  std::optional<wire::Objection> send(Link& link);
-  // Sends the acknowledgements that wait for nothing else. True if any other answer is given up.
+  std::optional<wire::NakCode> send(Link& link);
+  // Sends the acknowledgements that wait for nothing else. True if any other response is given up.
   bool abandon(Link& link);
 
  private:
   struct Waiting {
     std::uint32_t acks_before;
-    Answer answer;
+    Response response;
   };
 
   void send_acks(Link& link, std::uint32_t& count);

@@ -21,32 +21,31 @@ bool has_descriptor_for(const QueuePair& owner, std::uint32_t peer) {
   return error == 0;
 }
 
-std::shared_ptr<Channel> Channel::on(QueuePair& owner, std::shared_ptr<Link> link,
-                                     const Peer& peer) {
-  auto channel = std::make_shared<Channel>(owner.shared(), std::move(link), peer);
-  return channel->link->set_handler(Link::Role::kTraffic, channel) ? channel : nullptr;
+std::shared_ptr<QpLink> QpLink::on(QueuePair& owner, std::shared_ptr<Link> link, const Peer& peer) {
+  auto qp_link = std::make_shared<QpLink>(owner.shared(), std::move(link), peer);
+  return qp_link->link->set_handler(Link::Role::kTraffic, qp_link) ? qp_link : nullptr;
 }
 
-std::shared_ptr<Channel> Channel::start(QueuePair& owner, const std::shared_ptr<Link>& link,
-                                        const Peer& peer) {
-  auto channel = on(owner, link, peer);
+std::shared_ptr<QpLink> QpLink::start(QueuePair& owner, const std::shared_ptr<Link>& link,
+                                      const Peer& peer) {
+  auto qp_link = on(owner, link, peer);
   try {
     link->start();
   } catch (...) {
     link->drop();
     throw;
   }
-  return channel;
+  return qp_link;
 }
 
-Channel::Channel(std::shared_ptr<QueuePair> owner, std::shared_ptr<Link> its_link,
-                 const Peer& its_peer)
+QpLink::QpLink(std::shared_ptr<QueuePair> owner, std::shared_ptr<Link> its_link,
+               const Peer& its_peer)
     : link(std::move(its_link)),
       peer(its_peer),
       direct(link->direct_access()),
       owner_(std::move(owner)) {}
 
-void Channel::release() {
+void QpLink::release() {
   if (direct) direct->expose({});
   direct.reset();
   if (is_managed) {
@@ -56,26 +55,26 @@ void Channel::release() {
   }
 }
 
-void Channel::offer_for_polling() const {
+void QpLink::offer_for_polling() const {
   for (const auto* queue : {&owner_->setup().send_cq, &owner_->setup().receive_cq}) {
     if (*queue) (*queue)->note_link(link);
   }
 }
 
-void Channel::note_request(bool is_one_sided) {
+void QpLink::note_request(bool is_one_sided) {
   const int credit = passive_credit_.load(std::memory_order_relaxed);
   passive_credit_.store(is_one_sided ? kPassiveCredit : std::max(credit - 1, 0),
                         std::memory_order_relaxed);
 }
 
-void Channel::note_direct_copy(std::uint64_t bytes) {
+void QpLink::note_direct_copy(std::uint64_t bytes) {
   copied_in_silence_ += bytes;
   if (copied_in_silence_ < kLongestSilentCopy) return;
   copied_in_silence_ = 0;
   if (!link->is_backed_up()) link->send(wire::Kind::kAck, wire::bytes_of(wire::Ack{}));
 }
 
-bool Channel::needs_wake_ups() const {
+bool QpLink::needs_wake_ups() const {
   const QueuePair::Setup& setup = owner_->setup();
   if (passive_credit_.load(std::memory_order_relaxed) != 0 || !setup.send_cq) return true;
   const auto either_queue = [&setup](auto is_so) {
@@ -84,19 +83,19 @@ bool Channel::needs_wake_ups() const {
   return either_queue(&CompletionQueue::is_armed) && !either_queue(&CompletionQueue::is_watched);
 }
 
-bool Channel::on_frame(Link& /*from*/, wire::Kind kind, Bytes body) {
+bool QpLink::on_frame(Link& /*from*/, wire::Kind kind, Bytes body) {
   return owner_->with_transport([&](Transport& to) { return to.on_frame(*this, kind, body); });
 }
 
-bool Channel::on_data(wire::Kind kind, Input& input) {
+bool QpLink::on_data(wire::Kind kind, Input& input) {
   return owner_->with_transport([&](Transport& to) { return to.on_data(*this, kind, input); });
 }
 
-void Channel::on_idle() {
+void QpLink::on_idle() {
   owner_->with_transport([](Transport& to) { to.on_idle(); });
 }
 
-void Channel::on_closed(Link& closed, int /*error*/) {
+void QpLink::on_closed(Link& closed, int /*error*/) {
   owner_->with_transport([&closed](Transport& to) { to.on_closed(closed); });
 }
 

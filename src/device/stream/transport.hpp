@@ -18,15 +18,14 @@ struct Peer {
 
 // A link in the service of a queue pair. It hands the link's events to the transport, under the
 // queue pair's mutex, which also guards its own members.
-class Channel final : public LinkHandler, public std::enable_shared_from_this<Channel> {
+class QpLink final : public LinkHandler, public std::enable_shared_from_this<QpLink> {
  public:
   // Both give null if the link has closed. The second also starts a link that we dialled.
-  static std::shared_ptr<Channel> on(QueuePair& owner, std::shared_ptr<Link> link,
-                                     const Peer& peer);
-  static std::shared_ptr<Channel> start(QueuePair& owner, const std::shared_ptr<Link>& link,
-                                        const Peer& peer);
+  static std::shared_ptr<QpLink> on(QueuePair& owner, std::shared_ptr<Link> link, const Peer& peer);
+  static std::shared_ptr<QpLink> start(QueuePair& owner, const std::shared_ptr<Link>& link,
+                                       const Peer& peer);
 
-  Channel(std::shared_ptr<QueuePair> owner, std::shared_ptr<Link> its_link, const Peer& its_peer);
+  QpLink(std::shared_ptr<QueuePair> owner, std::shared_ptr<Link> its_link, const Peer& its_peer);
 
   // Ends the peer's direct access and, unless the connection manager owns it, the link.
   void release();
@@ -77,13 +76,11 @@ class Transport {
 
   // A link from a peer that dialled our number, and one from the connection manager. Both say
   // whether they took it.
-  virtual bool greet(const std::shared_ptr<Link>& link, const Peer& peer) = 0;
+  virtual bool accept_link(const std::shared_ptr<Link>& link, const Peer& peer) = 0;
   virtual bool attach(const std::shared_ptr<Link>& link, const Peer& peer) = 0;
 
-  virtual bool on_frame(Channel& channel, wire::Kind kind, Bytes body) = 0;
-  virtual bool on_data(Channel& /*channel*/, wire::Kind /*kind*/, Input& /*input*/) {
-    return false;
-  }
+  virtual bool on_frame(QpLink& qp_link, wire::Kind kind, Bytes body) = 0;
+  virtual bool on_data(QpLink& /*qp_link*/, wire::Kind /*kind*/, Input& /*input*/) { return false; }
   virtual void on_datagram(const wire::Datagram& /*header*/, Bytes /*payload*/) {}
   virtual void on_idle() = 0;
   virtual void on_closed(const Link& link) = 0;

@@ -17,10 +17,10 @@ bool XrcRelay::forward_request(const std::shared_ptr<Link>& from, const wire::Re
     wire::Hello hello = owner_.hello_to(peer);
     hello.queue_pair_type = IBV_QPT_XRC_SEND;
     hello.domain = owner_.setup().xrc_domain;
-    const auto link = Directory::dial_sibling(hello);
-    const auto channel = link ? Channel::start(owner_, link, peer) : nullptr;
-    if (!channel) return false;
-    found = siblings_.emplace(peer.number, channel).first;
+    const auto link = QpnTable::dial_sibling(hello);
+    const auto qp_link = link ? QpLink::start(owner_, link, peer) : nullptr;
+    if (!qp_link) return false;
+    found = siblings_.emplace(peer.number, qp_link).first;
   }
   if (sibling_ != found->second->link || request.has(wire::Request::kRestart)) {
     if (sibling_) sibling_->flush();
@@ -43,7 +43,7 @@ bool XrcRelay::owns(const Link& link) const {
       siblings_, [&link](const auto& entry) { return entry.second->link.get() == &link; });
 }
 
-bool XrcRelay::forward_answer(const Link& from, wire::Kind kind, Bytes bytes) {
+bool XrcRelay::forward_response(const Link& from, wire::Kind kind, Bytes bytes) {
   if (&from != sibling_.get() || kind == wire::Kind::kWelcome) return true;
   Bytes rest = bytes;
   if (kind == wire::Kind::kAck) {
@@ -56,7 +56,7 @@ bool XrcRelay::forward_answer(const Link& from, wire::Kind kind, Bytes bytes) {
     nak->rnr_timer = responder_.rnr_timer();
     unanswered_ = 0;
     requester_->send(kind, wire::bytes_of(*nak));
-    if (nak->objection >= wire::Objection::kInvalidRequest) owner_.fail_request(nak->objection);
+    if (nak->code >= wire::NakCode::kInvalidRequest) owner_.fail_request(nak->code);
     return true;
   } else if (kind != wire::Kind::kReadData && kind != wire::Kind::kAtomicResult) {
     return false;
@@ -87,7 +87,7 @@ bool XrcRelay::on_closed(const Link& link) {
 bool XrcRelay::release_links() {
   if (requester_) std::exchange(requester_, nullptr)->pause_input(false);
   sibling_.reset();
-  for (const auto& [number, channel] : std::exchange(siblings_, {})) channel->release();
+  for (const auto& [number, qp_link] : std::exchange(siblings_, {})) qp_link->release();
   return std::exchange(unanswered_, 0) != 0;
 }
 

@@ -20,7 +20,7 @@ class XrcRelay {
   void forward_payload(wire::Kind kind, Bytes bytes);
 
   [[nodiscard]] bool owns(const Link& link) const;
-  bool forward_answer(const Link& from, wire::Kind kind, Bytes bytes);
+  bool forward_response(const Link& from, wire::Kind kind, Bytes bytes);
   void on_idle();
   // True if requests were left unanswered.
   bool on_closed(const Link& link);
@@ -31,7 +31,7 @@ class XrcRelay {
 
   QueuePair& owner_;
   const Responder& responder_;
-  std::map<std::uint32_t, std::shared_ptr<Channel>> siblings_;  // By receive queue.
+  std::map<std::uint32_t, std::shared_ptr<QpLink>> siblings_;  // By receive queue.
   std::shared_ptr<Link> requester_;
   std::shared_ptr<Link> sibling_;  // The one in use.
   std::uint32_t unanswered_ = 0;

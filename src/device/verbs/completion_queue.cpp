@@ -187,7 +187,7 @@ void CompletionQueue::arm(bool solicited_only) {
   {
     const std::scoped_lock lock(mutex_);
     armed_for_ = std::max(armed_for_.load(), solicited_only ? Arming::kSolicited : Arming::kAny);
-    watches = channel_ && is_fed_locally_ && count_ == 0 && watch_record_.should_watch();
+    watches = channel_ && is_fed_locally_ && count_ == 0 && spin_policy_.should_spin();
   }
   if (watches) watch();
   idle_polls_.store(0, std::memory_order_relaxed);
@@ -207,7 +207,7 @@ void CompletionQueue::watch() {
       kLongestWatch);
   --watchers_;
   const std::scoped_lock lock(mutex_);
-  watch_record_.note(count_ != 0 && Clock::now() < deadline);
+  spin_policy_.note(count_ != 0 && Clock::now() < deadline);
 }
 
 void CompletionQueue::retire() {

@@ -94,7 +94,7 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   const bool ignores_overrun_;
   AsyncEvents async_events_;
   UnacknowledgedEvents held_events_;
-  PolledLinks links_;
+  PolledSources links_;
   std::atomic<std::uint32_t> idle_polls_ = 0;  // Since it was last armed; a hint.
   std::atomic<unsigned> watchers_ = 0;
   std::atomic<bool> is_fed_locally_ = false;  // Watching TCP takes a core from its copies.
@@ -108,7 +108,7 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   std::atomic<Arming> armed_for_ = Arming::kNothing;
   bool has_overrun_ = false;
   std::uint64_t last_wall_clock_ = 0;
-  WatchRecord watch_record_;
+  SpinPolicy spin_policy_;
 
   std::mutex cursor_mutex_;
   Completion cursor_{};

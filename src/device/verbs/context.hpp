@@ -24,10 +24,10 @@ class Context final : public Object, public std::enable_shared_from_this<Context
 
   // Lets it hear of a fault that takes the port down.
   void watch_port() {
-    faults::Host* host = faults::Host::instance();
-    if (host == nullptr || !host->may_lose_port()) return;
+    faults::ProcessFaults* process = faults::ProcessFaults::instance();
+    if (process == nullptr || !process->may_lose_port()) return;
     lease_.emplace();
-    host->listen_to_port([weak = weak_from_this()](bool is_up) {
+    process->listen_to_port([weak = weak_from_this()](bool is_up) {
       const auto context = weak.lock();
       if (!context) return false;
       context->events_.push(

@@ -53,8 +53,8 @@ ibv_device_attr_ex device_attributes() {
                     .max_qp = limits::kQueuePairs,
                     .max_qp_wr = limits::kWorkRequests,
                     .device_cap_flags = kCapabilities,
-                    .max_sge = kMaxExtents,
-                    .max_sge_rd = kMaxExtents,
+                    .max_sge = kMaxSge,
+                    .max_sge_rd = kMaxSge,
                     .max_cq = limits::kCompletionQueues,
                     .max_cqe = limits::kCompletions,
                     .max_mr = limits::kRegions,
@@ -70,7 +70,7 @@ ibv_device_attr_ex device_attributes() {
                     .max_ah = limits::kAddressHandles,
                     .max_srq = limits::kSharedQueues,
                     .max_srq_wr = limits::kWorkRequests,
-                    .max_srq_sge = kMaxExtents,
+                    .max_srq_sge = kMaxSge,
                     .max_pkeys = 1,
                     .local_ca_ack_delay = 15,
                     .phys_port_cnt = 1},
@@ -97,8 +97,8 @@ ibv_port_attr port_attributes(std::uint32_t port) {
   constexpr std::uint8_t kLinkUp = 5;
   constexpr std::uint8_t kNeedsGlobalRoute = 1;
   check_port(port);
-  const faults::Host* host = faults::Host::instance();
-  const bool is_down = host != nullptr && host->is_port_down();
+  const faults::ProcessFaults* process = faults::ProcessFaults::instance();
+  const bool is_down = process != nullptr && process->is_port_down();
   return {.state = is_down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
           .max_mtu = IBV_MTU_4096,
           .active_mtu = IBV_MTU_4096,

@@ -87,38 +87,38 @@ std::optional<Grant> MemoryRegion::lend(const ibv_mw_bind_info& wish, std::uint3
 
 // An adapter counts whole pages, again for each region that has them.
 void MemoryRegion::lock_pages(const Grant& grant) {
-  faults::Host* host = faults::Host::instance();
-  if (host == nullptr) return;
+  faults::ProcessFaults* process = faults::ProcessFaults::instance();
+  if (process == nullptr) return;
   const auto page = static_cast<std::uint64_t>(getpagesize());
   const std::uint64_t bytes = (grant.rights & IBV_ACCESS_ON_DEMAND) != 0
                                   ? 0
                                   : (grant.address % page + grant.length + page - 1) / page * page;
-  host->lock_memory(bytes, locked_);
+  process->lock_memory(bytes, locked_);
   locked_ = bytes;
 }
 
 void MemoryRegion::retire() {
   const std::scoped_lock lock(mutex_);
-  faults::Host* host = locked_ != 0 ? faults::Host::instance() : nullptr;
-  if (host != nullptr) host->unlock_memory(std::exchange(locked_, 0));
+  faults::ProcessFaults* process = locked_ != 0 ? faults::ProcessFaults::instance() : nullptr;
+  if (process != nullptr) process->unlock_memory(std::exchange(locked_, 0));
   KeyTable::instance().release(std::exchange(key_, 0));
 }
 
 void MemoryRegion::advise(ibv_pd* domain, ibv_advise_mr_advice advice, std::uint32_t flags,
-                          Extents extents) {
+                          SgeList sges) {
   objects::find<ProtectionDomain>(domain);
   require(advice <= IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT, EOPNOTSUPP, "the advice is unknown");
   require((flags & ~IBV_ADVISE_MR_FLAG_FLUSH) == 0, EINVAL, "a flag is unknown");
   const bool writes = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
   const Access paged{domain->handle, IBV_ACCESS_ON_DEMAND};
   const Access writable{domain->handle, IBV_ACCESS_LOCAL_WRITE};
-  for (const ibv_sge& extent : extents) {
-    Pinned pinned;
-    require(KeyTable::instance().find(extent.lkey).has_value(), ENOENT, "the key is unknown");
-    require(pinned.add({&extent, 1}, paged), EFAULT, "the range is not in an on-demand region");
-    require(!writes || is_allowed({&extent, 1}, writable), EPERM, "the region is not writable");
+  for (const ibv_sge& sge : sges) {
+    KeyRefs refs;
+    require(KeyTable::instance().find(sge.lkey).has_value(), ENOENT, "the key is unknown");
+    require(refs.add({&sge, 1}, paged), EFAULT, "the range is not in an on-demand region");
+    require(!writes || is_allowed({&sge, 1}, writable), EPERM, "the region is not writable");
     if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) continue;
-    const bool is_in = fault_in(pinned.pieces(), extent.length, writes);
+    const bool is_in = fault_in(refs.pieces(), sge.length, writes);
     require(is_in || (flags & IBV_ADVISE_MR_FLAG_FLUSH) == 0, EFAULT, "the range is not mapped");
   }
 }

@@ -15,7 +15,7 @@ class MemoryRegion final : public Object {
   static ibv_mr* create(ibv_pd* domain, void* address, std::size_t length, std::uint64_t start,
                         unsigned access);
   static void advise(ibv_pd* domain, ibv_advise_mr_advice advice, std::uint32_t flags,
-                     Extents extents);
+                     SgeList sges);
 
   ibv_mr* c() { return &region_; }
   // Changes nothing if it refuses.

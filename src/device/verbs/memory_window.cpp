@@ -13,9 +13,9 @@ auto& all_windows() {
   return windows;
 }
 
-std::shared_ptr<MemoryWindow> window_with(std::uint32_t key) {
+std::shared_ptr<MemoryWindow> window_with(std::uint32_t rkey) {
   const std::scoped_lock lock(fork_lock(ForkLock::kObjects));
-  const auto found = all_windows().find(KeyLevels::name_of(key));
+  const auto found = all_windows().find(KeyLevels::name_of(rkey));
   return found == all_windows().end() ? nullptr : found->second;
 }
 
@@ -27,11 +27,11 @@ ibv_mw* MemoryWindow::create(ibv_pd* domain, ibv_mw_type type) {
   auto window = std::make_shared<MemoryWindow>();
   window->type_ = type;
   window->domain_ = domain->handle;
-  window->key_ = KeyTable::instance().reserve();
-  window->window_ = {domain->context, domain, window->key_, 0, type};
+  window->rkey_ = KeyTable::instance().reserve();
+  window->window_ = {domain->context, domain, window->rkey_, 0, type};
   {
     const std::scoped_lock lock(fork_lock(ForkLock::kObjects));
-    all_windows().emplace(KeyLevels::name_of(window->key_), window);
+    all_windows().emplace(KeyLevels::name_of(window->rkey_), window);
   }
   return objects::add(window, {domain->context, domain});
 }
@@ -39,7 +39,7 @@ ibv_mw* MemoryWindow::create(ibv_pd* domain, ibv_mw_type type) {
 bool MemoryWindow::bind(const Bind& bind, const Access& by) {
   MemoryWindow& window = *bind.window;
   const std::scoped_lock lock(window.mutex_);
-  if (window.key_ == 0 || window.domain_ != by.domain) return false;
+  if (window.rkey_ == 0 || window.domain_ != by.domain) return false;
   const bool is_type_2 = window.type_ == IBV_MW_TYPE_2;
   if (is_type_2 && (window.region_ || bind.wish.length == 0)) return false;
   if (!is_type_2 && (bind.wish.mw_access_flags & IBV_ACCESS_ZERO_BASED) != 0) return false;
@@ -50,20 +50,20 @@ bool MemoryWindow::bind(const Bind& bind, const Access& by) {
     if (!grant) return false;
   }
   window.unbind();
-  window.key_ = (window.key_ & ~0xffU) | (bind.key & 0xff);
+  window.rkey_ = (window.rkey_ & ~0xffU) | (bind.rkey & 0xff);
   if (grant) {
     window.region_ = bind.region;
     window.queue_pair_ = grant->queue_pair = is_type_2 ? by.queue_pair : 0;
-    KeyTable::instance().grant(window.key_, *grant);
+    KeyTable::instance().grant(window.rkey_, *grant);
   }
   return true;
 }
 
-bool MemoryWindow::invalidate(std::uint32_t key, const Access& by) {
-  const auto window = window_with(key);
+bool MemoryWindow::invalidate(std::uint32_t rkey, const Access& by) {
+  const auto window = window_with(rkey);
   if (!window) return false;
   const std::scoped_lock lock(window->mutex_);
-  if (window->type_ != IBV_MW_TYPE_2 || window->key_ != key || window->domain_ != by.domain) {
+  if (window->type_ != IBV_MW_TYPE_2 || window->rkey_ != rkey || window->domain_ != by.domain) {
     return false;
   }
   if (window->region_ && window->queue_pair_ != by.queue_pair) return false;
@@ -73,7 +73,7 @@ bool MemoryWindow::invalidate(std::uint32_t key, const Access& by) {
 
 void MemoryWindow::unbind() {
   if (!region_) return;
-  KeyTable::instance().revoke(key_);
+  KeyTable::instance().revoke(rkey_);
   std::exchange(region_, nullptr)->end_loan();
 }
 
@@ -82,9 +82,9 @@ void MemoryWindow::retire() {
   unbind();
   {
     const std::scoped_lock objects_lock(fork_lock(ForkLock::kObjects));
-    all_windows().erase(KeyLevels::name_of(key_));
+    all_windows().erase(KeyLevels::name_of(rkey_));
   }
-  KeyTable::instance().release(std::exchange(key_, 0));
+  KeyTable::instance().release(std::exchange(rkey_, 0));
 }
 
 }  // namespace verbena::device

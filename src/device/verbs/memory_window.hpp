@@ -15,14 +15,14 @@ class MemoryWindow final : public Object {
   struct Bind {
     std::shared_ptr<MemoryWindow> window;
     std::shared_ptr<MemoryRegion> region;
-    std::uint32_t key;
+    std::uint32_t rkey;
     ibv_mw_bind_info wish;
   };
 
   static ibv_mw* create(ibv_pd* domain, ibv_mw_type type);
   // Both act for the queue pair that `by` names, and say whether the rules allowed it.
   static bool bind(const Bind& bind, const Access& by);
-  static bool invalidate(std::uint32_t key, const Access& by);
+  static bool invalidate(std::uint32_t rkey, const Access& by);
 
   ibv_mw* c() { return &window_; }
   void retire() override;
@@ -34,8 +34,8 @@ class MemoryWindow final : public Object {
   ibv_mw_type type_{};
   std::uint32_t domain_ = 0;
 
-  std::mutex mutex_;       // Guards the rest.
-  std::uint32_t key_ = 0;  // Zero once retired.
+  std::mutex mutex_;        // Guards the rest.
+  std::uint32_t rkey_ = 0;  // Zero once retired.
   std::uint32_t queue_pair_ = 0;
   std::shared_ptr<MemoryRegion> region_;  // Null unless bound.
 };

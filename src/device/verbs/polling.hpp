@@ -11,7 +11,7 @@ namespace verbena::device {
 
 // The few links that lately fed a completion queue. A program that polls the queue reads them
 // itself, and so waits for no worker to wake. All other links wake a worker as usual.
-class PolledLinks {
+class PolledSources {
  public:
   // From any thread, under any lock.
   void note(const std::shared_ptr<Link>& link) {

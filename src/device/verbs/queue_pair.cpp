@@ -24,9 +24,9 @@ std::shared_ptr<QueuePair> QueuePair::make(Setup setup, QueuePairUser& user) {
   auto made = std::make_shared<QueuePair>(std::move(setup));
   const std::scoped_lock lock(made->mutex_);
   made->users_.push_back(&user);
-  made->number_ = per_process<Directory>().add(made, made->setup_.type == IBV_QPT_XRC_RECV);
-  made->saboteur_ = Saboteur::make(*made);
-  made->inspector_ = Inspector::make(*made);
+  made->number_ = per_process<QpnTable>().add(made, made->setup_.type == IBV_QPT_XRC_RECV);
+  made->fault_injector_ = FaultInjector::make(*made);
+  made->checker_ = Checker::make(*made);
   return made;
 }
 
@@ -41,33 +41,32 @@ std::shared_ptr<QueuePair> QueuePair::make_proxy(const std::shared_ptr<Link>& li
   proxy->attributes_ = {.qp_state = IBV_QPS_RTS,
                         .qp_access_flags = kRemoteRights,
                         .max_dest_rd_atomic = limits::kReadDepth};
-  proxy->transport_->greet(link, {});
+  proxy->transport_->accept_link(link, {});
   return proxy;
 }
 
 int QueuePair::check_send(const ibv_send_wr& request, std::uint32_t ahead) const {
-  const Complaint complaint =
-      state() < IBV_QPS_RTS || setup_.type == IBV_QPT_XRC_RECV
-          ? Complaint{EINVAL, "sending needs a send queue, and the state RTS"}
-          : sends_.check(request, ahead);
-  if (complaint.error != 0 && inspector_) inspector_->on_refused(request, complaint);
-  return complaint.error;
+  const PostError failure = state() < IBV_QPS_RTS || setup_.type == IBV_QPT_XRC_RECV
+                                ? PostError{EINVAL, "sending needs a send queue, and the state RTS"}
+                                : sends_.check(request, ahead);
+  if (failure.error != 0 && checker_) checker_->on_refused(request, failure);
+  return failure.error;
 }
 
 void QueuePair::add_send(const ibv_send_wr& request) {
   const std::uint32_t position = sends_.end();
   sends_.add(request);
-  if (inspector_) inspector_->on_posted(position, sends_.at(position));
-  if (saboteur_) saboteur_->on_posted(position, sends_.at(position));
+  if (checker_) checker_->on_posted(position, sends_.at(position));
+  if (fault_injector_) fault_injector_->on_posted(position, sends_.at(position));
 }
 
 int QueuePair::post_send(ibv_send_wr* requests, ibv_send_wr** refused) {
   if (is_inherited()) return post_each(requests, refused, [](auto&) { return kInherited; });
   const std::scoped_lock lock(mutex_);
   const int error = post_each(requests, refused, [this](const ibv_send_wr& request) {
-    const int objection = check_send(request, 0);
-    if (objection == 0) add_send(request);
-    return objection;
+    const int refusal = check_send(request, 0);
+    if (refusal == 0) add_send(request);
+    return refusal;
   });
   advance();
   return error;
@@ -89,12 +88,12 @@ int QueuePair::post_receive(ibv_recv_wr* requests, ibv_recv_wr** refused) {
   const std::scoped_lock lock(mutex_);
   const bool has_queue = setup_.receive_cq && !setup_.shared_queue && state() != IBV_QPS_RESET;
   const int error = post_each(requests, refused, [&](const ibv_recv_wr& request) {
-    const Complaint complaint =
+    const PostError failure =
         has_queue ? receives_.post(request)
-                  : Complaint{EINVAL, "it is in RESET, or has no receive queue of its own"};
-    if (complaint.error != 0)
-      return receives_.explain_refused("ibv_post_recv", name(), request, complaint);
-    if (inspector_) inspector_->on_receive_posted(request);
+                  : PostError{EINVAL, "it is in RESET, or has no receive queue of its own"};
+    if (failure.error != 0)
+      return receives_.explain_refused("ibv_post_recv", name(), request, failure);
+    if (checker_) checker_->on_receive_posted(request);
     return 0;
   });
   if (state() == IBV_QPS_ERR) flush_receives();
@@ -116,17 +115,17 @@ void QueuePair::modify(const ibv_qp_attr& wish, int mask) {
   ibv_qp_attr next;
   try {
     next = modified(setup_.type, attributes_, wish, mask);
-  } catch (const Refusal& refusal) {
-    refuse(refusal.error, concat(name(), ": ", refusal.reason));
+  } catch (const VerbsError& failure) {
+    refuse(failure.error, concat(name(), ": ", failure.reason));
   }
   if (next.qp_state == IBV_QPS_ERR) return enter_error();
   transport_->prepare_for(next);
   const bool starts_draining = next.qp_state == IBV_QPS_SQD && state() == IBV_QPS_RTS;
   const bool was_connected = can_receive();
   attributes_ = next;
-  if (inspector_) inspector_->on_state_changed();
+  if (checker_) checker_->on_state_changed();
   if (state() == IBV_QPS_RESET) return reset();
-  if (saboteur_ && !was_connected && can_receive()) saboteur_->on_connected();
+  if (fault_injector_ && !was_connected && can_receive()) fault_injector_->on_connected();
   if (state() != IBV_QPS_SQD) attributes_.sq_draining = 0;
   if (starts_draining) attributes_.sq_draining = 1;
   transport_->on_modified();
@@ -149,11 +148,11 @@ void QueuePair::note_drained() {
 
 void QueuePair::end_oldest_send(ibv_wc_status status) {
   const std::uint32_t position = sends_.oldest();
-  if (inspector_) inspector_->on_completed(position, sends_.at(position), status);
+  if (checker_) checker_->on_completed(position, sends_.at(position), status);
   std::optional<Completion> completion = sends_.complete(status);
   if (!completion) return;
-  completion->observer = inspector_.get();
-  if (saboteur_ && saboteur_->holds_back(position, *completion)) return;
+  completion->observer = checker_.get();
+  if (fault_injector_ && fault_injector_->holds_back(position, *completion)) return;
   deliver(*setup_.send_cq, *completion);
 }
 
@@ -179,9 +178,9 @@ std::uint32_t QueuePair::receive_domain() const {
 }
 
 void QueuePair::deliver_received(CompletionQueue& queue, const Completion& completion) {
-  if (inspector_) inspector_->on_received(completion.wc);
+  if (checker_) checker_->on_received(completion.wc);
   deliver(queue, completion);
-  if (saboteur_) saboteur_->on_received();
+  if (fault_injector_) fault_injector_->on_received();
 }
 
 // A lost completion fails the queue pair, though not in the middle of its caller's work.
@@ -198,7 +197,7 @@ void QueuePair::on_wake() {
     enter_error();
     raise(IBV_EVENT_QP_FATAL);
   }
-  if (saboteur_) saboteur_->on_timer();
+  if (fault_injector_) fault_injector_->on_timer();
   transport_->on_timer();
 }
 
@@ -210,15 +209,15 @@ void QueuePair::enter_error() {
   if (state() == IBV_QPS_ERR) return;
   attributes_.qp_state = IBV_QPS_ERR;
   attributes_.sq_draining = 0;
-  if (inspector_) inspector_->on_state_changed();
+  if (checker_) checker_->on_state_changed();
   transport_->halt();
   flush_sends();
   flush_receives();
   if (setup_.shared_queue || setup_.type == IBV_QPT_XRC_RECV) raise(IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 
-void QueuePair::fail_request(wire::Objection objection) {
-  raise(objection == wire::Objection::kAccess ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
+void QueuePair::fail_request(wire::NakCode nak_code) {
+  raise(nak_code == wire::NakCode::kAccess ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
   enter_error();
 }
 
@@ -242,8 +241,8 @@ void QueuePair::reset() {
   }
   sends_.clear();
   receives_.clear();
-  late_landing_.clear();
-  if (saboteur_) saboteur_->reset();
+  deferred_placement_.clear();
+  if (fault_injector_) fault_injector_->reset();
   has_lost_completion_ = false;
 }
 
@@ -268,12 +267,12 @@ void QueuePair::end() {
   if (std::exchange(has_ended_, true)) return;
   attributes_.qp_state = IBV_QPS_ERR;
   reset();
-  if (inspector_) inspector_->on_destroyed();
+  if (checker_) checker_->on_destroyed();
   for (QueuePairUser* user : std::exchange(users_, {})) user->on_shut_down();
-  if (!setup_.is_proxy) per_process<Directory>().release(number_);
+  if (!setup_.is_proxy) per_process<QpnTable>().release(number_);
 }
 
-bool QueuePair::greet(const std::shared_ptr<Link>& link, const wire::Hello& hello) {
+bool QueuePair::accept_link(const std::shared_ptr<Link>& link, const wire::Hello& hello) {
   if (hello.domain != wire::DomainId{}) {
     return hello.domain == setup_.xrc_domain && hello.queue_pair_type == IBV_QPT_XRC_RECV &&
            serve_remote_user(shared(), link);
@@ -282,8 +281,8 @@ bool QueuePair::greet(const std::shared_ptr<Link>& link, const wire::Hello& hell
   if (setup_.type == IBV_QPT_XRC_SEND) return false;
   if (hello.queue_pair_type != (is_xrc ? IBV_QPT_XRC_SEND : setup_.type)) return false;
   const std::scoped_lock lock(mutex_);
-  return state() != IBV_QPS_ERR && !(saboteur_ && saboteur_->is_cut()) &&
-         transport_->greet(link, {hello.source.value(), hello.source_gid, hello.target_gid});
+  return state() != IBV_QPS_ERR && !(fault_injector_ && fault_injector_->is_cut()) &&
+         transport_->accept_link(link, {hello.source.value(), hello.source_gid, hello.target_gid});
 }
 
 wire::Hello QueuePair::hello_to(const Peer& peer) const {

@@ -73,7 +73,7 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
   bool join(QueuePairUser& user);
   void leave(const QueuePairUser& user) override;
   void shut_down();
-  bool greet(const std::shared_ptr<Link>& link, const wire::Hello& hello) override;
+  bool accept_link(const std::shared_ptr<Link>& link, const wire::Hello& hello) override;
   bool attach(const std::shared_ptr<Link>& link, const Peer& peer);
   // The manager's link has ended. If the peer gave no notice, the queue pair fails.
   void detach(const Link& link, bool was_announced);
@@ -90,20 +90,20 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
     return state() >= IBV_QPS_RTR && state() <= IBV_QPS_SQE;
   }
   SendQueue& sends() { return sends_; }
-  LateLanding& late_landing() { return late_landing_; }
+  DeferredPlacement& deferred_placement() { return deferred_placement_; }
   Transport& transport() { return *transport_; }
   // Null unless there are faults.
-  [[nodiscard]] Saboteur* saboteur() const { return saboteur_.get(); }
-  [[nodiscard]] bool is_silent() const { return saboteur_ && saboteur_->is_silent(); }
+  [[nodiscard]] FaultInjector* fault_injector() const { return fault_injector_.get(); }
+  [[nodiscard]] bool is_silent() const { return fault_injector_ && fault_injector_->is_silent(); }
   // Names the cause of the error completion that comes next.
-  void blame(const auto&... cause) {
-    if (inspector_) inspector_->blame(concat(cause...));
+  void note_cause(const auto&... cause) {
+    if (checker_) checker_->note_cause(concat(cause...));
   }
   void note_peer_request() {
-    if (inspector_) inspector_->on_peer_request();
+    if (checker_) checker_->on_peer_request();
   }
   void note_rnr_wait(bool is_first_refusal, Clock::duration waited, Clock::duration timer) {
-    if (inspector_) inspector_->on_rnr_wait(is_first_refusal, waited, timer);
+    if (checker_) checker_->on_rnr_wait(is_first_refusal, waited, timer);
   }
   // Any status but success stops the send queue. False if it has stopped.
   bool complete_send(ibv_wc_status status);
@@ -116,7 +116,7 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
   void note_drained();
   void enter_error();
   // The same, for a peer's request that broke the rules and has no receive to report it.
-  void fail_request(wire::Objection objection);
+  void fail_request(wire::NakCode nak_code);
   [[nodiscard]] wire::Hello hello_to(const Peer& peer) const;
 
  private:
@@ -136,10 +136,10 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
   ibv_qp_attr attributes_{};
   SendQueue sends_;
   ReceiveQueue receives_;
-  LateLanding late_landing_;
+  DeferredPlacement deferred_placement_;
   std::unique_ptr<Transport> transport_;
-  std::unique_ptr<Saboteur> saboteur_;
-  std::unique_ptr<Inspector> inspector_;
+  std::unique_ptr<FaultInjector> fault_injector_;
+  std::unique_ptr<Checker> checker_;
   std::vector<QueuePairUser*> users_;
   bool has_lost_completion_ = false;
   bool has_ended_ = false;

@@ -22,7 +22,7 @@ ibv_qp_cap granted(ibv_qp_cap wish, bool receives) {
   if (!receives) wish.max_recv_wr = wish.max_recv_sge = 0;
   require(std::max(wish.max_send_wr, wish.max_recv_wr) <= limits::kWorkRequests, EINVAL,
           "a queue is deeper than max_qp_wr");
-  require(std::max(wish.max_send_sge, wish.max_recv_sge) <= kMaxExtents, EINVAL,
+  require(std::max(wish.max_send_sge, wish.max_recv_sge) <= kMaxSge, EINVAL,
           "a request is longer than max_sge");
   require(wish.max_inline_data <= limits::kMaxInline, EINVAL, "max_inline_data is too large");
   wish.max_send_sge = std::max(wish.max_send_sge, 1U);
@@ -107,7 +107,7 @@ ibv_qp* QueuePairHandle::open(ibv_context* context, const ibv_qp_open_attr& wish
       (wish.comp_mask & IBV_QP_OPEN_ATTR_CONTEXT) != 0 ? wish.qp_context : nullptr);
   handle->qp_base.qp_num = wish.qp_num;
 
-  if (const auto own = per_process<Directory>().find<QueuePair>(wish.qp_num)) {
+  if (const auto own = per_process<QpnTable>().find<QueuePair>(wish.qp_num)) {
     require(own->setup().xrc_domain == domain && own->join(*handle), EINVAL,
             "the domain has no queue pair of that number");
     handle->control_ = handle->queue_pair_ = own;

@@ -5,7 +5,7 @@
 namespace verbena::device {
 namespace {
 
-Extents extents_of(const ibv_send_wr& request) {
+SgeList sges_of(const ibv_send_wr& request) {
   const bool is_local = request.opcode == IBV_WR_BIND_MW || request.opcode == IBV_WR_LOCAL_INV;
   return {request.sg_list, is_local ? 0 : static_cast<std::size_t>(request.num_sge)};
 }
@@ -47,10 +47,10 @@ std::uint8_t SendRequest::wire_flags() const {
   return result;
 }
 
-bool SendRequest::pin(Pinned& pinned, std::uint32_t domain, std::uint64_t offset,
-                      std::uint64_t size) const {
-  if (inline_data == nullptr) return pinned.add(extents(), access(domain), offset, size);
-  pinned.add_unregistered(inline_data + offset, std::min(size, length - offset));
+bool SendRequest::add_to(KeyRefs& refs, std::uint32_t domain, std::uint64_t offset,
+                         std::uint64_t size) const {
+  if (inline_data == nullptr) return refs.add(sges(), access(domain), offset, size);
+  refs.add_unregistered(inline_data + offset, std::min(size, length - offset));
   return true;
 }
 
@@ -60,26 +60,26 @@ SendQueue::SendQueue(ibv_qp_type type, const ibv_qp_cap& capacity, bool signals_
       signals_all_(signals_all),
       mask_(std::bit_ceil(capacity.max_send_wr) - 1),
       requests_(std::make_unique_for_overwrite<SendRequest[]>(mask_ + 1)),
-      extents_(std::make_unique_for_overwrite<ibv_sge[]>((mask_ + 1) * capacity.max_send_sge)),
+      sges_(std::make_unique_for_overwrite<ibv_sge[]>((mask_ + 1) * capacity.max_send_sge)),
       inline_data_(
           std::make_unique_for_overwrite<std::byte[]>((mask_ + 1) * capacity.max_inline_data)) {}
 
-Complaint SendQueue::check(const ibv_send_wr& request, std::uint32_t ahead) const {
+PostError SendQueue::check(const ibv_send_wr& request, std::uint32_t ahead) const {
   if (end_ + ahead - freed_.load(std::memory_order_acquire) >= capacity_.max_send_wr) {
     return {ENOMEM, "the send queue is full"};
   }
-  if (const Complaint complaint = check_operation(request); complaint.error != 0) return complaint;
-  const Extents extents = extents_of(request);
-  if (extents.size() > capacity_.max_send_sge) return {EINVAL, "num_sge is above max_send_sge"};
-  if (!extents.empty() && extents.data() == nullptr) return {EINVAL, "sg_list is null"};
-  if ((request.send_flags & IBV_SEND_INLINE) != 0 && size_of(extents) > capacity_.max_inline_data) {
+  if (const PostError failure = check_operation(request); failure.error != 0) return failure;
+  const SgeList sges = sges_of(request);
+  if (sges.size() > capacity_.max_send_sge) return {EINVAL, "num_sge is above max_send_sge"};
+  if (!sges.empty() && sges.data() == nullptr) return {EINVAL, "sg_list is null"};
+  if ((request.send_flags & IBV_SEND_INLINE) != 0 && size_of(sges) > capacity_.max_inline_data) {
     return {EINVAL, "the inline data is longer than max_inline_data"};
   }
   return {};
 }
 
-Complaint SendQueue::check_operation(const ibv_send_wr& request) const {
-  constexpr Complaint kWrongType{EINVAL, "this type of queue pair has no such operation"};
+PostError SendQueue::check_operation(const ibv_send_wr& request) const {
+  constexpr PostError kWrongType{EINVAL, "this type of queue pair has no such operation"};
   const bool is_datagram = type_ == IBV_QPT_UD;
   // Read as a number, since the program may have put any there.
   switch (std::bit_cast<unsigned>(request.opcode)) {
@@ -91,17 +91,17 @@ Complaint SendQueue::check_operation(const ibv_send_wr& request) const {
     case IBV_WR_RDMA_WRITE_WITH_IMM:
     case IBV_WR_SEND_WITH_INV:
     case IBV_WR_LOCAL_INV:
-      return is_datagram ? kWrongType : Complaint();
+      return is_datagram ? kWrongType : PostError();
     case IBV_WR_RDMA_READ:
     case IBV_WR_ATOMIC_CMP_AND_SWP:
     case IBV_WR_ATOMIC_FETCH_AND_ADD:
       if ((request.send_flags & IBV_SEND_INLINE) != 0) return {EINVAL, "it cannot be inline"};
-      return is_datagram || type_ == IBV_QPT_UC ? kWrongType : Complaint();
+      return is_datagram || type_ == IBV_QPT_UC ? kWrongType : PostError();
     case IBV_WR_BIND_MW:
       try {
         bind_of(request);
-        return is_datagram ? kWrongType : Complaint();
-      } catch (const Refusal&) {
+        return is_datagram ? kWrongType : PostError();
+      } catch (const VerbsError&) {
         return {EINVAL, "the window or the region is no live object"};
       }
     case IBV_WR_TSO:
@@ -118,14 +118,14 @@ void SendQueue::add(const ibv_send_wr& request) {
                                    .opcode = request.opcode,
                                    .flags = request.send_flags,
                                    .remote_address = request.wr.rdma.remote_addr,
-                                   .remote_key = request.wr.rdma.rkey,
+                                   .rkey = request.wr.rdma.rkey,
                                    .immediate = ntohl(request.imm_data)};
   if (request.opcode == IBV_WR_SEND_WITH_INV || request.opcode == IBV_WR_LOCAL_INV) {
     added.immediate = request.invalidate_rkey;
   } else if (request.opcode == IBV_WR_BIND_MW) {
     binds_.push_back(bind_of(request));
   } else if (added.is_atomic()) {
-    added.remote_key = request.wr.atomic.rkey;
+    added.rkey = request.wr.atomic.rkey;
     added.compare_or_add = request.wr.atomic.compare_add;
     added.swap = request.wr.atomic.swap;
   }
@@ -133,7 +133,7 @@ void SendQueue::add(const ibv_send_wr& request) {
   if (type_ == IBV_QPT_UD) {
     added.path = static_cast<const AddressHandle*>(request.wr.ud.ah)->path();
     added.target = request.wr.ud.remote_qpn;
-    added.remote_key = request.wr.ud.remote_qkey;
+    added.rkey = request.wr.ud.remote_qkey;
   }
   copy_payload(request, added);
   ++end_;
@@ -141,17 +141,17 @@ void SendQueue::add(const ibv_send_wr& request) {
 
 void SendQueue::copy_payload(const ibv_send_wr& from, SendRequest& to) {
   const std::size_t place = end_ & mask_;
-  const Extents extents = extents_of(from);
-  to.length = size_of(extents);
+  const SgeList sges = sges_of(from);
+  to.length = size_of(sges);
   if (!to.has(IBV_SEND_INLINE)) {
-    to.first_extent = extents_.get() + place * capacity_.max_send_sge;
-    to.extent_count = static_cast<std::uint32_t>(extents.size());
-    std::ranges::copy(extents, extents_.get() + place * capacity_.max_send_sge);
+    to.first_sge = sges_.get() + place * capacity_.max_send_sge;
+    to.sge_count = static_cast<std::uint32_t>(sges.size());
+    std::ranges::copy(sges, sges_.get() + place * capacity_.max_send_sge);
     return;
   }
   std::byte* next = to.inline_data = inline_data_.get() + place * capacity_.max_inline_data;
-  for (const ibv_sge& extent : extents) {
-    next = std::copy_n(reinterpret_cast<const std::byte*>(extent.addr), extent.length, next);
+  for (const ibv_sge& sge : sges) {
+    next = std::copy_n(reinterpret_cast<const std::byte*>(sge.addr), sge.length, next);
   }
 }
 

@@ -24,28 +24,28 @@ struct SendRequest {
   [[nodiscard]] bool is_local() const {
     return opcode == IBV_WR_BIND_MW || opcode == IBV_WR_LOCAL_INV;
   }
-  [[nodiscard]] Extents extents() const { return {first_extent, extent_count}; }
+  [[nodiscard]] SgeList sges() const { return {first_sge, sge_count}; }
   [[nodiscard]] Access access(std::uint32_t domain) const {
     return {domain, fetches() ? kLocalWrite : kLocalRead};
   }
   // Those of a wire::Request.
   [[nodiscard]] std::uint8_t wire_flags() const;
 
-  // Adds its own bytes, as Pinned::add does.
-  [[nodiscard]] bool pin(Pinned& pinned, std::uint32_t domain, std::uint64_t offset = 0,
-                         std::uint64_t size = UINT64_MAX) const;
+  // Adds its own bytes, as KeyRefs::add does.
+  [[nodiscard]] bool add_to(KeyRefs& refs, std::uint32_t domain, std::uint64_t offset = 0,
+                            std::uint64_t size = UINT64_MAX) const;
 
   std::uint64_t id;
   ibv_wr_opcode opcode;
   unsigned flags;
   std::uint64_t length;
-  const ibv_sge* first_extent;
-  std::uint32_t extent_count;
+  const ibv_sge* first_sge;
+  std::uint32_t sge_count;
   std::byte* inline_data;  // Null unless the payload is there.
   std::uint64_t remote_address;
-  std::uint32_t remote_key;  // Or the Q_Key.
-  std::uint32_t immediate;   // In host order; or the key to invalidate.
-  std::uint32_t target;      // The XRC receive queue, or a datagram's queue pair.
+  std::uint32_t rkey;       // Or the Q_Key.
+  std::uint32_t immediate;  // In host order; or the key to invalidate.
+  std::uint32_t target;     // The XRC receive queue, or a datagram's queue pair.
   std::uint64_t compare_or_add;
   std::uint64_t swap;
   Path path;
@@ -61,7 +61,7 @@ class SendQueue {
   SendQueue(ibv_qp_type type, const ibv_qp_cap& capacity, bool signals_all);
 
   // Why `request` cannot be posted after `ahead` others.
-  [[nodiscard]] Complaint check(const ibv_send_wr& request, std::uint32_t ahead = 0) const;
+  [[nodiscard]] PostError check(const ibv_send_wr& request, std::uint32_t ahead = 0) const;
   void add(const ibv_send_wr& request);
 
   [[nodiscard]] std::uint32_t oldest() const { return oldest_; }
@@ -76,7 +76,7 @@ class SendQueue {
   void clear();
 
  private:
-  [[nodiscard]] Complaint check_operation(const ibv_send_wr& request) const;
+  [[nodiscard]] PostError check_operation(const ibv_send_wr& request) const;
   void copy_payload(const ibv_send_wr& from, SendRequest& to);
 
   const ibv_qp_type type_;
@@ -84,7 +84,7 @@ class SendQueue {
   const bool signals_all_;
   const std::uint32_t mask_;
   const std::unique_ptr<SendRequest[]> requests_;
-  const std::unique_ptr<ibv_sge[]> extents_;
+  const std::unique_ptr<ibv_sge[]> sges_;
   const std::unique_ptr<std::byte[]> inline_data_;
   std::deque<MemoryWindow::Bind> binds_;
   std::uint32_t oldest_ = 0;

@@ -20,7 +20,7 @@ ibv_srq* SharedReceiveQueue::create(ibv_context* context, ibv_srq_init_attr_ex& 
   require(has(IBV_SRQ_INIT_ATTR_PD), EINVAL, "a shared receive queue needs a protection domain");
   objects::find<ProtectionDomain>(wish.pd);
   check_depth(wish.attr.max_wr);
-  require(wish.attr.max_sge <= kMaxExtents, EINVAL, "max_sge is too large");
+  require(wish.attr.max_sge <= kMaxSge, EINVAL, "max_sge is too large");
   wish.attr.max_sge = std::max(wish.attr.max_sge, 1U);
 
   const auto queue = std::make_shared<SharedReceiveQueue>(objects::find<Context>(context), wish);
@@ -30,7 +30,7 @@ ibv_srq* SharedReceiveQueue::create(ibv_context* context, ibv_srq_init_attr_ex& 
           "an XRC receive queue needs a domain and a completion queue");
   queue->xrc_domain_ = objects::find<XrcDomain>(wish.xrcd)->id();
   queue->completions_ = objects::find<CompletionQueue>(wish.cq);
-  queue->number_ = per_process<Directory>().add(queue, true);
+  queue->number_ = per_process<QpnTable>().add(queue, true);
   return objects::add(queue, {context, wish.pd, wish.xrcd, wish.cq});
 }
 
@@ -44,9 +44,9 @@ SharedReceiveQueue::SharedReceiveQueue(const std::shared_ptr<Context>& owner,
 int SharedReceiveQueue::post(ibv_recv_wr* requests, ibv_recv_wr** refused) {
   const std::scoped_lock lock(mutex_);
   return post_each(requests, refused, [this](const auto& one) {
-    const Complaint complaint = receives_.post(one);
-    if (complaint.error == 0) return 0;
-    return receives_.explain_refused("ibv_post_srq_recv", "a shared queue", one, complaint);
+    const PostError failure = receives_.post(one);
+    if (failure.error == 0) return 0;
+    return receives_.explain_refused("ibv_post_srq_recv", "a shared queue", one, failure);
   });
 }
 
@@ -74,7 +74,7 @@ void SharedReceiveQueue::modify(const ibv_srq_attr& wish, int mask) {
 
 ibv_srq_attr SharedReceiveQueue::query() {
   const std::scoped_lock lock(mutex_);
-  return {receives_.depth(), receives_.max_extents(), limit_};
+  return {receives_.depth(), receives_.max_sge(), limit_};
 }
 
 std::uint32_t SharedReceiveQueue::number() const {
@@ -83,7 +83,7 @@ std::uint32_t SharedReceiveQueue::number() const {
 }
 
 // Another process's receive queue pair wants to deliver here.
-bool SharedReceiveQueue::greet(const std::shared_ptr<Link>& link, const wire::Hello& hello) {
+bool SharedReceiveQueue::accept_link(const std::shared_ptr<Link>& link, const wire::Hello& hello) {
   if (hello.domain != xrc_domain_ || hello.queue_pair_type != IBV_QPT_XRC_SEND) return false;
   const auto proxy = QueuePair::make_proxy(link, hello.source.value(), xrc_domain_);
   const std::scoped_lock lock(mutex_);
@@ -94,7 +94,7 @@ bool SharedReceiveQueue::greet(const std::shared_ptr<Link>& link, const wire::He
 
 void SharedReceiveQueue::retire() {
   if (number_ != 0 && origin_.is_inherited()) return;
-  if (number_ != 0) per_process<Directory>().release(number_);
+  if (number_ != 0) per_process<QpnTable>().release(number_);
   std::unique_lock lock(mutex_);
   is_retired_ = true;
   receives_.clear();

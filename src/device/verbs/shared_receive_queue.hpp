@@ -33,7 +33,7 @@ class SharedReceiveQueue final : public Object, public Addressee, public ibv_srq
   [[nodiscard]] const wire::DomainId& xrc_domain() const { return xrc_domain_; }
   [[nodiscard]] CompletionQueue& completions() const { return *completions_; }
 
-  bool greet(const std::shared_ptr<Link>& link, const wire::Hello& hello) override;
+  bool accept_link(const std::shared_ptr<Link>& link, const wire::Hello& hello) override;
   void retire() override;
   void wait_for_acknowledgements() override {
     async_events_.held().wait_for_none(kKind.name, "ibv_ack_async_event");

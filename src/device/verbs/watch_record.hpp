@@ -7,9 +7,9 @@ namespace verbena::device {
 // Decides whether a thread that arms a completion queue first watches it for a moment. That pays if
 // the thread would only go to sleep, and is soon answered; otherwise it delays the program's other
 // work. So it goes on only while nearly every watch sees a completion.
-class WatchRecord {
+class SpinPolicy {
  public:
-  bool should_watch() {
+  bool should_spin() {
     if (pause_ == 0) return true;
     --pause_;
     return false;

@@ -139,10 +139,10 @@ TEST(BadPeer, AnswersThatWereNotAskedForFailTheRequest) {
     const Id listener = events.listen();
     const RawPeer peer(port_of(listener));
     peer.send_frame(wire::Kind::kConnect, wire::Connect{.port_space = RDMA_PS_TCP,
-                                                        .terms = {.queue_pair = 77,
-                                                                  .queue_pair_type = IBV_QPT_RC,
-                                                                  .responder_resources = 1,
-                                                                  .gid = {1}}});
+                                                        .params = {.queue_pair = 77,
+                                                                   .queue_pair_type = IBV_QPT_RC,
+                                                                   .responder_resources = 1,
+                                                                   .gid = {1}}});
     const Id server = accept_next(events);
     const Buffer buffer(server->pd, 8192);
     must(post(server->qp, {IBV_WR_RDMA_READ, {buffer.part(0, 100)}}));

@@ -22,9 +22,9 @@ struct Transfer {
 enum class Memory { kOwn, kProgram };
 
 // A non-blocking byte stream. One thread may read while another writes.
-class Stream {
+class ByteStream {
  public:
-  virtual ~Stream() = default;
+  virtual ~ByteStream() = default;
 
   virtual Transfer read(Pieces into, Memory memory) = 0;
   virtual Transfer write(Pieces from, Memory memory) = 0;
@@ -52,11 +52,11 @@ class Stream {
 };
 
 // `socket` is connected, or is to connect to `destination`.
-std::unique_ptr<Stream> make_tcp_stream(PrivateFd socket,
-                                        const std::optional<SocketAddress>& destination = {});
+std::unique_ptr<ByteStream> make_tcp_stream(PrivateFd socket,
+                                            const std::optional<SocketAddress>& destination = {});
 
 // Both take a connected socket of the abstract namespace.
-std::unique_ptr<Stream> dial_local_stream(PrivateFd socket);
-std::unique_ptr<Stream> accept_local_stream(PrivateFd socket);
+std::unique_ptr<ByteStream> dial_local_stream(PrivateFd socket);
+std::unique_ptr<ByteStream> accept_local_stream(PrivateFd socket);
 
 }  // namespace verbena::device

@@ -113,7 +113,7 @@ void DirectAccess::expose(Access access) {
   if ((before.rights & ~access.rights & IBV_ACCESS_REMOTE_WRITE) != 0) cancel_writes({});
 }
 
-bool DirectAccess::add(Batch& batch, Extents extents, std::uint32_t rights, std::uint64_t offset,
+bool DirectAccess::add(Batch& batch, SgeList sges, std::uint32_t rights, std::uint64_t offset,
                        std::uint64_t size) const {
   if (!is_usable_) return false;
   if (batch.count_ == 0) batch.exposure_ = peer_->exposure;
@@ -123,10 +123,10 @@ bool DirectAccess::add(Batch& batch, Extents extents, std::uint32_t rights, std:
 
   const std::size_t before = batch.count_;
   const bool granted =
-      for_each_part(extents, offset, size, [&](const ibv_sge& extent, auto skipped, auto taken) {
-        const auto found = peer_keys_->as<SharedGrantTable>()->find(extent.lkey);
+      for_each_part(sges, offset, size, [&](const ibv_sge& sge, auto skipped, auto taken) {
+        const auto found = peer_keys_->as<SharedGrantTable>()->find(sge.lkey);
         if (!found) return false;
-        const auto address = found->slot->read().locate(extent.addr, extent.length, access);
+        const auto address = found->slot->read().locate(sge.addr, sge.length, access);
         batch.grants_[batch.count_] = *found;
         batch.pieces_[batch.count_++] = {reinterpret_cast<void*>(address.value_or(0) + skipped),
                                          taken};
@@ -184,8 +184,8 @@ bool DirectAccess::transfer_shared(Direction direction, Pieces local, Pieces rem
                                    const Batch& batch) {
   const pid_t caller = this_thread_id();
   const auto transfer_range = [&](std::size_t begin, std::size_t end) {
-    std::array<iovec, Pinned::kCapacity> here;
-    std::array<iovec, Pinned::kCapacity> there;
+    std::array<iovec, KeyRefs::kCapacity> here;
+    std::array<iovec, KeyRefs::kCapacity> there;
     return transfer(direction, slice(local, begin, end, here), slice(remote, begin, end, there),
                     batch,
                     this_thread_id() == caller ? own_writes_->of_caller : own_writes_->of_helper);

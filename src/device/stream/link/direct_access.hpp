@@ -34,8 +34,8 @@ class DirectAccess final : public DirectWriter {
     friend class DirectAccess;
     std::size_t count_ = 0;
     std::uint64_t exposure_ = 0;
-    std::array<iovec, Pinned::kCapacity> pieces_;
-    std::array<SharedGrantTable::Found, Pinned::kCapacity> grants_;
+    std::array<iovec, KeyRefs::kCapacity> pieces_;
+    std::array<SharedGrantTable::Found, KeyRefs::kCapacity> grants_;
   };
 
   // The socket is kept open, and so tells the peer that we live, until our last copy has ended.
@@ -56,9 +56,9 @@ class DirectAccess final : public DirectWriter {
   [[nodiscard]] bool peer_reads_directly() const { return own_keys_ && peer_->reads_directly != 0; }
   [[nodiscard]] bool is_usable() const { return is_usable_; }
 
-  // Adds `size` bytes of the peer's extents, from `offset` on, if the peer grants the rights.
-  [[nodiscard]] bool add(Batch& batch, Extents extents, std::uint32_t rights,
-                         std::uint64_t offset = 0, std::uint64_t size = UINT64_MAX) const;
+  // Adds `size` bytes of the peer's SGEs, from `offset` on, if the peer grants the rights.
+  [[nodiscard]] bool add(Batch& batch, SgeList sges, std::uint32_t rights, std::uint64_t offset = 0,
+                         std::uint64_t size = UINT64_MAX) const;
   // True if all was copied, under grants that held throughout. From kSharedCopy bytes on, a batch
   // of one request is copied in no order, except that its last byte lands last. A batch to write
   // has WriteSlot::kCapacity pieces at most.

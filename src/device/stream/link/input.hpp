@@ -17,7 +17,7 @@ class Input {
     Bytes body;  // Empty for a data frame. Valid until the next `fill`.
   };
 
-  explicit Input(Stream& stream) : stream_(stream) {}
+  explicit Input(ByteStream& stream) : stream_(stream) {}
 
   // The next buffered frame. A data frame comes again until its body has been taken.
   std::optional<Frame> next();
@@ -41,7 +41,7 @@ class Input {
 
   std::size_t note(const Transfer& transfer);
 
-  Stream& stream_;
+  ByteStream& stream_;
   std::unique_ptr<std::byte[]> buffer_ = std::make_unique_for_overwrite<std::byte[]>(kCapacity);
   std::size_t begin_ = 0;
   std::size_t end_ = 0;

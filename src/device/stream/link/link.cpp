@@ -14,7 +14,7 @@ constexpr unsigned kPauseAfterReview = 4096;
 
 }  // namespace
 
-Link::Link(std::unique_ptr<Stream> stream)
+Link::Link(std::unique_ptr<ByteStream> stream)
     : is_local_(stream->direct_access() != nullptr),
       stream_(std::move(stream)),
       flushes_before_holding_(kPauseAfterPoll),
@@ -73,7 +73,7 @@ void Link::drop() {
 }
 
 void Link::finish() {
-  std::unique_ptr<Stream> stream;
+  std::unique_ptr<ByteStream> stream;
   decltype(handlers_) handlers;
   {
     const std::scoped_lock lock(mutex_);
@@ -119,11 +119,11 @@ void Link::queue(wire::Kind kind, Bytes message, Pieces payload) {
   note_output();
 }
 
-void Link::queue_data(wire::Kind kind, Extents extents, const Access& access, std::uint64_t offset,
+void Link::queue_data(wire::Kind kind, SgeList sges, const Access& access, std::uint64_t offset,
                       std::size_t size) {
   const std::scoped_lock lock(mutex_);
   if (is_closed_) return;
-  output_.add_data(kind, extents, access, offset, size);
+  output_.add_data(kind, sges, access, offset, size);
   note_output();
 }
 
@@ -216,9 +216,9 @@ void Link::serve_until_done(Cause cause) {
     if (cause == Cause::kWake) service_ = kBusy;
     try {
       if (!is_closed_) serve(cause);
-    } catch (const Refusal& refusal) {
-      explain("a link closes with ", error_name(refusal.error), ": ", describe(refusal));
-      close(refusal.error);
+    } catch (const VerbsError& failure) {
+      explain("a link closes with ", error_name(failure.error), ": ", describe(failure));
+      close(failure.error);
     } catch (const std::bad_alloc&) {
       close(ENOMEM);
     }

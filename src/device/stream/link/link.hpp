@@ -43,7 +43,7 @@ class Link final : public Watcher {
   // Who gets which frames: those that set the link up, and those of a queue pair.
   enum class Role { kControl, kTraffic };
 
-  explicit Link(std::unique_ptr<Stream> stream);
+  explicit Link(std::unique_ptr<ByteStream> stream);
 
   // The link keeps its handlers alive until it closes. False if it already has.
   bool set_handler(Role role, std::shared_ptr<LinkHandler> handler);
@@ -64,7 +64,7 @@ class Link final : public Watcher {
 
   // Frames wait for `flush`. Those that are not bounded in number must first ask for room.
   void queue(wire::Kind kind, Bytes message = {}, Pieces payload = {});
-  void queue_data(wire::Kind kind, Extents extents, const Access& access, std::uint64_t offset,
+  void queue_data(wire::Kind kind, SgeList sges, const Access& access, std::uint64_t offset,
                   std::size_t size);
   void flush();
   void send(wire::Kind kind, Bytes message = {}, Bytes more = {});
@@ -117,7 +117,7 @@ class Link final : public Watcher {
   std::atomic<Clock::time_point> deadline_{kNever};
 
   mutable InlineMutex mutex_;  // Guards this group; `stream_` changes only under it and kBusy.
-  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<ByteStream> stream_;
   Output output_;
   std::array<std::shared_ptr<LinkHandler>, 2> handlers_;
   int close_error_ = 0;

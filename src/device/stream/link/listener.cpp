@@ -14,7 +14,7 @@ namespace {
 
 // Past this many links that have not greeted, the oldest is dropped, so that idle strangers cannot
 // keep a real peer out. It leaves descriptors for the peers that do greet, and for the program.
-std::size_t most_strangers() {
+std::size_t most_pending_links() {
   rlimit descriptors{};
   getrlimit(RLIMIT_NOFILE, &descriptors);
   return std::clamp<std::size_t>(descriptors.rlim_cur / 2, 16, 512);
@@ -36,9 +36,9 @@ PrivateFd connect_on_this_host(const SocketAddress& destination) {
 }  // namespace
 
 // Handles a link until its first frame.
-class Listener::Stranger final : public LinkHandler {
+class Listener::PendingLink final : public LinkHandler {
  public:
-  explicit Stranger(std::shared_ptr<Listener> listener) : listener_(std::move(listener)) {}
+  explicit PendingLink(std::shared_ptr<Listener> listener) : listener_(std::move(listener)) {}
 
   bool on_frame(Link& link, wire::Kind kind, Bytes body) override {
     Bytes rest = body;
@@ -54,7 +54,7 @@ class Listener::Stranger final : public LinkHandler {
     link.close_at(kNever);
     link.set_handler(Link::Role::kControl, nullptr);
     link.set_handler(Link::Role::kTraffic, nullptr);
-    return listener->greeter_(owned, kind, body);
+    return listener->acceptor_(owned, kind, body);
   }
 
   void on_closed(Link& link, int /*error*/) override { listener_->forget(link); }
@@ -63,32 +63,33 @@ class Listener::Stranger final : public LinkHandler {
   std::shared_ptr<Listener> listener_;
 };
 
-Listener::Listener(PrivateFd socket, bool is_local, Greeter greeter)
-    : is_local_(is_local), greeter_(std::move(greeter)), socket_(std::move(socket)) {}
+Listener::Listener(PrivateFd socket, bool is_local, Acceptor acceptor)
+    : is_local_(is_local), acceptor_(std::move(acceptor)), socket_(std::move(socket)) {}
 
-Listener::Handle Listener::start(PrivateFd socket, bool is_local, Greeter greeter) {
+Listener::Handle Listener::start(PrivateFd socket, bool is_local, Acceptor acceptor) {
   const int fd = socket.get();
-  const auto listener = std::make_shared<Listener>(std::move(socket), is_local, std::move(greeter));
+  const auto listener =
+      std::make_shared<Listener>(std::move(socket), is_local, std::move(acceptor));
   listener->watch(fd, EPOLLIN);
   return {listener.get(), Closer{listener}};
 }
 
-Listener::Handle Listener::on_tcp(PrivateFd socket, Greeter greeter) {
+Listener::Handle Listener::on_tcp(PrivateFd socket, Acceptor acceptor) {
   listen_tcp(socket.get());
-  return start(std::move(socket), false, std::move(greeter));
+  return start(std::move(socket), false, std::move(acceptor));
 }
 
-Listener::Handle Listener::on_local(const std::string& name, Greeter greeter) {
+Listener::Handle Listener::on_local(const std::string& name, Acceptor acceptor) {
   PrivateFd socket = listen_locally(name);
-  return socket ? start(std::move(socket), true, std::move(greeter)) : nullptr;
+  return socket ? start(std::move(socket), true, std::move(acceptor)) : nullptr;
 }
 
 void Listener::Closer::operator()(Listener* listener) const {
   std::unique_lock lock(listener->mutex_);
   listener->socket_.reset();
-  const auto strangers = std::move(listener->strangers_);
+  const auto pending_links = std::move(listener->pending_links_);
   lock.unlock();
-  for (const auto& link : strangers) link->drop();
+  for (const auto& link : pending_links) link->drop();
 }
 
 void Listener::on_wake() {
@@ -122,7 +123,7 @@ void Listener::wait_for_descriptor(int error) {
   const Clock::duration waited = now - *short_since_;
   if (waited > kLongestShortageRetry && !std::exchange(has_explained_shortage_, true)) {
     explain("accepting a peer's link gives ", error_name(error), ": ",
-            describe(Refusal{error, "the link has to wait"}), " (said once)");
+            describe(VerbsError{error, "the link has to wait"}), " (said once)");
   }
   wake_at(now + std::clamp<Clock::duration>(waited, kFirstShortageRetry, kLongestShortageRetry));
 }
@@ -131,23 +132,23 @@ void Listener::admit(PrivateFd socket) try {
   if (is_local_ && !peer_of_user(socket.get(), user_)) return;
   const auto link = std::make_shared<Link>(is_local_ ? accept_local_stream(std::move(socket))
                                                      : make_tcp_stream(std::move(socket)));
-  const auto stranger = std::make_shared<Stranger>(shared_as<Listener>());
-  link->set_handler(Link::Role::kControl, stranger);
-  link->set_handler(Link::Role::kTraffic, stranger);
+  const auto pending = std::make_shared<PendingLink>(shared_as<Listener>());
+  link->set_handler(Link::Role::kControl, pending);
+  link->set_handler(Link::Role::kTraffic, pending);
   link->close_at(Clock::now() + kGreetingTime);
   link->start();
-  strangers_.push_back(link);
-  if (strangers_.size() > most_strangers()) {
-    strangers_.front()->drop();
-    strangers_.pop_front();
+  pending_links_.push_back(link);
+  if (pending_links_.size() > most_pending_links()) {
+    pending_links_.front()->drop();
+    pending_links_.pop_front();
   }
-} catch (const Refusal& refusal) {
-  explain("a peer's link is dropped with ", error_name(refusal.error), ": ", describe(refusal));
+} catch (const VerbsError& failure) {
+  explain("a peer's link is dropped with ", error_name(failure.error), ": ", describe(failure));
 }
 
 void Listener::forget(const Link& link) {
   const std::scoped_lock lock(mutex_);
-  strangers_.remove_if([&link](const auto& stranger) { return stranger.get() == &link; });
+  pending_links_.remove_if([&link](const auto& pending) { return pending.get() == &link; });
 }
 
 std::string local_name(const SocketAddress& address) {

@@ -16,7 +16,7 @@ class Listener final : public Watcher {
  public:
   // Gets a link's first frame, whose version is ours. It takes the link by setting a handler, and
   // returning true. The link's descriptor may have come from the reserve; see `reserve_shortage`.
-  using Greeter = std::function<bool(const std::shared_ptr<Link>&, wire::Kind, Bytes)>;
+  using Acceptor = std::function<bool(const std::shared_ptr<Link>&, wire::Kind, Bytes)>;
 
   // Closes its listener, and the links that have not greeted yet.
   struct Closer {
@@ -26,15 +26,15 @@ class Listener final : public Watcher {
   using Handle = std::unique_ptr<Listener, Closer>;
 
   // `socket` is bound. The local one is null if it cannot be had; TCP then serves this host too.
-  static Handle on_tcp(PrivateFd socket, Greeter greeter);
-  static Handle on_local(const std::string& name, Greeter greeter);
+  static Handle on_tcp(PrivateFd socket, Acceptor acceptor);
+  static Handle on_local(const std::string& name, Acceptor acceptor);
 
-  Listener(PrivateFd socket, bool is_local, Greeter greeter);
+  Listener(PrivateFd socket, bool is_local, Acceptor acceptor);
   void on_wake() override;
 
  private:
-  class Stranger;
-  static Handle start(PrivateFd socket, bool is_local, Greeter greeter);
+  class PendingLink;
+  static Handle start(PrivateFd socket, bool is_local, Acceptor acceptor);
   void wait_for_descriptor(int error);
   void admit(PrivateFd socket);
   void forget(const Link& link);
@@ -42,12 +42,12 @@ class Listener final : public Watcher {
   const bool is_local_;
   // Those who connect see the user that listened, whoever the process has become since.
   const uid_t user_ = geteuid();
-  const Greeter greeter_;
+  const Acceptor acceptor_;
   std::mutex mutex_;  // Guards the rest.
   PrivateFd socket_;
   std::optional<Clock::time_point> short_since_;  // While a link waits for a descriptor.
   bool has_explained_shortage_ = false;
-  std::list<std::shared_ptr<Link>> strangers_;  // The oldest first.
+  std::list<std::shared_ptr<Link>> pending_links_;  // The oldest first.
 };
 
 // The name under which a TCP listener can also be reached on its own host.

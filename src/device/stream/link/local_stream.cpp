@@ -47,7 +47,7 @@ struct AreaMessage {
                 .msg_controllen = CMSG_LEN(sizeof(int))};
 };
 
-class LocalStream final : public Stream {
+class LocalStream final : public ByteStream {
  public:
   explicit LocalStream(PrivateFd socket)
       : direct_(std::make_shared<DirectAccess>(std::move(socket))) {}
@@ -69,8 +69,8 @@ class LocalStream final : public Stream {
 
   Transfer read(Pieces into, Memory memory) override {
     if (in_ == nullptr) return {0, error_};
-    const std::size_t noticed = memory == Memory::kOwn ? read_notice(into) : 0;
-    const Transfer transfer = noticed != 0 ? Transfer{noticed} : read_ring(into, memory);
+    const std::size_t from_head = memory == Memory::kOwn ? read_head(into) : 0;
+    const Transfer transfer = from_head != 0 ? Transfer{from_head} : read_ring(into, memory);
     if (transfer.bytes == 0) return transfer;
     if (read_ == 0) direct_->meet_peer();
     in_->consumed = read_ += transfer.bytes;
@@ -94,7 +94,7 @@ class LocalStream final : public Stream {
     }
     show_order_to_sanitizer();
     out_->written = written_ += limit;
-    post_notice();
+    post_head();
     wake_if(out_->reader_sleeps);
     return {limit};
   }
@@ -105,7 +105,7 @@ class LocalStream final : public Stream {
   void on_wake() override {
     try {
       if (in_ == nullptr && error_ == 0) receive_area();
-    } catch (const Refusal&) {
+    } catch (const VerbsError&) {
       send(fd(), &kNoResources, 1, MSG_NOSIGNAL);
       throw;
     }
@@ -128,7 +128,7 @@ class LocalStream final : public Stream {
   }
 
   [[nodiscard]] bool may_have_input() const override {
-    return error_ != 0 || (in_ != nullptr && in_->notice.end() > read_);
+    return error_ != 0 || (in_ != nullptr && in_->head.end() > read_);
   }
 
   [[nodiscard]] std::shared_ptr<DirectAccess> direct_access() const override { return direct_; }
@@ -177,10 +177,10 @@ class LocalStream final : public Stream {
   }
 
   // Zero unless the notice has all that it tells of.
-  std::size_t read_notice(Pieces into) const {
-    const std::uint64_t end = in_->notice.end();
-    if (end <= read_ || end - read_ > sizeof(Notice::Tail)) return 0;
-    const auto tail = in_->notice.tail_before(end);
+  std::size_t read_head(Pieces into) const {
+    const std::uint64_t end = in_->head.end();
+    if (end <= read_ || end - read_ > sizeof(RingHead::Tail)) return 0;
+    const auto tail = in_->head.tail_before(end);
     if (!tail) return 0;
     show_order_to_sanitizer();
     return scatter(std::as_bytes(std::span(*tail)).last(end - read_), into);
@@ -198,10 +198,10 @@ class LocalStream final : public Stream {
     })};
   }
 
-  void post_notice() const {
-    Notice::Tail tail;
+  void post_head() const {
+    RingHead::Tail tail;
     copy_out(out_bytes_, written_ - sizeof tail, std::as_writable_bytes(std::span(tail)));
-    out_->notice.post(written_, tail);
+    out_->head.post(written_, tail);
   }
 
   bool succeeded(ssize_t received) {
@@ -267,13 +267,13 @@ class LocalStream final : public Stream {
 
 }  // namespace
 
-std::unique_ptr<Stream> dial_local_stream(PrivateFd socket) {
+std::unique_ptr<ByteStream> dial_local_stream(PrivateFd socket) {
   auto stream = std::make_unique<LocalStream>(std::move(socket));
   stream->send_area();
   return stream;
 }
 
-std::unique_ptr<Stream> accept_local_stream(PrivateFd socket) {
+std::unique_ptr<ByteStream> accept_local_stream(PrivateFd socket) {
   return std::make_unique<LocalStream>(std::move(socket));
 }
 

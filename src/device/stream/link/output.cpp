@@ -19,14 +19,14 @@ std::span<std::byte> Output::add(wire::Kind kind, std::size_t size) {
   return {frame + sizeof header, size};
 }
 
-void Output::add_data(wire::Kind kind, Extents extents, const Access& access, std::uint64_t offset,
+void Output::add_data(wire::Kind kind, SgeList sges, const Access& access, std::uint64_t offset,
                       std::size_t size) {
   const bool is_short = size <= wire::kMaxShortPayload;
   if (!is_short) align_next_body();
   const auto header = wire::Header::of(kind, size);
   std::memcpy(extend(sizeof header), &header, sizeof header);
-  data_ = {kind, {}, extents.size(), access, offset, size, end_};
-  std::ranges::copy(extents, data_->extents.begin());
+  data_ = {kind, {}, sges.size(), access, offset, size, end_};
+  std::ranges::copy(sges, data_->sges.begin());
   // Short ones are gathered, so that many leave in one system call.
   if (is_short) buffer_data(true);
 }
@@ -38,7 +38,7 @@ void Output::align_next_body() {
   std::ranges::fill(add(wire::Kind::kPadding, -before_body % kCacheLine), std::byte{});
 }
 
-bool Output::flush(Stream& stream) {
+bool Output::flush(ByteStream& stream) {
   bool moved_data = false;
   while (!is_empty()) {
     Transfer transfer;
@@ -63,24 +63,24 @@ bool Output::flush(Stream& stream) {
   return moved_data;
 }
 
-void Output::flush_held(Stream& stream) {
+void Output::flush_held(ByteStream& stream) {
   const iovec rest{buffer_.data() + sent_, end_ - sent_};
   if (!data_) sent_ += stream.write_held({&rest, 1}).bytes;
   flush(stream);
 }
 
-bool Output::pin_data(Pinned& pinned) const {
-  return pinned.add({data_->extents.data(), data_->extent_count}, data_->access, data_->offset,
-                    data_->size);
+bool Output::add_data_to(KeyRefs& refs) const {
+  return refs.add({data_->sges.data(), data_->sge_count}, data_->access, data_->offset,
+                  data_->size);
 }
 
-Transfer Output::write_data(Stream& stream) {
-  Pinned pinned;
+Transfer Output::write_data(ByteStream& stream) {
+  KeyRefs refs;
   const std::size_t before = data_->position - sent_;
-  if (before != 0) pinned.add_unregistered(buffer_.data() + sent_, before);
-  if (!pin_data(pinned)) return {0, EFAULT};
+  if (before != 0) refs.add_unregistered(buffer_.data() + sent_, before);
+  if (!add_data_to(refs)) return {0, EFAULT};
 
-  const Transfer transfer = stream.write(pinned.pieces(), Memory::kProgram);
+  const Transfer transfer = stream.write(refs.pieces(), Memory::kProgram);
   const std::size_t of_buffer = std::min(transfer.bytes, before);
   sent_ += of_buffer;
   data_->offset += transfer.bytes - of_buffer;
@@ -100,9 +100,9 @@ void Output::buffer_data(bool is_readable) {
   const std::span body(buffer_.data() + data_->position, data_->size);
   std::memmove(body.data() + body.size(), body.data(), later_frames);
 
-  Pinned pinned;
+  KeyRefs refs;
   const iovec target{body.data(), body.size()};
-  if (!is_readable || !pin_data(pinned) || !copy_(pinned.pieces(), {&target, 1})) {
+  if (!is_readable || !add_data_to(refs) || !copy_(refs.pieces(), {&target, 1})) {
     std::ranges::fill(body, std::byte{});
     fault_of(data_->kind) = true;
   }

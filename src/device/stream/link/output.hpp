@@ -18,13 +18,13 @@ class Output {
   // The body is the caller's to fill.
   std::span<std::byte> add(wire::Kind kind, std::size_t size);
   // Only while there is room.
-  void add_data(wire::Kind kind, Extents extents, const Access& access, std::uint64_t offset,
+  void add_data(wire::Kind kind, SgeList sges, const Access& access, std::uint64_t offset,
                 std::size_t size);
 
   // Writes what the stream takes. True if registered memory went out.
-  bool flush(Stream& stream);
-  // The same for short frames, as Stream::write_held does.
-  void flush_held(Stream& stream);
+  bool flush(ByteStream& stream);
+  // The same for short frames, as ByteStream::write_held does.
+  void flush_held(ByteStream& stream);
   [[nodiscard]] bool is_empty() const { return !data_ && sent_ == end_; }
   [[nodiscard]] bool has_room() const { return !data_ && end_ - sent_ < kBatch; }
   [[nodiscard]] bool is_backed_up() const { return end_ - sent_ >= 2 * kBatch; }
@@ -40,8 +40,8 @@ class Output {
 
   struct Data {
     wire::Kind kind;
-    std::array<ibv_sge, kMaxExtents> extents;
-    std::size_t extent_count;
+    std::array<ibv_sge, kMaxSge> sges;
+    std::size_t sge_count;
     Access access;
     std::uint64_t offset;
     std::size_t size;
@@ -50,8 +50,8 @@ class Output {
 
   std::byte* extend(std::size_t size);
   void align_next_body();
-  [[nodiscard]] bool pin_data(Pinned& pinned) const;
-  Transfer write_data(Stream& stream);
+  [[nodiscard]] bool add_data_to(KeyRefs& refs) const;
+  Transfer write_data(ByteStream& stream);
   void buffer_data(bool is_readable);
   bool& fault_of(wire::Kind kind) { return faults_[kind == wire::Kind::kReadData ? 1 : 0]; }
 

@@ -18,7 +18,7 @@ inline constexpr std::size_t kApart = 128;
 
 // What a polling reader watches: how far a ring is written, and a copy of the bytes just before
 // that. A short message thus reaches the other core in one cache line.
-class Notice {
+class RingHead {
  public:
   using Tail = std::array<std::uint64_t, 7>;
 
@@ -48,7 +48,7 @@ struct SharedEnd {
   // The ring that this end writes and the other reads. Both counts only grow.
   alignas(kApart) std::atomic<std::uint64_t> written;
   alignas(kApart) std::atomic<std::uint64_t> consumed;
-  alignas(kApart) Notice notice;
+  alignas(kApart) RingHead head;
   alignas(kApart) std::atomic<std::uint32_t> reader_sleeps;
   std::atomic<std::uint32_t> writer_sleeps;
 

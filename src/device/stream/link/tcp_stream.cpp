@@ -20,7 +20,7 @@ void tune_for_loopback(int socket) {
   setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, kUnpaced.data(), kUnpaced.size());
 }
 
-class TcpStream final : public Stream {
+class TcpStream final : public ByteStream {
  public:
   TcpStream(PrivateFd socket, const std::optional<SocketAddress>& destination)
       : socket_(std::move(socket)) {
@@ -97,8 +97,8 @@ class TcpStream final : public Stream {
 
 }  // namespace
 
-std::unique_ptr<Stream> make_tcp_stream(PrivateFd socket,
-                                        const std::optional<SocketAddress>& destination) {
+std::unique_ptr<ByteStream> make_tcp_stream(PrivateFd socket,
+                                            const std::optional<SocketAddress>& destination) {
   return std::make_unique<TcpStream>(std::move(socket), destination);
 }
 

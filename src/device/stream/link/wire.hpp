@@ -80,9 +80,9 @@ struct Greeting {
 using Gid = std::array<std::uint8_t, 16>;
 
 // One end's wishes for a connection. The private data follows.
-struct Terms {
+struct ConnParams {
   Be32 queue_pair;
-  Be32 queue_key;
+  Be32 qkey;
   std::uint8_t queue_pair_type;
   std::uint8_t responder_resources;
   std::uint8_t initiator_depth;
@@ -98,7 +98,7 @@ struct Connect {
   Be16 port_space;
   Be16 source_port;
   Gid destination;
-  Terms terms;
+  ConnParams params;
 };
 
 // The private data follows.
@@ -147,7 +147,7 @@ struct Request {
   std::uint8_t flags;
   Be32 length;
   Be64 address;
-  Be32 key;
+  Be32 rkey;
   Be32 immediate;  // Or the key to invalidate.
   Be32 shared_queue;
 
@@ -163,7 +163,7 @@ struct Operands {
 struct Reference {
   Be64 address;
   Be32 length;
-  Be32 key;
+  Be32 lkey;
 };
 
 // A count of zero says only that the responder is at work.
@@ -181,7 +181,7 @@ struct AckTotal {
 
 inline constexpr std::chrono::seconds kLongestHold(60);
 
-enum class Objection : std::uint8_t {
+enum class NakCode : std::uint8_t {
   kNotConnected = 1,  // Not yet, at least.
   kGone,
   kNoReceive,
@@ -199,14 +199,14 @@ struct Nak {
   // low five bits are the code for the latter, and release 0.1 reads only those.
   static constexpr std::uint8_t kManagersTimer = 32 + 12;
 
-  Objection objection;
+  NakCode code;
   std::uint8_t rnr_timer;
 };
 
 // The payload follows.
 struct Datagram {
   Be32 source;
-  Be32 queue_key;
+  Be32 qkey;
   Be32 immediate;
   Gid source_gid;
   Gid target_gid;
