@@ -1,23 +1,26 @@
-# Each folder depends only on those before it in this list.
 set(sources
-  os/descriptors.cpp os/diagnostics.cpp os/fork.cpp os/copy_helper.cpp os/mapping.cpp os/reactor.cpp
-  os/settings.cpp os/sockets.cpp os/threads.cpp debug/trace.cpp
-  debug/process_faults.cpp debug/fault_plan.cpp
+  os/addresses.cpp os/copy_helper.cpp os/descriptors.cpp os/diagnostics.cpp os/fork.cpp
+  os/mapping.cpp os/reactor.cpp os/settings.cpp os/sockets.cpp os/threads.cpp
   memory/key_table.cpp memory/safe_copy.cpp
-  stream/link/direct_access.cpp stream/link/input.cpp stream/link/link.cpp stream/link/listener.cpp stream/link/local_stream.cpp
-  stream/link/output.cpp stream/link/tcp_stream.cpp stream/link/write_slot.cpp
-  verbs/address_handle.cpp stream/response_queue.cpp verbs/completion_queue.cpp
-  stream/connected_transport.cpp stream/datagram_transport.cpp stream/qpn_table.cpp
-  abi/extended_operations.cpp verbs/memory_region.cpp verbs/memory_window.cpp
-  stream/multicast.cpp verbs/objects.cpp abi/context_operations.cpp verbs/device.cpp
-  verbs/qp_attributes.cpp verbs/queue_pair.cpp verbs/queue_pair_handle.cpp
-  stream/remote_queue_pair.cpp stream/requester.cpp stream/requester_responses.cpp stream/responder.cpp
-  verbs/send_queue.cpp verbs/shared_receive_queue.cpp stream/transport.cpp verbs/xrc_domain.cpp
-  stream/xrc_relay.cpp debug/checker.cpp verbs/names.cpp debug/rnr_waits.cpp debug/fault_injector.cpp
-  cm/address_info.cpp cm/connection.cpp cm/connection_attributes.cpp cm/cm_id.cpp
-  cm/cm_id_addresses.cpp cm/port.cpp cm/resources.cpp
-  abi/cm_endpoints.cpp abi/kernel_structures.cpp abi/cm_ids.cpp abi/names.cpp abi/unsupported.cpp
-  abi/verbs_device.cpp abi/verbs_objects.cpp
+  verbs/address_handle.cpp verbs/completion_queue.cpp verbs/context.cpp verbs/device.cpp
+  verbs/memory_region.cpp verbs/memory_window.cpp verbs/names.cpp verbs/objects.cpp
+  verbs/qp_attributes.cpp verbs/queue_pair.cpp verbs/queue_pair_datagrams.cpp
+  verbs/queue_pair_handle.cpp verbs/send_queue.cpp verbs/shared_receive_queue.cpp
+  verbs/xrc_domain.cpp
+  cm/address_info.cpp cm/cm_id.cpp cm/cm_id_addresses.cpp cm/connection.cpp
+  cm/connection_attributes.cpp cm/port.cpp cm/resources.cpp
+  stream/link/direct_access.cpp stream/link/input.cpp stream/link/link.cpp stream/link/listener.cpp
+  stream/link/local_stream.cpp stream/link/output.cpp stream/link/tcp_stream.cpp
+  stream/link/write_slot.cpp
+  stream/connected_transport.cpp stream/datagram_transport.cpp stream/endpoint.cpp
+  stream/multicast.cpp stream/qpn_table.cpp stream/remote_queue_pair.cpp stream/requester.cpp
+  stream/requester_responses.cpp stream/responder.cpp stream/response_queue.cpp stream/transport.cpp
+  stream/xrc_relay.cpp
+  debug/checker.cpp debug/fault_injector.cpp debug/fault_plan.cpp debug/process_faults.cpp
+  debug/rnr_waits.cpp debug/trace.cpp
+  abi/cm_endpoints.cpp abi/cm_ids.cpp abi/context_operations.cpp abi/extended_operations.cpp
+  abi/kernel_structures.cpp abi/names.cpp abi/providers.cpp abi/unsupported.cpp abi/verbs_device.cpp
+  abi/verbs_objects.cpp
 )
 
 # `verbena run` checks faults with the parser that the device uses.

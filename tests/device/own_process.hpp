@@ -8,7 +8,7 @@ namespace conformance {
 
 using Settings = std::vector<std::pair<const char*, const char*>>;
 
-// The device reads these settings once in a process, so `body` gets a child of its own. Returns
+// The device reads its settings once in a process, so `body` gets a child of its own. Returns
 // what that wrote to standard error, up to and with its exit.
 inline std::string in_own_process(const Settings& settings, const std::function<void()>& body) {
   const int file = memfd_create("errors", MFD_CLOEXEC);

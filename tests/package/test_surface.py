@@ -9,7 +9,10 @@ from harness.process import exports_of, output_of
 
 # Each folder may include from those before it.
 ENGINE = ["base", "crypto", "rdma", "memory", "account", "migration", "qemu", "api", "cli"]
-DEVICE = ["os", "faults", "memory", "link", "verbs", "cm", "abi"]
+DEVICE = ["os", "memory", "verbs", "cm", "stream", "debug", "abi"]
+# Only this file of the device may look into a provider's folder from outside.
+DEVICE_PROVIDERS = {"stream"}
+CHOOSES_THE_PROVIDER = ("device", "abi", "providers.cpp")
 # `verbena run` prepares what these two describe, for the device to use.
 SHARED_WITH_THE_COMMAND = {"device/debug/fault_spec.hpp", "device/debug/trace_file.hpp"}
 CPP_API = {"Key", "Migration", "Receiver", "send", "send_to_qemu"}
@@ -18,6 +21,8 @@ CPP_API = {"Key", "Migration", "Receiver", "send", "send_to_qemu"}
 def may_include(folder, header):
     home = header.split("/")
     if folder[0] == "device":
+        if home[0] == "device" and home[1] in DEVICE_PROVIDERS:
+            return folder[1] == home[1] or folder == CHOOSES_THE_PROVIDER
         return home[0] == "base" or (
             home[0] == "device" and DEVICE.index(home[1]) <= DEVICE.index(folder[1]))
     if home[0] == "device":
@@ -39,6 +44,14 @@ def test_dependencies_point_one_way():
                 if not may_include(file.relative_to(ROOT / "src").parts, header)]
     assert not [header for file in (ROOT / "include" / "verbena").iterdir()
                 for header in includes_of(file) if not header.startswith("verbena/")]
+
+
+def test_only_the_devices_providers_know_a_wire():
+    sources = [file for folder in ("verbs", "cm", "debug")
+               for file in (ROOT / "src" / "device" / folder).iterdir()]
+    assert len(sources) > 50
+    assert not [file for file in sources
+                if re.search(r"wire::|os/sockets\.hpp|\bLink\b", file.read_text())]
 
 
 def c_functions(prefix):

@@ -4,6 +4,7 @@
 #include <rdma/rdma_verbs.h>
 
 #include "device/abi/boundary.hpp"
+#include "device/abi/context_operations.hpp"
 #include "device/cm/cm_id.hpp"
 
 using namespace verbena::device;
@@ -43,7 +44,10 @@ int make_active(rdma_cm_id* id, const rdma_addrinfo& address, ibv_pd* domain,
 extern "C" {
 
 int rdma_create_qp_ex(rdma_cm_id* id, ibv_qp_init_attr_ex* wish) {
-  return minus_one_on_error([=] { CmId::find(id)->make_queue_pair(given(wish)); });
+  return minus_one_on_error([=] {
+    CmId::find(id)->make_queue_pair(given(wish));
+    add_builder_operations(id->qp);
+  });
 }
 
 int rdma_create_qp(rdma_cm_id* id, ibv_pd* domain, ibv_qp_init_attr* wish) {

@@ -171,11 +171,11 @@ int rdma_accept(rdma_cm_id* id, rdma_conn_param* wish) {
 }
 
 int rdma_reject(rdma_cm_id* id, const void* data, std::uint8_t size) {
-  return reject(id, wire::kRejectByProgram, data, size);
+  return reject(id, cm::kRejectByProgram, data, size);
 }
 
 int rdma_reject_ece(rdma_cm_id* id, const void* data, std::uint8_t size) {
-  return reject(id, wire::kRejectVendorOption, data, size);
+  return reject(id, cm::kRejectVendorOption, data, size);
 }
 
 int rdma_init_qp_attr(rdma_cm_id* id, ibv_qp_attr* attributes, int* mask) {

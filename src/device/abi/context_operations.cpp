@@ -1,7 +1,6 @@
 #include "device/abi/context_operations.hpp"
 
 #include "device/abi/boundary.hpp"
-#include "device/os/settings.hpp"
 #include "device/verbs/device.hpp"
 #include "device/verbs/queue_pair_handle.hpp"
 #include "device/verbs/xrc_domain.hpp"
@@ -80,11 +79,11 @@ ibv_context_ops basic_operations() {
 
 void add_queries(verbs_context& verbs) {
   verbs.query_port = [](ibv_context*, std::uint8_t port, ibv_port_attr* to, std::size_t size) {
-    return error_of([&] { copy_out(port_attributes(port), to, size); }, "ibv_query_port");
+    return error_of([&] { copy_out(Device::port_attributes(port), to, size); }, "ibv_query_port");
   };
   verbs.query_device_ex = [](ibv_context*, const ibv_query_device_ex_input*, ibv_device_attr_ex* to,
                              std::size_t size) {
-    return error_of([&] { copy_out(device_attributes(), to, size); }, "ibv_query_device_ex");
+    return error_of([&] { copy_out(Device::attributes(), to, size); }, "ibv_query_device_ex");
   };
   verbs.query_rt_values = [](ibv_context*, ibv_values_ex* values) {
     return error_of(
@@ -108,8 +107,10 @@ void add_makers(verbs_context& verbs) {
     return queue;
   };
   verbs.create_qp_ex = [](ibv_context* context, ibv_qp_init_attr_ex* wish) {
-    return null_on_error([&] { return QueuePairHandle::create(context, given(wish)); },
-                         "ibv_create_qp_ex");
+    ibv_qp* qp = null_on_error([&] { return QueuePairHandle::create(context, given(wish)); },
+                               "ibv_create_qp_ex");
+    if (qp != nullptr) add_builder_operations(qp);
+    return qp;
   };
   verbs.open_qp = [](ibv_context* context, ibv_qp_open_attr* wish) {
     return null_on_error([&] { return QueuePairHandle::open(context, given(wish)); },
@@ -130,9 +131,9 @@ void add_makers(verbs_context& verbs) {
 }  // namespace
 
 ibv_context* open_context() {
-  settings::check();
+  Device::instance();  // So that a mistake in the settings shows now.
   verbs_context verbs{.sz = sizeof verbs,
-                      .context = {.device = the_device(),
+                      .context = {.device = Device::c(),
                                   .ops = basic_operations(),
                                   .num_comp_vectors = limits::kCompletionVectors,
                                   .abi_compat = __VERBS_ABI_IS_EXTENDED}};

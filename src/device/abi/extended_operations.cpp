@@ -129,7 +129,9 @@ void add_cursor_operations(ibv_cq_ex& queue) {
   };
 }
 
-void add_builder_operations(ibv_qp_ex& queue_pair) {
+void add_builder_operations(ibv_qp* made) {
+  QueuePairHandle& queue_pair = QueuePairHandle::of(made);
+  if (queue_pair.builder() == nullptr) return;
   queue_pair.wr_start = [](ibv_qp_ex* qp) { builder_of(qp).start(); };
   queue_pair.wr_abort = [](ibv_qp_ex* qp) { builder_of(qp).abort(); };
   queue_pair.wr_complete = [](ibv_qp_ex* qp) {

@@ -6,9 +6,8 @@
 
 #include "base/unique_fd.hpp"
 #include "device/abi/boundary.hpp"
-#include "device/abi/context_operations.hpp"
+#include "device/debug/fault_plan.hpp"
 #include "device/debug/rnr_waits.hpp"
-#include "device/os/sockets.hpp"
 #include "device/verbs/device.hpp"
 #include "device/verbs/queue_pair_handle.hpp"
 
@@ -19,13 +18,13 @@ using namespace verbena::device;
 namespace {
 
 void check_device(const ibv_device* device) {
-  require(device == the_device(), ENODEV, "the device is not this library's");
+  require(device == Device::c(), ENODEV, "the device is not this library's");
 }
 
 ibv_gid_entry gid_entry(ibv_context* context, std::uint32_t port, std::uint32_t index) {
   objects::find<Context>(context);
-  check_port(port);
-  const wire::Gid gid = gid_at(index);
+  Device::check_port(port);
+  const Gid gid = Device::instance().gid_at(index);
   return {std::bit_cast<ibv_gid>(gid), index, port, IBV_GID_TYPE_ROCE_V2,
           interface_with(to_address(gid))};
 }
@@ -49,7 +48,7 @@ extern "C" {
 ibv_device** ibv_get_device_list(int* count) {
   return null_on_error([count] {
     if (count != nullptr) *count = 1;
-    return new ibv_device*[2]{the_device(), nullptr};
+    return new ibv_device*[2]{Device::c(), nullptr};
   });
 }
 
@@ -60,7 +59,7 @@ const char* ibv_get_device_name(ibv_device* device) {
 }
 
 __be64 ibv_get_device_guid(ibv_device* /*device*/) {
-  return device_attributes().orig_attr.node_guid;
+  return Device::attributes().orig_attr.node_guid;
 }
 
 // The kernel's index, which this device does not have.
@@ -80,7 +79,7 @@ int ibv_close_device(ibv_context* context) {
 int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
   return error_of([=] {
     objects::find<Context>(context);
-    given(attributes) = device_attributes().orig_attr;
+    given(attributes) = Device::attributes().orig_attr;
   });
 }
 
@@ -88,7 +87,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
 int ibv_query_port(ibv_context* context, std::uint8_t port, _compat_ibv_port_attr* attributes) {
   return error_of([=] {
     objects::find<Context>(context);
-    const ibv_port_attr whole = port_attributes(port);
+    const ibv_port_attr whole = Device::port_attributes(port);
     std::memcpy(&given(reinterpret_cast<std::byte*>(attributes)), &whole,
                 offsetof(ibv_port_attr, port_cap_flags2));
   });
@@ -131,7 +130,7 @@ ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::
 
 int ibv_query_pkey(ibv_context* /*context*/, std::uint8_t port, int index, __be16* key) {
   return minus_one_on_error([=] {
-    check_port(port);
+    Device::check_port(port);
     require(index == 0, EINVAL, "the only P_Key is at index 0");
     given(key) = kDefaultPartition;
   });
@@ -139,7 +138,7 @@ int ibv_query_pkey(ibv_context* /*context*/, std::uint8_t port, int index, __be1
 
 int ibv_get_pkey_index(ibv_context* /*context*/, std::uint8_t port, __be16 key) {
   return minus_one_on_error([=] {
-    check_port(port);
+    Device::check_port(port);
     require(key == kDefaultPartition, ENOENT, "the port has no such P_Key");
   });
 }

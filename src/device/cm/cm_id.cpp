@@ -3,7 +3,6 @@
 #include "device/cm/cm_id.hpp"
 
 #include "device/cm/connection.hpp"
-#include "device/debug/trace.hpp"
 #include "device/verbs/device.hpp"
 
 namespace verbena::device::cm {
@@ -68,9 +67,8 @@ std::string CmId::ends() const {
 
 void CmId::post(std::unique_ptr<Event> event) {
   if (stage_ == Stage::kRetired) return;
-  if (trace::is_on()) {
-    trace::mark(trace::kProcessTrack, "connection", rdma_event_str(event->event),
-                concat(ends(), ", status ", event->status));
+  if (is_tracing()) {
+    trace_connection(rdma_event_str(event->event), concat(ends(), ", status ", event->status));
   }
   event->id = c();
   event->subject = shared_from_this();

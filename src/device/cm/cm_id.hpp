@@ -49,8 +49,7 @@ class CmId final : public Object, public std::enable_shared_from_this<CmId> {
   void resolve_route();
   void listen();
   // Zero, or the reason to reject it.
-  std::uint16_t take_request(const std::shared_ptr<Link>& link, const wire::Connect& request,
-                             Bytes private_data);
+  std::uint16_t take_request(const Request& request, const std::shared_ptr<Exchange>& exchange);
   void join_group(const SocketAddress& group, bool only_sends, void* context);
   void leave_group(const SocketAddress& group);
   Connection& connection();
@@ -62,7 +61,7 @@ class CmId final : public Object, public std::enable_shared_from_this<CmId> {
   [[nodiscard]] const SocketAddress& destination() const { return destination_; }
   [[nodiscard]] std::shared_ptr<QueuePairHandle> queue_pair() const;
   [[nodiscard]] ibv_ah_attr path_to(const SocketAddress& address) const;
-  std::shared_ptr<Link> dial_destination();
+  std::shared_ptr<Exchange> send_request(const ConnParams& own, Bytes private_data);
 
   // And must not be for these.
   void acknowledge_own_event();  // The last that a synchronous call left in the id.
@@ -90,7 +89,7 @@ class CmId final : public Object, public std::enable_shared_from_this<CmId> {
   void set_addresses(const SocketAddress& source, const SocketAddress& destination);
   void set_route();
   void use_device();
-  void show_link(const Link& link);
+  void show_link(const Exchange& exchange);
   void move_to(std::shared_ptr<EventChannel> channel, bool is_own);
   std::vector<std::unique_ptr<Event>> withdraw_events();
   void on_taken(Event& event);
@@ -112,7 +111,7 @@ class CmId final : public Object, public std::enable_shared_from_this<CmId> {
   std::size_t untaken_requests_ = 0;
   std::shared_ptr<QueuePairHandle> queue_pair_;
   std::shared_ptr<Connection> connection_;
-  std::map<wire::Gid, bool> groups_;  // Whether it receives.
+  std::map<Gid, bool> groups_;  // Whether it receives.
 };
 
 }  // namespace verbena::device::cm

@@ -2,9 +2,6 @@
 
 #include "device/cm/cm_id.hpp"
 #include "device/cm/connection.hpp"
-#include "device/os/settings.hpp"
-#include "device/os/sockets.hpp"
-#include "device/stream/multicast.hpp"
 #include "device/verbs/device.hpp"
 
 namespace verbena::device::cm {
@@ -29,13 +26,13 @@ SocketAddress mapped(const SocketAddress& ipv4) {
 }
 
 std::optional<SocketAddress> source_for(const SocketAddress& destination) {
-  // A socket reaches an IPv4-mapped address only from another.
+  // An IPv4-mapped address is reached only from another.
   if (const SocketAddress plain = unmapped(destination); plain.family() != destination.family()) {
     const auto source = source_for(plain);
     return source ? std::optional(mapped(*source)) : std::nullopt;
   }
   if (destination.is_loopback()) return SocketAddress::loopback(destination.family());
-  const auto own = settings::address();
+  const auto own = Device::instance().settings().address;
   if (own && own->family() == destination.family() && !own->is_loopback()) return own;
   if (destination.is_multicast()) return SocketAddress::loopback(destination.family());
   return source_towards(destination);
@@ -83,7 +80,7 @@ void CmId::set_addresses(const SocketAddress& source, const SocketAddress& desti
 void CmId::bind(const SocketAddress& address) {
   require(stage_ == Stage::kNew, EINVAL, "the id is bound already");
   require(!address.is_multicast(), EADDRNOTAVAIL, "a group's address cannot be bound");
-  settings::check();
+  Device::instance();                      // So that a mistake in the settings shows now.
   if (!address.is_any()) shared_domain();  // What can fail comes first.
   port_ = Port::bind(address, {this, c()->ps, options_.allows_reuse}, options_.is_ipv6_only);
   if (!address.is_any()) use_device();
@@ -141,23 +138,26 @@ void CmId::set_route() {
 }
 
 // This is how a program can tell the two links apart.
-void CmId::show_link(const Link& link) { path_.hop_limit = link.is_local() ? 0 : kHopLimit; }
+void CmId::show_link(const Exchange& exchange) {
+  path_.hop_limit = exchange.is_local() ? 0 : kHopLimit;
+}
 
 ibv_ah_attr CmId::path_to(const SocketAddress& address) const {
   return {.grh = {.dgid = std::bit_cast<ibv_gid>(to_gid(address)),
-                  .sgid_index = gid_index_for(address),
+                  .sgid_index = Device::gid_index_for(address),
                   .hop_limit = kHopLimit,
                   .traffic_class = options_.type_of_service},
           .is_global = 1,
           .port_num = limits::kPort};
 }
 
-std::shared_ptr<Link> CmId::dial_destination() {
+std::shared_ptr<Exchange> CmId::send_request(const ConnParams& own, Bytes private_data) {
   require(stage_ == Stage::kRouteResolved && port_, EINVAL, "the route is not resolved");
-  const PendingSetup setup;
-  auto link = dial(tcp_address_of(destination_), port_->take_socket());
-  show_link(*link);
-  return link;
+  auto exchange = port_->connect(
+      {static_cast<std::uint16_t>(c()->ps), source_, destination_, own, private_data},
+      connection());
+  show_link(*exchange);
+  return exchange;
 }
 
 void CmId::listen() {
@@ -167,18 +167,18 @@ void CmId::listen() {
   stage_ = Stage::kListening;
 }
 
-std::uint16_t CmId::take_request(const std::shared_ptr<Link>& link, const wire::Connect& request,
-                                 Bytes private_data) {
+std::uint16_t CmId::take_request(const Request& request,
+                                 const std::shared_ptr<Exchange>& exchange) {
   const auto type = counterpart_of(request.params.queue_pair_type);
   const bool suits_space = (type == IBV_QPT_UD) == (c()->qp_type == IBV_QPT_UD);
   if (!type || (has_fixed_type_ ? type != c()->qp_type : !suits_space && c()->ps != RDMA_PS_IB)) {
-    return wire::kRejectWrongTransport;
+    return kRejectWrongTransport;
   }
   require(untaken_requests_ < kMaxUntakenRequests, ENOMEM,
           "too many requests wait for rdma_get_cm_event");
 
-  const SocketAddress own = source_.is_any() ? to_address(request.destination) : source_;
-  SocketAddress peer = link->tcp_peer().value_or(to_address(request.params.gid));
+  const SocketAddress own = source_.is_any() ? request.destination : source_;
+  SocketAddress peer = request.source;
   if (own.family() == AF_INET) peer = SocketAddress::from_ipv6(peer.as_ipv6());
   ibv_pd* const domain = shared_domain();
 
@@ -187,12 +187,12 @@ std::uint16_t CmId::take_request(const std::shared_ptr<Link>& link, const wire::
   made->options_ = options_;
   made->move_to(channel_, false);
   made->use_device();
-  made->set_addresses(own.with_port(source_.port()), peer.with_port(request.source_port.value()));
+  made->set_addresses(own.with_port(source_.port()), peer.with_port(request.source.port()));
   made->set_route();
-  made->show_link(*link);
+  made->show_link(*exchange);
   objects::add(made, {});
 
-  auto event = made->connection().take_request(link, request, private_data);
+  auto event = made->connection().take_request(request, exchange);
   event->listen_id = c();
   event->holder = shared_from_this();
   ++untaken_requests_;
@@ -211,7 +211,7 @@ void CmId::join_group(const SocketAddress& group, bool only_sends, void* context
 }
 
 void CmId::leave_group(const SocketAddress& group) {
-  const wire::Gid gid = to_gid(group);
+  const Gid gid = to_gid(group);
   require(groups_.erase(gid) != 0, EADDRNOTAVAIL, "the id is not in the group");
   if (queue_pair()) queue_pair()->leave_group(gid);
 }

@@ -18,14 +18,13 @@ std::optional<ibv_qp_type> counterpart_of(unsigned type);
 //   either    kUp -> (kDisconnecting) -> kTimeWait -> kEnded;  any failure before kUp -> kEnded
 //
 // For datagrams the exchange only tells the active end a number, and ends with the answer.
-class Connection final : public Watcher, public LinkHandler {
+class Connection final : public Watcher, public ExchangeHandler {
  public:
   explicit Connection(CmId& id) : id_(&id) {}
 
   void connect(const rdma_conn_param* wish);
   void establish();
-  std::unique_ptr<Event> take_request(const std::shared_ptr<Link>& link,
-                                      const wire::Connect& request, Bytes private_data);
+  std::unique_ptr<Event> take_request(const Request& request, std::shared_ptr<Exchange> exchange);
   void accept(const rdma_conn_param* wish);
   void reject(std::uint16_t reason, Bytes private_data);
   // Whether a DISCONNECTED event is still to come.
@@ -39,8 +38,11 @@ class Connection final : public Watcher, public LinkHandler {
   [[nodiscard]] bool is_up() const { return state_ == State::kUp; }
   [[nodiscard]] bool is_datagram() const { return id_->c()->qp_type == IBV_QPT_UD; }
 
-  bool on_frame(Link& link, wire::Kind kind, Bytes body) override;
-  void on_closed(Link& link, int error) override;
+  bool on_accept(const ConnParams& peer, Bytes private_data) override;
+  bool on_reject(std::uint16_t reason, Bytes private_data) override;
+  bool on_confirm() override;
+  bool on_disconnect() override;
+  void on_ended(int error) override;
   void on_wake() override;
 
  private:
@@ -56,36 +58,34 @@ class Connection final : public Watcher, public LinkHandler {
     kEnded,
   };
 
-  [[nodiscard]] wire::ConnParams params_for(const rdma_conn_param* wish) const;
+  [[nodiscard]] ConnParams params_for(const rdma_conn_param* wish) const;
   [[nodiscard]] std::unique_ptr<Event> event_with_params(rdma_cm_event_type type, Bytes data,
                                                          std::uint8_t field_size) const;
   bool inject_fault();
   void note(std::string_view what) const;
   void send_request();
   void wake_after(Clock::duration delay);
-  void adopt(const std::shared_ptr<Link>& link);
-  void attach_queue_pair();
+  [[nodiscard]] Ends ends() const;
   [[nodiscard]] std::uint8_t retry_count() const;
   void come_up();
   void announce_established();
-  void hand_link_to_queue_pair();
-  void on_accepted(Bytes private_data);
-  void on_rejected(std::uint16_t reason, Bytes private_data);
+  void finish_lookup();
+  void take_answer(Bytes private_data);
+  void take_rejection(std::uint16_t reason, Bytes private_data);
   void fail(std::unique_ptr<Event> event);
   void stop_queue_pair() const;
-  void close_link(bool was_announced);
+  void close_exchange(bool was_announced);
 
   CmId* id_;  // Null once it has been destroyed.
   State state_ = State::kIdle;
   bool is_active_ = false;
   bool peer_gave_notice_ = false;
-  std::shared_ptr<Link> link_;
-  std::shared_ptr<QueuePair> attached_;
-  std::unique_ptr<Event> unechoed_;
+  std::shared_ptr<Exchange> exchange_;
+  std::unique_ptr<Event> established_;            // Until the confirmation cannot be overtaken.
   std::optional<std::uint16_t> injected_reject_;  // The rejection that a fault has chosen.
-  wire::ConnParams own_{};
-  std::optional<wire::ConnParams> peer_;
-  wire::Gid own_gid_{};
+  ConnParams own_{};
+  std::optional<ConnParams> peer_;
+  Gid own_gid_{};
   std::vector<std::byte> request_data_;
   Clock::time_point started_;
   Clock::time_point due_;

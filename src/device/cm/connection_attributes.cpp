@@ -1,4 +1,4 @@
-// What the two ends' terms mean for a queue pair.
+// What the two ends' parameters mean for a queue pair.
 
 #include "device/cm/connection.hpp"
 #include "device/verbs/qp_attributes.hpp"
@@ -33,7 +33,7 @@ int Connection::describe(ibv_qp_attr& attributes) const {
     attributes.qp_access_flags =
         peer_->initiator_depth != 0 ? kRemoteRights : std::uint32_t{IBV_ACCESS_REMOTE_WRITE};
     attributes.path_mtu = IBV_MTU_4096;
-    attributes.dest_qp_num = peer_->queue_pair.value() & 0xffffff;
+    attributes.dest_qp_num = peer_->queue_pair & 0xffffff;
     attributes.ah_attr = id_->path_to(id_->destination());
     attributes.min_rnr_timer = kRnrTimer;
     attributes.timeout = id_->options().ack_timeout;

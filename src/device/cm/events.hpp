@@ -2,7 +2,6 @@
 
 #include <array>
 #include <memory>
-#include <mutex>
 
 #include <rdma/rdma_cma.h>
 
@@ -11,9 +10,6 @@
 #include "device/verbs/objects.hpp"
 
 namespace verbena::device::cm {
-
-// One lock guards the whole connection manager. It comes before any queue pair's.
-[[nodiscard]] std::unique_lock<std::mutex> lock_manager();
 
 class CmId;
 

@@ -5,17 +5,14 @@
 
 #include <rdma/rdma_cma.h>
 
-#include "device/stream/link/listener.hpp"
+#include "device/cm/provider.hpp"
 
 namespace verbena::device::cm {
 
 class CmId;
 
-// Where an RDMA address is on TCP.
-SocketAddress tcp_address_of(const SocketAddress& address);
-
-// A bound TCP port. The ids of one process share it if they are in different port spaces, or all
-// allow reuse. The manager's lock guards it.
+// A bound address and port number. The ids of one process share it if they are in different port
+// spaces, or all allow reuse. The manager's lock guards it.
 class Port : public std::enable_shared_from_this<Port> {
  public:
   struct Claim {
@@ -30,18 +27,16 @@ class Port : public std::enable_shared_from_this<Port> {
                                     bool ipv6_only);
   void release(const CmId& owner);
 
-  [[nodiscard]] const SocketAddress& address() const { return address_; }
+  [[nodiscard]] const SocketAddress& address() const { return endpoint_->address(); }
   void listen(const CmId& owner);
-  // A socket to dial from: the bound one, unless another id needs it.
-  PrivateFd take_socket();
+  std::shared_ptr<Exchange> connect(const Request& request, ExchangeHandler& handler) {
+    return endpoint_->connect(request, claims_.size() != 1, handler);
+  }
 
  private:
-  bool accept_link(const std::shared_ptr<Link>& link, wire::Kind kind, Bytes body);
+  bool take_request(const Request& request, const std::shared_ptr<Exchange>& exchange);
 
-  SocketAddress address_;
-  bool ipv6_only_ = false;
-  PrivateFd socket_;  // Until it listens or dials.
-  std::vector<Listener::Handle> listeners_;
+  std::unique_ptr<Endpoint> endpoint_;  // Null once nobody claims it.
   std::vector<Claim> claims_;
 };
 

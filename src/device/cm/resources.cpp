@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 
-#include "device/abi/context_operations.hpp"
 #include "device/verbs/xrc_domain.hpp"
 
 namespace verbena::device::cm {

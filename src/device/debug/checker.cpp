@@ -8,33 +8,6 @@
 namespace verbena::device {
 namespace {
 
-std::optional<std::string> why_refused(const ibv_sge& sge, const Access& access) {
-  const std::string key = concat("the key ", Hex{sge.lkey});
-  const auto found = KeyTable::instance().find(sge.lkey);
-  if (!found) {
-    return key + (KeyTable::instance().was_revoked(sge.lkey)
-                      ? " has been deregistered or invalidated"
-                      : " belongs to no region");
-  }
-  const Grant grant = found->slot->read();
-  if (grant.locate(sge.addr, sge.length, access)) return std::nullopt;
-  if (grant.domain != access.domain) return key + " is of another protection domain";
-  if (grant.queue_pair != 0 && grant.queue_pair != access.queue_pair) {
-    return concat(key, " is of a window that is bound to queue pair ", Hex{grant.queue_pair});
-  }
-  const std::string region = concat("the region of ", grant.length, " bytes at ", Hex{grant.start},
-                                    " with key ", Hex{sge.lkey});
-  const std::uint32_t missing = access.rights & ~grant.rights;
-  if ((missing & kLocalRead) != 0) return key + " is a window's, and no use as a local key";
-  if (missing != 0) return concat(region, " lacks ", right_names(missing));
-  const std::string range = concat(sge.length, " bytes at ", Hex{sge.addr});
-  if (sge.addr < grant.start) {
-    return concat(range, " start ", grant.start - sge.addr, " bytes before ", region);
-  }
-  return concat(range, " overrun ", region, " by ",
-                sge.addr - grant.start + sge.length - grant.length, " bytes");
-}
-
 std::string describe(const SendRequest& request) {
   std::string text = concat(name_of(request.opcode), " of ", request.length, " bytes");
   if (!request.is_send() && !request.is_local()) {
@@ -45,19 +18,7 @@ std::string describe(const SendRequest& request) {
 
 }  // namespace
 
-std::string why_refused(SgeList sges, const Access& access) {
-  for (const ibv_sge& sge : sges) {
-    if (auto why = sge.length != 0 ? why_refused(sge, access) : std::nullopt) return *why;
-  }
-  return "the registered memory has been unmapped or protected";
-}
-
-std::string too_long(std::uint64_t message, std::uint64_t receive) {
-  return concat("a message of ", message, " bytes overruns the receive of ", receive, " by ",
-                message - receive, " bytes");
-}
-
-std::unique_ptr<Checker> Checker::make(QueuePair& owner) {
+std::unique_ptr<CheckHooks> make_check_hooks(QueuePair& owner) {
   return is_checking() || trace::is_on() ? std::make_unique<Checker>(owner) : nullptr;
 }
 
@@ -156,7 +117,7 @@ void Checker::on_completed(std::uint32_t position, const SendRequest& request,
       [](const SendBuffer& buffer) { return buffer.is_through && !buffer.is_signalled; });
 }
 
-void Checker::on_receive_posted(const ibv_recv_wr& request) const {
+void Checker::on_receive_posted(const ibv_recv_wr& request) {
   if (!traces_) return;
   trace::mark(owner_.number(), "request", "post receive",
               concat(size_of({request.sg_list, static_cast<std::size_t>(request.num_sge)}),
@@ -173,6 +134,7 @@ void Checker::on_received(const ibv_wc& completion) {
   }
 }
 
+// The peer's answer tells a program that its SENDs are through, as their completions would.
 void Checker::on_peer_request() {
   // Even those that are not yet through: an answer can pass the acknowledgement.
   verify_buffers([](const SendBuffer&) { return true; });

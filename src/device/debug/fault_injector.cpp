@@ -17,6 +17,8 @@ using faults::Kind;
 constexpr std::chrono::milliseconds kUsualLateness(50);
 // Long enough for a program with two completion queues to see the reply first.
 constexpr std::chrono::milliseconds kAfterReply(1);
+// A datagram that no other follows leaves after this.
+constexpr std::chrono::milliseconds kLongestOvertaking(100);
 
 unsigned operation_of(const SendRequest& request) {
   if (request.is_local()) return 0;
@@ -26,13 +28,14 @@ unsigned operation_of(const SendRequest& request) {
 
 }  // namespace
 
-std::unique_ptr<FaultInjector> FaultInjector::make(QueuePair& owner) {
+std::unique_ptr<FaultHooks> make_fault_hooks(QueuePair& owner, Transport& transport) {
   faults::ProcessFaults* process = faults::ProcessFaults::instance();
-  return process != nullptr ? std::make_unique<FaultInjector>(owner, *process) : nullptr;
+  return process != nullptr ? std::make_unique<FaultInjector>(owner, transport, *process) : nullptr;
 }
 
-FaultInjector::FaultInjector(QueuePair& owner, faults::ProcessFaults& process)
+FaultInjector::FaultInjector(QueuePair& owner, Transport& transport, faults::ProcessFaults& process)
     : owner_(owner),
+      transport_(transport),
       process_(process),
       ordinal_(process.plan().next_queue_pair()),
       planned_(std::bit_ceil(owner.setup().capacity.max_send_wr)) {
@@ -101,38 +104,70 @@ void FaultInjector::on_posted(std::uint32_t position, const SendRequest& request
   }
 }
 
-FaultInjector::Verdict FaultInjector::judge(std::uint32_t position, bool is_oldest) {
+SendGate FaultInjector::gate_send(std::uint32_t position, bool is_oldest) {
   RequestFaults& planned = planned_at(position);
   if (Clock::now() < planned.not_before) {
     owner_.wake_at(planned.not_before);
-    return {Verdict::kWait};
+    return {SendGate::kWait};
   }
   if ((planned.episode || planned.failure || planned.is_lost) && !is_oldest)
-    return {Verdict::kWait};
+    return {SendGate::kWait};
   if (planned.episode != nullptr) begin_episode(*std::exchange(planned.episode, nullptr));
   review_silence();
-  if (is_cut_ || is_silent_) return judge_without_link(is_oldest);
+  if (is_cut_ || is_silent_) return gate_without_link(is_oldest);
   if (planned.failure != nullptr) {
     owner_.note_cause("the fault '", planned.failure->text, "' says so");
-    return {Verdict::kEnd, planned.failure->status};
+    return {SendGate::kComplete, planned.failure->status};
   }
-  if (planned.is_lost) return {Verdict::kEnd};
-  return {planned.is_overtaken ? Verdict::kLetOvertake : Verdict::kGo};
+  if (planned.is_lost) return {SendGate::kComplete};
+  return {};
 }
 
-FaultInjector::Verdict FaultInjector::judge_without_link(bool is_oldest) {
-  if (!is_oldest) return {Verdict::kWait};
-  if (!is_reliable()) return {Verdict::kEnd};
+SendGate FaultInjector::gate_without_link(bool is_oldest) {
+  if (!is_oldest) return {SendGate::kWait};
+  if (!is_reliable()) return {SendGate::kComplete};
   if (!is_cut_) {
     if (!stalled_since_) stalled_since_ = Clock::now();
     const auto patience = retry_time(owner_.attributes().timeout, owner_.attributes().retry_cnt);
     const Clock::time_point deadline = patience ? *stalled_since_ + *patience : kNever;
     owner_.wake_at(deadline);
-    if (Clock::now() < deadline) return {Verdict::kWait};
+    if (Clock::now() < deadline) return {SendGate::kWait};
   }
   owner_.note_cause(is_cut_ ? "a fault has cut the link"
                             : "a fault has kept the link silent for all the retries");
-  return {Verdict::kEnd, IBV_WC_RETRY_EXC_ERR};
+  return {SendGate::kComplete, IBV_WC_RETRY_EXC_ERR};
+}
+
+std::optional<ibv_wc_status> FaultInjector::send_datagram(std::uint32_t position) {
+  const SendRequest& request = owner_.sends().at(position);
+  if (overtaken_ && overtaken_->is_passed) send_overtaken();
+  if (overtaken_ && overtaken_->is_passed) return std::nullopt;
+  const SendGate gate = gate_send(position, true);
+  if (gate.action == SendGate::kWait) return std::nullopt;
+  if (gate.action == SendGate::kComplete) return gate.status;
+  if (KeyRefs refs; planned_at(position).is_overtaken && !overtaken_ &&
+                    request.length <= limits::kDatagram &&
+                    request.add_to(refs, owner_.setup().domain)) {
+    overtaken_ = {request, std::vector<std::byte>(request.length + 1),
+                  Clock::now() + kLongestOvertaking};
+    gather(refs.pieces(), std::span(overtaken_->payload).first(request.length));
+    overtaken_->request.inline_data = overtaken_->payload.data();
+    owner_.wake_at(overtaken_->due);
+    return IBV_WC_SUCCESS;
+  }
+  const std::optional<ibv_wc_status> status = transport_.send_datagram(request);
+  if (status && overtaken_) send_overtaken();
+  return status;
+}
+
+void FaultInjector::send_overtaken() {
+  overtaken_->is_passed = true;
+  overtaken_->due = Clock::now() + std::chrono::milliseconds(1);
+  if (transport_.send_datagram(overtaken_->request)) {
+    overtaken_.reset();
+  } else {
+    owner_.wake_at(overtaken_->due);
+  }
 }
 
 void FaultInjector::begin_episode(const Fault& fault) {
@@ -143,7 +178,7 @@ void FaultInjector::begin_episode(const Fault& fault) {
     silent_until_ = std::max(silent_until_, end);
   } else {
     is_cut_ = true;
-    owner_.transport().cut_links();
+    transport_.cut();
   }
 }
 
@@ -153,10 +188,10 @@ void FaultInjector::review_silence() {
   const bool is_silent = now < silent_until_ || process_.is_port_down();
   if (std::exchange(is_silent_, is_silent) == is_silent) return;
   stalled_since_.reset();
-  owner_.transport().on_silence_changed();
+  transport_.set_paused(is_silent);
 }
 
-ibv_wc_status FaultInjector::on_arrival(std::uint64_t bytes, bool is_retry) {
+ibv_wc_status FaultInjector::gate_receive(std::uint64_t bytes, bool is_retry) {
   if (!is_retry) arrival_failure_ = nullptr;
   bool is_unready = false;
   for (faults::Trigger& trigger : std::span(triggers_).first(is_retry ? 0 : triggers_.size())) {
@@ -223,9 +258,13 @@ void FaultInjector::on_timer() {
     owner_.wake_at(trigger.alarm());
   }
   review_silence();
+  if (owner_.state() == IBV_QPS_ERR) overtaken_.reset();
+  if (overtaken_ && now >= overtaken_->due) send_overtaken();
+  if (overtaken_) owner_.wake_at(overtaken_->due);
 }
 
 void FaultInjector::reset() {
+  overtaken_.reset();
   held_.clear();
   silent_until_ = unready_until_ = {};
   stalled_since_.reset();

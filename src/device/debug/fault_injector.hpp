@@ -4,44 +4,26 @@
 #include <memory>
 
 #include "device/debug/process_faults.hpp"
-#include "device/verbs/send_queue.hpp"
+#include "device/verbs/hooks.hpp"
 
 namespace verbena::device {
 
-class QueuePair;
-
-// Brings the faults down on one queue pair, whose mutex guards it. A request's fate is chosen when
-// it is posted, and met when the transport comes to it, so timing changes neither.
-class FaultInjector {
+// Applies the faults to one queue pair, whose mutex guards it. A request's faults are chosen when
+// it is posted, and applied when the transport comes to it, so timing changes neither.
+class FaultInjector final : public FaultHooks {
  public:
-  // What the transport is to do with a request.
-  struct Verdict {
-    enum Action { kGo, kWait, kEnd, kLetOvertake } action = kGo;
-    ibv_wc_status status = IBV_WC_SUCCESS;  // With kEnd: complete it so, unsent.
-  };
+  FaultInjector(QueuePair& owner, Transport& transport, faults::ProcessFaults& process);
 
-  // Null if there are no faults.
-  static std::unique_ptr<FaultInjector> make(QueuePair& owner);
-  FaultInjector(QueuePair& owner, faults::ProcessFaults& process);
-
-  void on_connected();
-  void on_posted(std::uint32_t position, const SendRequest& request);
-  // `is_oldest` says that all before it have completed.
-  Verdict judge(std::uint32_t position, bool is_oldest);
-
-  // For a message that is about to take a receive: the status with which that fails, if it does.
-  // IBV_WC_RNR_RETRY_EXC_ERR says that it finds none.
-  ibv_wc_status on_arrival(std::uint64_t bytes, bool is_retry);
-  [[nodiscard]] bool is_silent() const { return is_silent_; }
-  [[nodiscard]] bool is_cut() const { return is_cut_; }
-
-  // True if it keeps the completion, to deliver it later.
-  bool holds_back(std::uint32_t position, const Completion& completion);
-  void on_received();
-  void release_completions(Clock::time_point due_by = kNever);
-
-  void on_timer();
-  void reset();
+  void on_connected() override;
+  void on_posted(std::uint32_t position, const SendRequest& request) override;
+  SendGate gate_send(std::uint32_t position, bool is_oldest) override;
+  ibv_wc_status gate_receive(std::uint64_t bytes, bool is_retry) override;
+  std::optional<ibv_wc_status> send_datagram(std::uint32_t position) override;
+  [[nodiscard]] bool drops_datagrams() const override { return is_silent_; }
+  bool holds_back(std::uint32_t position, const Completion& completion) override;
+  void on_received() override;
+  void on_timer() override;
+  void reset() override;
 
  private:
   struct RequestFaults {
@@ -56,6 +38,13 @@ class FaultInjector {
     Completion completion;
     Clock::time_point due;
   };
+  // A datagram that waits for the next one to pass it.
+  struct Overtaken {
+    SendRequest request;
+    std::vector<std::byte> payload;
+    Clock::time_point due;
+    bool is_passed = false;
+  };
 
   [[nodiscard]] bool is_reliable() const;
   [[nodiscard]] bool can_happen(const faults::Fault& fault, bool takes_receive) const;
@@ -66,14 +55,18 @@ class FaultInjector {
   }
   void begin_episode(const faults::Fault& fault);
   void review_silence();
-  Verdict judge_without_link(bool is_oldest);
+  SendGate gate_without_link(bool is_oldest);
+  void send_overtaken();
+  void release_completions(Clock::time_point due_by = kNever);
 
   QueuePair& owner_;
+  Transport& transport_;
   faults::ProcessFaults& process_;
   const std::uint64_t ordinal_;
   std::vector<faults::Trigger> triggers_;
   std::vector<RequestFaults> planned_;  // Parallel to the send queue.
   std::deque<Held> held_;
+  std::optional<Overtaken> overtaken_;
   const faults::Fault* arrival_failure_ = nullptr;
   Clock::time_point last_receive_;
   Clock::time_point silent_until_;

@@ -14,7 +14,7 @@ namespace verbena::device::faults {
 namespace {
 
 // The file in which `verbena run` learns of firings: one byte for each fault.
-std::string firings_file() { return std::string(settings::value_of("VERBENA_FIRINGS")); }
+std::string firings_file() { return std::string(environment("VERBENA_FIRINGS")); }
 
 // Only a process that has used the device reports on it.
 std::atomic<pid_t> user = 0;
@@ -22,9 +22,9 @@ std::atomic<pid_t> user = 0;
 }  // namespace
 
 Plan::Plan() {
-  const std::string_view text = settings::value_of("VERBENA_FAULTS");
+  const std::string_view text = environment("VERBENA_FAULTS");
   if (text.empty()) return;
-  const std::string_view given_seed = settings::value_of("VERBENA_SEED");
+  const std::string_view given_seed = environment("VERBENA_SEED");
   const auto seed = !given_seed.empty() ? parse_seed(given_seed) : random_value<std::uint32_t>();
   auto faults = parse_faults(text);
   if (!faults) {

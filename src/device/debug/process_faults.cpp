@@ -5,6 +5,7 @@
 #include "device/debug/trace.hpp"
 #include "device/os/diagnostics.hpp"
 #include "device/os/errors.hpp"
+#include "device/verbs/device.hpp"
 
 namespace verbena::device::faults {
 namespace {
@@ -106,9 +107,17 @@ void ProcessFaults::unlock_memory(std::uint64_t bytes) {
   locked_ -= std::min(locked_, bytes);
 }
 
-const Fault* ProcessFaults::take(Operation operation) {
+std::optional<DeviceFaultHooks::ConnectFault> ProcessFaults::on_connect() {
   const std::scoped_lock lock(mutex_);
-  return take(operation, 0, 0);
+  const Fault* fault = take(kConnect, 0, 0);
+  if (fault == nullptr) return is_port_down() ? std::optional(ConnectFault()) : std::nullopt;
+  if (fault->kind != Kind::kConnectTimeout) return ConnectFault{fault->kind == Kind::kReject};
+  return ConnectFault{false, fault->time.value_or(Device::instance().settings().connect_timeout)};
+}
+
+bool ProcessFaults::holds_time_wait() {
+  const std::scoped_lock lock(mutex_);
+  return take(kDisconnect, 0, 0) != nullptr;
 }
 
 const Fault* ProcessFaults::take(Operation operation, std::uint64_t bytes,
@@ -127,3 +136,15 @@ const Fault* ProcessFaults::take(Operation operation, std::uint64_t bytes,
 }
 
 }  // namespace verbena::device::faults
+
+namespace verbena::device {
+
+DeviceFaultHooks* device_fault_hooks() { return faults::ProcessFaults::instance(); }
+
+bool is_tracing() { return trace::is_on(); }
+
+void trace_connection(std::string_view event, std::string_view detail) {
+  trace::mark(trace::kProcessTrack, "connection", event, detail);
+}
+
+}  // namespace verbena::device

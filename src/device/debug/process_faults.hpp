@@ -1,40 +1,35 @@
 #pragma once
 
-#include <functional>
 #include <mutex>
 
 #include "device/debug/fault_plan.hpp"
 #include "device/debug/fault_trigger.hpp"
+#include "device/verbs/hooks.hpp"
 
 namespace verbena::device::faults {
 
 // The faults of the process as a whole: its port, its locked memory and its connections. Any thread
 // may use it, under any lock.
-class ProcessFaults final : public Watcher {
+class ProcessFaults final : public Watcher, public DeviceFaultHooks {
  public:
-  // Called by a worker when the port has gone down or come back; false if it has lost interest.
-  using PortListener = std::function<bool(bool is_up)>;
-
   // Null if there are no faults.
   static ProcessFaults* instance();
   explicit ProcessFaults(Plan& plan);
 
   [[nodiscard]] Plan& plan() const { return plan_; }
 
-  // Whether a fault can take the port down, for which the device's threads must run.
-  [[nodiscard]] bool may_lose_port() const;
-  [[nodiscard]] bool is_port_down() const { return Clock::now() < down_until_.load(); }
+  [[nodiscard]] bool may_lose_port() const override;
+  [[nodiscard]] bool is_port_down() const override { return Clock::now() < down_until_.load(); }
+  void listen_to_port(PortListener listener) override;
   void take_port_down(Clock::time_point until);
-  void listen_to_port(PortListener listener);
   // When so many bytes have passed a port of that bandwidth, which all queue pairs share.
   Clock::time_point schedule(std::uint64_t bytes, std::uint64_t rate, Clock::time_point now);
 
-  // Counts a registration, and refuses it or adds its bytes to those that are locked.
-  void lock_memory(std::uint64_t bytes, std::uint64_t instead_of = 0);
-  void unlock_memory(std::uint64_t bytes);
+  void lock_memory(std::uint64_t bytes, std::uint64_t instead_of) override;
+  void unlock_memory(std::uint64_t bytes) override;
 
-  // Counts a connection or disconnection, and gives the fault that is due at it, or null.
-  const Fault* take(Operation operation);
+  std::optional<ConnectFault> on_connect() override;
+  bool holds_time_wait() override;
 
   void on_wake() override;
 

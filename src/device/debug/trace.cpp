@@ -28,7 +28,7 @@ std::string in_quotes(std::string_view text) {
 class File {
  public:
   File() {
-    const std::string path(settings::value_of("VERBENA_TRACE"));
+    const std::string path(environment("VERBENA_TRACE"));
     if (path.empty()) return;
     fd_ = PrivateFd(
         [&] { return open(path.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666); });

@@ -8,7 +8,6 @@
 
 #include "device/os/descriptors.hpp"
 #include "device/os/errors.hpp"
-#include "device/os/settings.hpp"
 
 // The calls are made with syscall(), past the sanitizers' wrappers: as on an adapter, the program
 // may be writing to the memory.
@@ -51,7 +50,7 @@ class SafeCopy::Scratch {
 };
 
 bool SafeCopy::operator()(Pieces from, Pieces to) {
-  if (!scratch_ && settings::allows_direct_copy()) {
+  if (!scratch_ && may_call_process_vm_) {
     const long size =
         syscall(SYS_process_vm_readv, gettid(), to.data(), to.size(), from.data(), from.size(), 0);
     if (size >= 0 || errno == EFAULT) return size == static_cast<long>(size_of(to));

@@ -11,6 +11,8 @@ namespace verbena::device {
 // One thread at a time uses it.
 class SafeCopy {
  public:
+  explicit SafeCopy(bool may_call_process_vm) : may_call_process_vm_(may_call_process_vm) {}
+
   // Fills `to` from the front of `from`. False if some of that cannot be read.
   [[nodiscard]] bool operator()(Pieces from, Pieces to);
 
@@ -18,6 +20,7 @@ class SafeCopy {
   class Scratch;
   bool through_scratch(Pieces from, Pieces to);
 
+  bool may_call_process_vm_;
   std::shared_ptr<Scratch> scratch_;  // Only where process_vm_readv may not be used.
 };
 

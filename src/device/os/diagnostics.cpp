@@ -22,7 +22,7 @@ void say(std::string_view text) {
 }
 
 bool is_checking() {
-  const std::string_view value = settings::value_of("VERBENA_CHECK");
+  const std::string_view value = environment("VERBENA_CHECK");
   return !value.empty() && value != "0";
 }
 

@@ -5,11 +5,11 @@
 #include <string>
 #include <string_view>
 
+#include "device/os/addresses.hpp"
 #include "device/os/diagnostics.hpp"
 #include "device/os/errors.hpp"
-#include "device/os/sockets.hpp"
 
-namespace verbena::device::settings {
+namespace verbena::device {
 namespace {
 
 // An error number alone would not tell the user which setting to mend.
@@ -19,15 +19,15 @@ namespace {
 }
 
 bool is_auto(const char* name, std::string_view otherwise, const char* message) {
-  const std::string_view value = value_of(name);
+  const std::string_view value = environment(name);
   if (value == otherwise) return false;
   if (!value.empty() && value != "auto") reject_setting(message);
   return true;
 }
 
-std::uint32_t number(const char* name, std::uint32_t usual, std::uint32_t least, std::uint32_t most,
-                     const char* message) {
-  const std::string_view value = value_of(name);
+std::uint32_t number_setting(const char* name, std::uint32_t usual, std::uint32_t least,
+                             std::uint32_t most, const char* message) {
+  const std::string_view value = environment(name);
   if (value.empty()) return usual;
   std::uint32_t result = 0;
   const auto [end, error] = std::from_chars(value.begin(), value.end(), result);
@@ -36,55 +36,40 @@ std::uint32_t number(const char* name, std::uint32_t usual, std::uint32_t least,
   return result;
 }
 
-}  // namespace
-
-std::string_view value_of(const char* name) {
-  const char* value = secure_getenv(name);
-  return value == nullptr ? "" : value;
-}
-
-bool allows_local_link() {
-  return is_auto("VERBENA_LINK", "tcp", "VERBENA_LINK must be auto or tcp");
-}
-
-bool allows_direct_copy() {
-  return is_auto("VERBENA_DIRECT_COPY", "off", "VERBENA_DIRECT_COPY must be auto or off");
-}
-
-std::optional<SocketAddress> address() {
-  const std::string_view value = value_of("VERBENA_ADDRESS");
+std::optional<SocketAddress> own_address() {
+  const std::string_view value = environment("VERBENA_ADDRESS");
   if (value.empty()) return std::nullopt;
   const auto parsed = SocketAddress::parse(std::string(value));
   if (!parsed || parsed->is_any() || parsed->is_multicast()) {
     reject_setting("VERBENA_ADDRESS must be one IPv4 or IPv6 address, in numbers");
   }
+  if (!is_on_this_host(*parsed)) {
+    reject_setting("VERBENA_ADDRESS must be an address of this host; `ip address` lists them");
+  }
   return parsed;
 }
 
-std::uint16_t port_shift() {
-  return static_cast<std::uint16_t>(number("VERBENA_PORT_SHIFT", 0, 0, UINT16_MAX,
-                                           "VERBENA_PORT_SHIFT must be a number from 0 to 65535"));
+}  // namespace
+
+std::string_view environment(const char* name) {
+  const char* value = secure_getenv(name);
+  return value == nullptr ? "" : value;
 }
 
-std::chrono::seconds connect_timeout() {
-  return std::chrono::seconds(number("VERBENA_CONNECT_TIMEOUT", 20, 1, UINT16_MAX,
-                                     "VERBENA_CONNECT_TIMEOUT must be from 1 to 65535 seconds"));
+Settings Settings::read() {
+  return {.rnr_grace = std::chrono::microseconds(
+              number_setting("VERBENA_RNR_GRACE_US", 0, 0, 60'000'000,
+                             "VERBENA_RNR_GRACE_US must be from 0 to 60000000")),
+          .allows_local_link = is_auto("VERBENA_LINK", "tcp", "VERBENA_LINK must be auto or tcp"),
+          .allows_direct_copy =
+              is_auto("VERBENA_DIRECT_COPY", "off", "VERBENA_DIRECT_COPY must be auto or off"),
+          .port_shift = static_cast<std::uint16_t>(
+              number_setting("VERBENA_PORT_SHIFT", 0, 0, UINT16_MAX,
+                             "VERBENA_PORT_SHIFT must be a number from 0 to 65535")),
+          .connect_timeout = std::chrono::seconds(
+              number_setting("VERBENA_CONNECT_TIMEOUT", 20, 1, UINT16_MAX,
+                             "VERBENA_CONNECT_TIMEOUT must be from 1 to 65535 seconds")),
+          .address = own_address()};
 }
 
-std::chrono::microseconds rnr_grace() {
-  return std::chrono::microseconds(number("VERBENA_RNR_GRACE_US", 0, 0, 60'000'000,
-                                          "VERBENA_RNR_GRACE_US must be from 0 to 60000000"));
-}
-
-void check() {
-  rnr_grace();
-  allows_local_link();
-  allows_direct_copy();
-  port_shift();
-  connect_timeout();
-  if (const auto own = address(); own && !is_on_this_host(*own)) {
-    reject_setting("VERBENA_ADDRESS must be an address of this host; `ip address` lists them");
-  }
-}
-
-}  // namespace verbena::device::settings
+}  // namespace verbena::device

@@ -1,8 +1,5 @@
 #pragma once
 
-// The environment's settings; docs/device.md describes them. Each is read when it is needed. A
-// malformed one is named on standard error, and refuses the call with EINVAL.
-
 #include <chrono>
 #include <cstdint>
 #include <optional>
@@ -10,19 +7,22 @@
 
 #include "base/socket_address.hpp"
 
-namespace verbena::device::settings {
+namespace verbena::device {
 
-// Empty if it is not set.
-std::string_view value_of(const char* name);
+// An environment variable; empty if it is not set.
+std::string_view environment(const char* name);
 
-bool allows_local_link();
-bool allows_direct_copy();
-std::optional<SocketAddress> address();
-std::uint16_t port_shift();
-std::chrono::seconds connect_timeout();
-std::chrono::microseconds rnr_grace();
+// The environment's settings, which docs/device.md describes. The Device has this process's.
+struct Settings {
+  // A malformed one is named on standard error, and refuses the call with EINVAL.
+  static Settings read();
 
-// Reads them all, so that a mistake shows when the device is opened.
-void check();
+  std::chrono::microseconds rnr_grace;
+  bool allows_local_link;
+  bool allows_direct_copy;
+  std::uint16_t port_shift;
+  std::chrono::seconds connect_timeout;
+  std::optional<SocketAddress> address;
+};
 
-}  // namespace verbena::device::settings
+}  // namespace verbena::device

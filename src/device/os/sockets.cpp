@@ -1,7 +1,5 @@
 #include "device/os/sockets.hpp"
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -16,11 +14,6 @@ namespace verbena::device {
 namespace {
 
 constexpr int kBacklog = 4096;
-
-PrivateFd try_socket(int family, int type, Reserve reserve) {
-  const auto open = [=] { return socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); };
-  return reserve == Reserve::kUse ? PrivateFd::using_reserve(open) : PrivateFd(open);
-}
 
 PrivateFd local_socket(const std::string& name, decltype(connect) bind_or_connect,
                        Reserve reserve) {
@@ -50,6 +43,11 @@ bool names_one_user(uid_t user) {
 
 }  // namespace
 
+PrivateFd try_socket(int family, int type, Reserve reserve) {
+  const auto open = [=] { return socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); };
+  return reserve == Reserve::kUse ? PrivateFd::using_reserve(open) : PrivateFd(open);
+}
+
 PrivateFd open_socket(int family, int type, Reserve reserve) {
   PrivateFd socket = try_socket(family, type, reserve);
   checked(socket.get(), "cannot make a socket");
@@ -72,40 +70,6 @@ PrivateFd bind_tcp(const SocketAddress& address, bool ipv6_only) {
 void listen_tcp(int socket) {
   set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
   checked(listen(socket, kBacklog), "cannot listen on the TCP port");
-}
-
-SocketAddress unmapped(const SocketAddress& address) {
-  const SocketAddress plain = SocketAddress::from_ipv6(address.as_ipv6(), address.port());
-  return plain.family() == AF_INET ? plain : address;
-}
-
-std::optional<SocketAddress> source_towards(const SocketAddress& destination) {
-  const PrivateFd probe = try_socket(destination.family(), SOCK_DGRAM, Reserve::kUse);
-  if (!probe) {
-    if (errno != EAFNOSUPPORT) refuse(errno, "cannot make a socket");
-    return std::nullopt;
-  }
-  const SocketAddress target = destination.with_port(1);
-  if (connect(probe.get(), target.get(), target.size()) != 0) return std::nullopt;
-  const auto source = SocketAddress::local_end_of(probe.get());
-  return source ? std::optional(source->with_port(0)) : std::nullopt;
-}
-
-bool is_on_this_host(const SocketAddress& address) {
-  if (address.is_loopback()) return true;
-  const auto source = source_towards(address);
-  return source && source->has_same_ip(address);
-}
-
-unsigned interface_with(const SocketAddress& address) {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) return 0;
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> list(first, freeifaddrs);
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    const auto own = SocketAddress::from(entry->ifa_addr);
-    if (own && own->has_same_ip(address)) return if_nametoindex(entry->ifa_name);
-  }
-  return 0;
 }
 
 PrivateFd listen_locally(const std::string& name) {

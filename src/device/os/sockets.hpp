@@ -13,22 +13,14 @@ namespace verbena::device {
 // Whether a socket may take the place of a reserved descriptor.
 enum class Reserve { kKeep, kUse };
 
-// Non-blocking, and closed on exec.
+// Non-blocking, and closed on exec. On failure the first is empty, and the second refuses.
+PrivateFd try_socket(int family, int type, Reserve reserve);
 PrivateFd open_socket(int family, int type, Reserve reserve = Reserve::kKeep);
 void set_option(int socket, int level, int name, int value);
 
 // Holds the address against everyone else, though not against connections that have ended.
 PrivateFd bind_tcp(const SocketAddress& address, bool ipv6_only = false);
 void listen_tcp(int socket);
-
-// An IPv4-mapped address as plain IPv4; any other as it is.
-SocketAddress unmapped(const SocketAddress& address);
-
-// The address that traffic to `destination` would come from, if there is a route. Sends nothing.
-std::optional<SocketAddress> source_towards(const SocketAddress& destination);
-bool is_on_this_host(const SocketAddress& address);
-// The index of the network interface that has the address; zero if none has.
-unsigned interface_with(const SocketAddress& address);
 
 // Sockets in the abstract namespace, which is the network namespace's own and leaves no file.
 // Anyone can take a name there, so both ends insist on a peer of their own user. These refuse

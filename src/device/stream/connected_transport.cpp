@@ -17,11 +17,11 @@ bool is_response(wire::Kind kind) {
   return kind != kRequest && kind != kRequestData && kind != kRequestEnd;
 }
 
-class ConnectedTransport final : public Transport {
+class ConnectedTransport final : public StreamTransport {
  public:
-  explicit ConnectedTransport(QueuePair& owner)
+  ConnectedTransport(QueuePair& owner, QpnTable& numbers)
       : owner_(owner),
-        responder_(owner),
+        responder_(owner, numbers),
         requester_(owner, responder_),
         relay_(owner, responder_) {}
 
@@ -58,28 +58,29 @@ class ConnectedTransport final : public Transport {
     responder_.halt();
   }
 
-  void release_links() override {
-    for (const auto& qp_link : {requester_.qp_link(), responder_.qp_link()}) {
-      if (qp_link) qp_link->release();
-    }
-    for (const auto& incoming : std::exchange(early_links_, {})) incoming->release();
-    requester_.set_qp_link(nullptr);
-    responder_.set_qp_link(nullptr);
-    managed_.reset();
+  void reset() override {
+    release_links();
+    responder_.reset();
+    requester_.set_cut(false);
   }
 
-  void cut_links() override {
+  void cut() override {
+    requester_.set_cut(true);
     for (const auto& qp_link : {requester_.qp_link(), responder_.qp_link()}) {
       if (qp_link) qp_link->link->close(ECONNRESET);
     }
     expose();
   }
 
-  void on_silence_changed() override { expose(); }
+  void set_paused(bool is_paused) override {
+    is_paused_ = is_paused;
+    expose();
+  }
 
   // One that comes before we know our peer gets no answer yet, as if its packets were dropped.
   bool accept_link(const std::shared_ptr<Link>& link, const Peer& peer) override {
-    const auto incoming = managed_ ? nullptr : QpLink::on(owner_, link, peer);
+    const auto incoming =
+        managed_ || requester_.is_cut() ? nullptr : QpLink::on(owner_, link, peer);
     if (!incoming) return false;
     if (owner_.can_receive()) return admit(incoming);
     if (!has_descriptor_for(owner_, peer.number)) return false;
@@ -176,6 +177,16 @@ class ConnectedTransport final : public Transport {
     return peer.number == owner_.attributes().dest_qp_num;
   }
 
+  void release_links() {
+    for (const auto& qp_link : {requester_.qp_link(), responder_.qp_link()}) {
+      if (qp_link) qp_link->release();
+    }
+    for (const auto& incoming : std::exchange(early_links_, {})) incoming->release();
+    requester_.set_qp_link(nullptr);
+    responder_.set_qp_link(nullptr);
+    managed_.reset();
+  }
+
   void end_reservations() {
     incoming_link_.reset();
     requester_.reserve_link({});
@@ -195,14 +206,13 @@ class ConnectedTransport final : public Transport {
   void expose() {
     const ibv_qp_type type = owner_.setup().type;
     for (const auto& qp_link : {requester_.qp_link(), responder_.qp_link()}) {
-      if (qp_link && owner_.fault_injector() != nullptr)
-        qp_link->link->pause_input(owner_.is_silent());
+      if (qp_link && owner_.is_gated()) qp_link->link->pause_input(is_paused_);
       if (!qp_link || !qp_link->direct || type == IBV_QPT_XRC_SEND || type == IBV_QPT_XRC_RECV)
         continue;
       Access access{.domain = owner_.setup().domain, .queue_pair = owner_.number()};
       if (qp_link == responder_.qp_link()) access.rights |= responder_.rights();
       if (qp_link == requester_.qp_link() && owner_.can_receive()) access.rights |= kLocalRead;
-      qp_link->direct->expose(owner_.is_silent() || qp_link->link->is_closed() ? Access() : access);
+      qp_link->direct->expose(is_paused_ || qp_link->link->is_closed() ? Access() : access);
     }
   }
 
@@ -233,6 +243,7 @@ class ConnectedTransport final : public Transport {
   Requester requester_;
   XrcRelay relay_;
   bool is_relaying_ = false;  // The current request.
+  bool is_paused_ = false;
   std::shared_ptr<QpLink> managed_;
   std::deque<std::shared_ptr<QpLink>> early_links_;
   DescriptorReservation incoming_link_;  // Until the peer has dialled.
@@ -240,8 +251,8 @@ class ConnectedTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_connected_transport(QueuePair& owner) {
-  return std::make_unique<ConnectedTransport>(owner);
+std::unique_ptr<Transport> make_connected_transport(QueuePair& owner, QpnTable& numbers) {
+  return std::make_unique<ConnectedTransport>(owner, numbers);
 }
 
 }  // namespace verbena::device

@@ -4,8 +4,8 @@
 #include <map>
 
 #include "device/stream/multicast.hpp"
-#include "device/verbs/device.hpp"
-#include "device/verbs/queue_pair.hpp"
+#include "device/stream/qpn_table.hpp"
+#include "device/stream/transport.hpp"
 
 namespace verbena::device {
 namespace {
@@ -13,29 +13,26 @@ namespace {
 // A datagram waits this long for its link. Then it is lost, and so are later ones while that lasts.
 constexpr auto kLongestWait = std::chrono::seconds(1);
 constexpr auto kDialTime = std::chrono::seconds(10);
-constexpr auto kLongestOvertaking = std::chrono::milliseconds(100);
 constexpr std::size_t kMaxLinks = 4096;
 constexpr std::uint32_t kOwnQkey = 1U << 31;
 
-class DatagramTransport final : public Transport {
+class DatagramTransport final : public StreamTransport {
  public:
   explicit DatagramTransport(QueuePair& owner) : owner_(owner) {}
 
+  std::optional<ibv_wc_status> send_datagram(const SendRequest& request) override {
+    const std::optional<ibv_wc_status> status = send(request);
+    if (status) waiting_since_.reset();
+    return status;
+  }
+
   void advance() override {
-    SendQueue& queue = owner_.sends();
-    while (owner_.state() == IBV_QPS_RTS && !queue.is_empty()) {
-      const auto status = send_oldest();
-      if (!status) break;
-      waiting_since_.reset();
-      owner_.complete_send(*status);
-    }
     if (unflushed_) std::exchange(unflushed_, nullptr)->flush();
   }
 
   void on_timer() override {
-    if (overtaken_ && Clock::now() >= overtaken_->due) send_overtaken();
-    if (overtaken_) owner_.wake_at(overtaken_->due);
-    advance();
+    owner_.advance();
+    advance();  // A queue pair that has stopped does not call it, but a delayed datagram may wait.
   }
 
   // Nobody knows yet how many peers there will be. Both ends of the first exchange may dial.
@@ -47,10 +44,9 @@ class DatagramTransport final : public Transport {
   void halt() override {
     first_links_ = {};
     waiting_since_.reset();
-    overtaken_.reset();
   }
 
-  void release_links() override {
+  void reset() override {
     routes_.clear();
     for (const auto& [link, qp_link] : std::exchange(qp_links_, {})) qp_link->release();
     multicast_ = {};
@@ -78,35 +74,12 @@ class DatagramTransport final : public Transport {
     }
     const auto header = wire::take<wire::Datagram>(body);
     if (kind != wire::Kind::kDatagram || !header) return false;
-    on_datagram(*header, body);
+    owner_.receive_datagram(from_wire(*header), body);
     qp_link.offer_for_polling();
     return true;
   }
 
-  void on_datagram(const wire::Datagram& header, Bytes payload) override {
-    if (!owner_.can_receive() || owner_.is_silent() ||
-        header.qkey.value() != owner_.attributes().qkey || payload.size() > limits::kDatagram) {
-      return;
-    }
-    Receive receive;
-    if (!find_receive(receive, sizeof(ibv_grh) + payload.size())) return;
-    const bool has_immediate = (header.flags & wire::Request::kImmediate) != 0;
-    owner_.note_peer_request();
-    const ibv_wc_status status = place(receive, network_header(header, payload.size()), payload);
-    owner_.deliver_received(
-        *owner_.setup().receive_cq,
-        {.wc = {.wr_id = receive.id,
-                .status = status,
-                .opcode = IBV_WC_RECV,
-                .byte_len = static_cast<std::uint32_t>(sizeof(ibv_grh) + payload.size()),
-                .imm_data = has_immediate ? htonl(header.immediate.value()) : 0,
-                .src_qp = header.source.value(),
-                .wc_flags = IBV_WC_GRH | (has_immediate ? unsigned{IBV_WC_WITH_IMM} : 0)},
-         .is_solicited = (header.flags & wire::Request::kSolicited) != 0});
-    if (status == IBV_WC_LOC_PROT_ERR) owner_.enter_error();
-  }
-
-  void on_idle() override { advance(); }
+  void on_idle() override { owner_.advance(); }
 
   void on_closed(const Link& link) override {
     const auto closed = qp_links_.extract(&link);
@@ -115,61 +88,18 @@ class DatagramTransport final : public Transport {
     const auto route = routes_.find(Key(qp_link->peer.gid, qp_link->peer.number));
     if (route != routes_.end() && route->second.qp_link == qp_link) {
       route->second.is_stalled = true;
-      advance();
+      owner_.advance();
       routes_.erase(Key(qp_link->peer.gid, qp_link->peer.number));
     }
     qp_link->release();
   }
 
  private:
-  using Key = std::pair<wire::Gid, std::uint32_t>;
+  using Key = std::pair<Gid, std::uint32_t>;
   struct Route {
     std::shared_ptr<QpLink> qp_link;
     bool is_stalled = false;
   };
-
-  // A datagram that a fault lets the next one pass.
-  struct Overtaken {
-    SendRequest request;
-    std::vector<std::byte> payload;
-    Clock::time_point due;
-    bool is_passed = false;
-  };
-
-  std::optional<ibv_wc_status> send_oldest() {
-    const std::uint32_t position = owner_.sends().oldest();
-    const SendRequest& request = owner_.sends().at(position);
-    FaultInjector* fault_injector = owner_.fault_injector();
-    if (fault_injector == nullptr) return send(request);
-    if (overtaken_ && overtaken_->is_passed) send_overtaken();
-    if (overtaken_ && overtaken_->is_passed) return std::nullopt;
-    const auto [action, injected] = fault_injector->judge(position, true);
-    if (action == FaultInjector::Verdict::kWait) return std::nullopt;
-    if (action == FaultInjector::Verdict::kEnd) return injected;
-    if (KeyRefs refs; action == FaultInjector::Verdict::kLetOvertake && !overtaken_ &&
-                      request.length <= limits::kDatagram &&
-                      request.add_to(refs, owner_.setup().domain)) {
-      overtaken_ = {request, std::vector<std::byte>(request.length + 1),
-                    Clock::now() + kLongestOvertaking};
-      gather(refs.pieces(), std::span(overtaken_->payload).first(request.length));
-      overtaken_->request.inline_data = overtaken_->payload.data();
-      owner_.wake_at(overtaken_->due);
-      return IBV_WC_SUCCESS;
-    }
-    const std::optional<ibv_wc_status> status = send(request);
-    if (status && overtaken_) send_overtaken();
-    return status;
-  }
-
-  void send_overtaken() {
-    overtaken_->is_passed = true;
-    overtaken_->due = Clock::now() + std::chrono::milliseconds(1);
-    if (send(overtaken_->request)) {
-      overtaken_.reset();
-    } else {
-      owner_.wake_at(overtaken_->due);
-    }
-  }
 
   // Empty once they are used up.
   DescriptorReservation take_reservation() {
@@ -190,7 +120,8 @@ class DatagramTransport final : public Transport {
     const Peer peer{request.target, request.path.target, request.path.source};
     DescriptorReservation descriptor = take_reservation();
     if (!descriptor) descriptor = DescriptorReservation(1);
-    Route* route = adopt(QpLink::start(owner_, QpnTable::dial_number(owner_.hello_to(peer)), peer));
+    Route* route =
+        adopt(QpLink::start(owner_, QpnTable::dial_number(hello_to(peer, owner_)), peer));
     if (route == nullptr) return nullptr;
     route->qp_link->is_welcome = false;
     route->qp_link->link->close_at(Clock::now() + kDialTime);
@@ -242,7 +173,7 @@ class DatagramTransport final : public Transport {
     qp_link.offer_for_polling();
   }
 
-  [[nodiscard]] wire::Datagram header_of(const SendRequest& request, const wire::Gid& from) const {
+  [[nodiscard]] wire::Datagram header_of(const SendRequest& request, const Gid& from) const {
     const bool takes_own_key = (request.rkey & kOwnQkey) != 0;
     return {.source = owner_.number(),
             .qkey = takes_own_key ? owner_.attributes().qkey : request.rkey,
@@ -252,41 +183,7 @@ class DatagramTransport final : public Transport {
             .flow_label = request.path.flow_label,
             .traffic_class = request.path.traffic_class,
             .hop_limit = request.path.hop_limit,
-            .flags = request.wire_flags()};
-  }
-
-  // Anyone can send a datagram, so one that is too long is dropped and costs no receive.
-  bool find_receive(Receive& into, std::uint64_t size) {
-    constexpr std::uint32_t kNonePosted = UINT32_MAX;
-    into.sge_count = kNonePosted;
-    if (owner_.take_receive(into, size)) return true;
-    if (into.sge_count != kNonePosted && !std::exchange(has_explained_drop_, true)) {
-      explain(owner_.name(), " drops a datagram: with its GRH of 40 bytes, ",
-              too_long(size, size_of(into.sges())), " (said once)");
-    }
-    return false;
-  }
-
-  [[nodiscard]] ibv_wc_status place(const Receive& receive, const ibv_grh& header,
-                                    Bytes payload) const {
-    if (FaultInjector* fault_injector = owner_.fault_injector()) {
-      if (const auto injected = fault_injector->on_arrival(payload.size(), false);
-          injected != IBV_WC_SUCCESS) {
-        owner_.note_cause("a fault says so");
-        return injected;
-      }
-    }
-    const Access access{owner_.receive_domain(), kLocalWrite};
-    KeyRefs front;
-    KeyRefs back;
-    if (!front.add(receive.sges(), access, 0, sizeof header) ||
-        !back.add(receive.sges(), access, sizeof header, payload.size())) {
-      owner_.note_cause(why_refused(receive.sges(), access));
-      return IBV_WC_LOC_PROT_ERR;
-    }
-    scatter(std::as_bytes(std::span(&header, 1)), front.pieces());
-    scatter(payload, back.pieces());
-    return IBV_WC_SUCCESS;
+            .flags = wire_flags(request)};
   }
 
   QueuePair& owner_;
@@ -294,13 +191,21 @@ class DatagramTransport final : public Transport {
   std::map<Key, Route> routes_;
   std::shared_ptr<Link> unflushed_;
   std::optional<Clock::time_point> waiting_since_;
-  std::optional<Overtaken> overtaken_;
   MulticastSender multicast_;
   std::array<DescriptorReservation, 2> first_links_;
-  bool has_explained_drop_ = false;
 };
 
 }  // namespace
+
+Datagram from_wire(const wire::Datagram& header) {
+  const bool has_immediate = (header.flags & wire::Request::kImmediate) != 0;
+  return {.path = {header.source_gid, header.target_gid, header.flow_label.value(),
+                   header.traffic_class, header.hop_limit},
+          .source = header.source.value(),
+          .qkey = header.qkey.value(),
+          .immediate = has_immediate ? std::optional(header.immediate.value()) : std::nullopt,
+          .is_solicited = (header.flags & wire::Request::kSolicited) != 0};
+}
 
 std::unique_ptr<Transport> make_datagram_transport(QueuePair& owner) {
   return std::make_unique<DatagramTransport>(owner);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/verbs/queue_pair.hpp"
+#include "device/stream/transport.hpp"
 
 namespace verbena::device {
 
@@ -61,7 +61,8 @@ class DirectBatch {
  private:
   static bool is_open_to(const SendRequest& request, const QueuePair& owner,
                          const QpLink& qp_link) {
-    return qp_link.direct && !request.avoids_direct_copy && owner.setup().type != IBV_QPT_XRC_SEND;
+    return qp_link.direct && (request.transport_state & kAvoidsDirectCopy) == 0 &&
+           owner.setup().type != IBV_QPT_XRC_SEND;
   }
 
   [[nodiscard]] bool is_one_long_request() const {

@@ -3,8 +3,7 @@
 #include <sys/epoll.h>
 
 #include "device/os/sockets.hpp"
-#include "device/verbs/device.hpp"
-#include "device/verbs/queue_pair.hpp"
+#include "device/stream/transport.hpp"
 
 namespace verbena::device {
 namespace {
@@ -13,7 +12,7 @@ constexpr std::uint16_t kUdpPort = 47911;
 constexpr std::uint32_t kFirstUdpGroup = 0xefc0'0000;  // 239.192.0.0
 
 // Groups that share an address are told apart by their header.
-sockaddr_in udp_address_of(const wire::Gid& group) {
+sockaddr_in udp_address_of(const Gid& group) {
   return {.sin_family = AF_INET,
           .sin_port = htons(kUdpPort),
           .sin_addr = {htonl(kFirstUdpGroup | group[14] << 8 | group[15])}};
@@ -44,7 +43,7 @@ void MulticastSender::send(const wire::Datagram& header, Pieces payload) {
 
 class MulticastGroups::Group final : public Watcher {
  public:
-  explicit Group(const wire::Gid& gid) : gid_(gid), socket_(open_socket(AF_INET, SOCK_DGRAM)) {
+  explicit Group(const Gid& gid) : gid_(gid), socket_(open_socket(AF_INET, SOCK_DGRAM)) {
     const sockaddr_in address = udp_address_of(gid);
     const ip_mreq membership{address.sin_addr, {htonl(INADDR_LOOPBACK)}};
     set_option(socket_.get(), SOL_SOCKET, SO_REUSEADDR, 1);
@@ -85,22 +84,21 @@ class MulticastGroups::Group final : public Watcher {
       const auto header = wire::take<wire::Datagram>(bytes);
       if (!header || header->target_gid != gid_) continue;
       for (const auto& member : members_) {
-        member->with_transport([&](Transport& to) { to.on_datagram(*header, bytes); });
+        member->with_transport(
+            [&](Transport&) { member->receive_datagram(from_wire(*header), bytes); });
       }
     }
     wake_soon();
   }
 
  private:
-  const wire::Gid gid_;
+  const Gid gid_;
   std::mutex mutex_;  // Guards the rest.
   PrivateFd socket_;
   std::vector<std::shared_ptr<QueuePair>> members_;
 };
 
-void MulticastGroups::attach(const wire::Gid& group, const std::shared_ptr<QueuePair>& member) {
-  require(member->setup().type == IBV_QPT_UD, EINVAL, "only a UD queue pair can join a group");
-  require(to_address(group).is_multicast(), EINVAL, "the GID is not a group's");
+void MulticastGroups::attach(const Gid& group, const std::shared_ptr<QueuePair>& member) {
   const std::scoped_lock lock(mutex_);
   const auto found = groups_.find(group);
   if (found != groups_.end()) return found->second->add(member);
@@ -110,7 +108,7 @@ void MulticastGroups::attach(const wire::Gid& group, const std::shared_ptr<Queue
   groups_.emplace(group, made);
 }
 
-void MulticastGroups::detach(const wire::Gid& group, const QueuePair& member) {
+void MulticastGroups::detach(const Gid& group, const QueuePair& member) {
   const std::scoped_lock lock(mutex_);
   if (groups_.at(group)->remove(member)) groups_.erase(group);
 }

@@ -7,14 +7,12 @@
 #include <memory>
 #include <mutex>
 
-#include "device/os/fork.hpp"
+#include "device/os/descriptors.hpp"
 #include "device/stream/link/wire.hpp"
 
 namespace verbena::device {
 
 class QueuePair;
-
-inline constexpr std::uint32_t kMulticastQueuePair = 0xffffff;
 
 class MulticastSender {
  public:
@@ -28,13 +26,13 @@ class MulticastSender {
 class MulticastGroups {
  public:
   // Attaching twice is attaching once.
-  void attach(const wire::Gid& group, const std::shared_ptr<QueuePair>& member);
-  void detach(const wire::Gid& group, const QueuePair& member);
+  void attach(const Gid& group, const std::shared_ptr<QueuePair>& member);
+  void detach(const Gid& group, const QueuePair& member);
 
  private:
   class Group;
   std::mutex mutex_;  // Comes before a group's, which comes before a queue pair's.
-  std::map<wire::Gid, std::shared_ptr<Group>> groups_;
+  std::map<Gid, std::shared_ptr<Group>> groups_;
 };
 
 }  // namespace verbena::device

@@ -5,34 +5,30 @@
 // A number is a TCP port times 256, plus an index. So it is unique on this host, and together with
 // a GID it says where to dial, with no daemon to ask.
 
-#include <array>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "device/stream/link/listener.hpp"
+#include "device/verbs/queue_pair.hpp"
 
 namespace verbena::device {
 
-// Whatever has a number.
-class Addressee {
- public:
-  virtual ~Addressee() = default;
-  // Takes the link, or returns false. Only this user's processes can give an XRC domain.
-  virtual bool accept_link(const std::shared_ptr<Link>& link, const wire::Hello& hello) = 0;
-};
-
 class QpnTable {
  public:
-  // Needs a lease on the reactor until the number is released.
-  std::uint32_t add(const std::shared_ptr<Addressee>& addressee, bool is_in_xrc_domain);
-  void release(std::uint32_t number);
+  // What a number stands for: one of the two.
+  struct Member {
+    std::weak_ptr<QueuePair> queue_pair;
+    std::weak_ptr<SharedReceiveQueue> xrc_queue;
+    std::vector<std::weak_ptr<QueuePair>> proxies;  // They feed `xrc_queue`, and end with it.
+  };
 
-  template <class T>
-  std::shared_ptr<T> find(std::uint32_t number) {
-    return std::dynamic_pointer_cast<T>(find_any(number));
-  }
+  // Needs a lease on the reactor until the number is released.
+  std::uint32_t add(const Member& member, bool is_in_xrc_domain);
+  void release(std::uint32_t number);
+  std::shared_ptr<QueuePair> find_queue_pair(std::uint32_t number);
+  std::shared_ptr<SharedReceiveQueue> find_xrc_queue(std::uint32_t number);
 
   // Both send the greeting. The first needs a reserved descriptor. The second is for the processes
   // of an XRC domain, and may give null.
@@ -46,16 +42,17 @@ class QpnTable {
     PrivateFd reservation;  // Holds the port where there is no loopback to listen on.
     std::vector<Listener::Handle> listeners;
     Listener::Handle sibling_listener;
-    std::map<std::uint8_t, std::weak_ptr<Addressee>> members;
+    std::map<std::uint8_t, Member> members;
     std::uint8_t next_index = 0;  // Goes round, so that a number is not soon used again.
   };
   using Blocks = std::map<std::uint16_t, Block>;
 
   Blocks::iterator open_block();
   Listener::Acceptor acceptor(std::uint16_t port, bool is_for_siblings);
-  std::shared_ptr<Addressee> find_any(std::uint32_t number);
+  bool accept_relay(const std::shared_ptr<Link>& link, const wire::Hello& hello);
+  Member* find(std::uint32_t number);  // The caller holds the mutex.
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards the blocks, and comes after a queue pair's.
   Blocks blocks_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <condition_variable>
 
+#include "device/stream/qpn_table.hpp"
+
 namespace verbena::device {
 namespace {
 
@@ -125,10 +127,10 @@ class RemoteQueuePair final : public LinkHandler, public QueuePairControl {
 }  // namespace
 
 std::shared_ptr<QueuePairControl> open_remote_queue_pair(std::uint32_t number,
-                                                         const wire::DomainId& domain,
+                                                         const XrcDomainId& domain,
                                                          QueuePairUser& user) {
   const auto link = QpnTable::dial_sibling(
-      {.target = number, .queue_pair_type = IBV_QPT_XRC_RECV, .domain = domain});
+      {.target = number, .queue_pair_type = IBV_QPT_XRC_RECV, .domain = to_wire(domain)});
   require(link != nullptr, EINVAL, "the domain has no queue pair of that number");
   auto remote = std::make_shared<RemoteQueuePair>(link, user);
   link->start();

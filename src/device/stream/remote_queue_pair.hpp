@@ -4,13 +4,13 @@
 
 #include <memory>
 
-#include "device/verbs/queue_pair.hpp"
+#include "device/stream/transport.hpp"
 
 namespace verbena::device {
 
 // In the process that opens it. `user` hears its events until it leaves.
 std::shared_ptr<QueuePairControl> open_remote_queue_pair(std::uint32_t number,
-                                                         const wire::DomainId& domain,
+                                                         const XrcDomainId& domain,
                                                          QueuePairUser& user);
 
 // In the process that has it. The link counts as one of its users.

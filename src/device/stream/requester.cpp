@@ -32,7 +32,8 @@ ibv_wc_status local_status(const SendRequest& request, std::uint32_t domain) {
   if (request.is_atomic() && request.length < sizeof(std::uint64_t)) return IBV_WC_LOC_LEN_ERR;
   // Its own memory is first needed for the answer, so the peer acts, or objects, before that.
   if (request.fetches()) return IBV_WC_SUCCESS;
-  return !request.is_unreadable && is_allowed(request.sges(), request.access(domain))
+  return (request.transport_state & kIsUnreadable) == 0 &&
+                 is_allowed(request.sges(), request.access(domain))
              ? IBV_WC_SUCCESS
              : IBV_WC_LOC_PROT_ERR;
 }
@@ -81,10 +82,8 @@ Requester::Step Requester::step() {
   if (const auto status = local_status(request, owner_.setup().domain); status != IBV_WC_SUCCESS) {
     return is_idle() ? complete(status) : Step::kWait;
   }
-  if (FaultInjector* fault_injector = owner_.fault_injector()) {
-    const auto [action, status] = fault_injector->judge(next_, is_idle());
-    if (action == FaultInjector::Verdict::kEnd) return complete(status);
-    if (action == FaultInjector::Verdict::kWait) return Step::kWait;
+  if (const SendGate gate = owner_.gate_send(next_, is_idle()); gate.action != SendGate::kGo) {
+    return gate.action == SendGate::kComplete ? complete(gate.status) : Step::kWait;
   }
   if (!qp_link_ && !dial()) return Step::kWait;
   mark_begun(next_ + 1);
@@ -113,7 +112,7 @@ bool Requester::dial() {
     const Path path = Path::from(owner_.attributes().ah_attr);
     const Peer peer{owner_.attributes().dest_qp_num, path.target, path.source};
     if (may_dial_) {
-      set_qp_link(QpLink::start(owner_, QpnTable::dial_number(owner_.hello_to(peer)), peer));
+      set_qp_link(QpLink::start(owner_, QpnTable::dial_number(hello_to(peer, owner_)), peer));
     }
   } catch (const VerbsError& failure) {
     if (is_shortage(failure.error)) {
@@ -150,7 +149,7 @@ Requester::Step Requester::copy_directly() {
   {
     DirectBatch batch(owner_, *qp_link_);
     // Under faults each request must be judged by itself.
-    const std::uint32_t most = owner_.fault_injector() != nullptr ? 1 : UINT32_MAX;
+    const std::uint32_t most = owner_.is_gated() ? 1 : UINT32_MAX;
     while (count < most && may_begin(next_ + count) && batch.add(queue_.at(next_ + count))) ++count;
     is_copied = count != 0 ? batch.copy() : batch.copy_in_steps(queue_.at(next_));
   }
@@ -158,7 +157,7 @@ Requester::Step Requester::copy_directly() {
     if (is_copied) {
       complete(IBV_WC_SUCCESS);
     } else {
-      queue_.at(next_ + count - 1).avoids_direct_copy = true;
+      queue_.at(next_ + count - 1).transport_state |= kAvoidsDirectCopy;
     }
   }
   return Step::kDone;
@@ -167,7 +166,7 @@ Requester::Step Requester::copy_directly() {
 Requester::Step Requester::transmit(const SendRequest& request) {
   Link& link = *qp_link_->link;
   wire::Request header{.operation = operation_of(request.opcode),
-                       .flags = request.wire_flags(),
+                       .flags = wire_flags(request),
                        .length = static_cast<std::uint32_t>(request.length),
                        .immediate = request.immediate,
                        .shared_queue = request.target};
@@ -223,7 +222,7 @@ Requester::Step Requester::continue_long_payload(SendRequest& request) {
   KeyRefs refs;
   if (link.take_fault(wire::Kind::kRequestData) || !request.add_to(refs, domain, last) ||
       (*payload_sent_ == last && !fault_in(refs.pieces(), 1, false))) {
-    request.is_unreadable = true;
+    request.transport_state |= kIsUnreadable;
     payload_sent_.reset();
   } else if (*payload_sent_ == last) {
     link.queue(wire::Kind::kRequestEnd, {}, refs.pieces());

@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "device/stream/responder.hpp"
-#include "device/verbs/queue_pair.hpp"
 
 namespace verbena::device {
 
@@ -23,6 +22,10 @@ class Requester {
   [[nodiscard]] const std::shared_ptr<QpLink>& qp_link() const { return qp_link_; }
   // The descriptor to dial with.
   void reserve_link(DescriptorReservation descriptor) { outgoing_link_ = std::move(descriptor); }
+
+  // Once the connection is cut, a lost link fails its requests at once.
+  void set_cut(bool is_cut) { is_cut_ = is_cut; }
+  [[nodiscard]] bool is_cut() const { return is_cut_; }
 
   void advance();
   void on_timer();
@@ -77,6 +80,7 @@ class Requester {
   SendQueue& queue_;
   std::shared_ptr<QpLink> qp_link_;
   bool may_dial_ = true;  // Not after the connection manager's link has ended.
+  bool is_cut_ = false;
   DescriptorReservation outgoing_link_;
   std::optional<Clock::time_point> short_since_;  // While dialling meets a shortage.
 

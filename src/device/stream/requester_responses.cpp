@@ -51,8 +51,7 @@ void Requester::halt() {
 // its way: what it acknowledged on its other queue pairs must complete before this error.
 void Requester::fail_for_lost_peer() {
   const bool is_managed = qp_link_ ? qp_link_->is_managed : !may_dial_;
-  const bool is_cut = owner_.fault_injector() != nullptr && owner_.fault_injector()->is_cut();
-  if (is_managed || is_cut || has_timed_out_) {
+  if (is_managed || is_cut_ || has_timed_out_) {
     complete(IBV_WC_RETRY_EXC_ERR);
   } else {
     fails_at_retry_ = true;
@@ -180,7 +179,7 @@ bool Requester::on_nak(const wire::Nak& nak, Bytes cause) {
       }
       return true;
     case wire::NakCode::kNotConnected:
-      queue_.at(next_).avoids_direct_copy = true;
+      queue_.at(next_).transport_state |= kAvoidsDirectCopy;
       if (const auto limit = patience(); limit && now - first_refusal_ >= *limit) {
         owner_.note_cause("the peer's queue pair is not in RTR or RTS");
         complete(IBV_WC_RETRY_EXC_ERR);

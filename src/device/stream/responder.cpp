@@ -127,7 +127,7 @@ Responder::Verdict Responder::on_request(const Request& request, Bytes rest) {
 }
 
 bool Responder::find_xrc_queue(std::uint32_t number) {
-  auto found = per_process<QpnTable>().find<SharedReceiveQueue>(number);
+  auto found = numbers_.find_xrc_queue(number);
   if (!found || found->xrc_domain() != owner_.setup().xrc_domain) return false;
   if (found != xrc_queue_) {
     if (holds_receive_) complete_receive(IBV_WC_WR_FLUSH_ERR);
@@ -214,10 +214,7 @@ bool Responder::hold_receive() {
 
 bool Responder::find_receive() {
   const bool is_retry = held_until_ && is_reliable();
-  const ibv_wc_status injected =
-      owner_.fault_injector() != nullptr
-          ? owner_.fault_injector()->on_arrival(incoming_->left(), is_retry)
-          : IBV_WC_SUCCESS;
+  const ibv_wc_status injected = owner_.gate_receive(incoming_->left(), is_retry);
   if (injected == IBV_WC_RNR_RETRY_EXC_ERR || !hold_receive()) {
     if (!held_until_) held_until_ = Clock::now() + grace_;
     refuse_request(Clock::now() < *held_until_ ? NakCode::kHeld : NakCode::kNoReceive);
@@ -260,9 +257,9 @@ bool Responder::place_last(Bytes payload) {
   if (grace_ != Clock::duration() && !incoming_->is_write() && !xrc_queue_ &&
       incoming_->placed == 0 && !request.has(Request::kInvalidate) &&
       is_allowed(destination(), incoming_->access, payload.size())) {
-    owner_.deferred_placement().keep(destination(), incoming_->access, payload);
+    deferred_placement_.keep(destination(), incoming_->access, payload);
     finish_payload();
-    completions_.back().observer = &owner_.deferred_placement();
+    completions_.back().observer = &deferred_placement_;
     return true;
   }
   bool is_placed = payload.empty();
@@ -412,7 +409,7 @@ void Responder::settle() {
   if (nak_code || (is_failing_ && !is_reliable())) {
     if (nak_code) responses_ = ResponseQueue();
     if (nak_code && !has_failed_receive_) {
-      owner_.fail_request(*nak_code);
+      owner_.fail_request(nak_code == NakCode::kAccess);
     } else {
       owner_.enter_error();
     }
@@ -436,7 +433,7 @@ void Responder::publish() {
   for (const Completion& completion : completions_)
     owner_.deliver_received(receive_cq(), completion);
   completions_.clear();
-  if (qp_link_) receive_cq().note_link(qp_link_->link);
+  if (qp_link_) receive_cq().note_source(qp_link_->link, qp_link_->link->is_local());
 }
 
 void Responder::halt() {

@@ -4,9 +4,11 @@
 #include <optional>
 #include <vector>
 
-#include "device/os/settings.hpp"
+#include "device/stream/deferred_placement.hpp"
+#include "device/stream/qpn_table.hpp"
 #include "device/stream/response_queue.hpp"
-#include "device/verbs/queue_pair.hpp"
+#include "device/stream/transport.hpp"
+#include "device/verbs/device.hpp"
 
 namespace verbena::device {
 
@@ -16,7 +18,7 @@ class Responder {
  public:
   enum class Verdict { kHandled, kMalformed, kForAnotherProcess };
 
-  explicit Responder(QueuePair& owner) : owner_(owner) {}
+  Responder(QueuePair& owner, QpnTable& numbers) : owner_(owner), numbers_(numbers) {}
 
   void set_qp_link(std::shared_ptr<QpLink> qp_link);
   [[nodiscard]] const std::shared_ptr<QpLink>& qp_link() const { return qp_link_; }
@@ -36,6 +38,7 @@ class Responder {
   void acknowledge_across(Link& link);
   [[nodiscard]] wire::AckTotal ack_total() const { return responses_.total(); }
   void halt();
+  void reset() { deferred_placement_.clear(); }
 
  private:
   // A SEND or WRITE whose payload is arriving.
@@ -72,6 +75,7 @@ class Responder {
   void publish();
 
   QueuePair& owner_;
+  QpnTable& numbers_;
   std::shared_ptr<QpLink> qp_link_;
   ResponseQueue responses_;
   bool is_ignoring_ = false;  // Until a request restarts.
@@ -80,8 +84,9 @@ class Responder {
   bool has_seen_request_ = false;
   std::optional<Incoming> incoming_;
   Clock::time_point last_sign_of_life_;
-  const Clock::duration grace_ = settings::rnr_grace();
+  const Clock::duration grace_ = Device::instance().settings().rnr_grace;
   std::optional<Clock::time_point> held_until_;  // While a request finds no receive.
+  DeferredPlacement deferred_placement_;
 
   std::shared_ptr<SharedReceiveQueue> xrc_queue_;  // The current request's.
   // A receive that an abandoned message took is kept for the next.

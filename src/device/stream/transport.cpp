@@ -1,7 +1,6 @@
 #include "device/stream/transport.hpp"
 
 #include "base/system_error.hpp"
-#include "device/verbs/queue_pair.hpp"
 
 namespace verbena::device {
 namespace {
@@ -19,6 +18,14 @@ bool has_descriptor_for(const QueuePair& owner, std::uint32_t peer) {
     explain(owner.name(), " refuses a link from queue pair ", Hex{peer}, ": ", error_text(error));
   }
   return error == 0;
+}
+
+wire::Hello hello_to(const Peer& peer, const QueuePair& from) {
+  return {.target = peer.number,
+          .source = from.number(),
+          .source_gid = peer.own_gid,
+          .target_gid = peer.gid,
+          .queue_pair_type = static_cast<std::uint8_t>(from.setup().type)};
 }
 
 std::shared_ptr<QpLink> QpLink::on(QueuePair& owner, std::shared_ptr<Link> link, const Peer& peer) {
@@ -57,7 +64,7 @@ void QpLink::release() {
 
 void QpLink::offer_for_polling() const {
   for (const auto* queue : {&owner_->setup().send_cq, &owner_->setup().receive_cq}) {
-    if (*queue) (*queue)->note_link(link);
+    if (*queue) (*queue)->note_source(link, link->is_local());
   }
 }
 
@@ -84,19 +91,19 @@ bool QpLink::needs_wake_ups() const {
 }
 
 bool QpLink::on_frame(Link& /*from*/, wire::Kind kind, Bytes body) {
-  return owner_->with_transport([&](Transport& to) { return to.on_frame(*this, kind, body); });
+  return with_stream(*owner_, [&](StreamTransport& to) { return to.on_frame(*this, kind, body); });
 }
 
 bool QpLink::on_data(wire::Kind kind, Input& input) {
-  return owner_->with_transport([&](Transport& to) { return to.on_data(*this, kind, input); });
+  return with_stream(*owner_, [&](StreamTransport& to) { return to.on_data(*this, kind, input); });
 }
 
 void QpLink::on_idle() {
-  owner_->with_transport([](Transport& to) { to.on_idle(); });
+  with_stream(*owner_, [](StreamTransport& to) { to.on_idle(); });
 }
 
 void QpLink::on_closed(Link& closed, int /*error*/) {
-  owner_->with_transport([&closed](Transport& to) { to.on_closed(closed); });
+  with_stream(*owner_, [&closed](StreamTransport& to) { to.on_closed(closed); });
 }
 
 }  // namespace verbena::device

@@ -4,16 +4,21 @@
 
 #include "device/stream/link/direct_access.hpp"
 #include "device/stream/link/link.hpp"
+#include "device/verbs/queue_pair.hpp"
 
 namespace verbena::device {
 
-class QueuePair;
+class QpnTable;
+
+// The bits of SendRequest::transport_state.
+inline constexpr std::uint32_t kAvoidsDirectCopy = 1;
+inline constexpr std::uint32_t kIsUnreadable = 2;
 
 // The queue pair at the other end of a link.
 struct Peer {
   std::uint32_t number = 0;
-  wire::Gid gid{};
-  wire::Gid own_gid{};  // As the peer knows us.
+  Gid gid{};
+  Gid own_gid{};  // As the peer knows us.
 };
 
 // A link in the service of a queue pair. It hands the link's events to the transport, under the
@@ -54,26 +59,9 @@ class QpLink final : public LinkHandler, public std::enable_shared_from_this<QpL
   std::uint64_t copied_in_silence_ = 0;
 };
 
-// How one type of queue pair moves messages. Called with the queue pair's mutex held.
-class Transport {
+// A transport on links. Like the rest of it, these are called with the queue pair's mutex held.
+class StreamTransport : public Transport {
  public:
-  virtual ~Transport() = default;
-
-  // Sends what can be sent.
-  virtual void advance() = 0;
-  virtual void on_timer() = 0;
-  // Reserves descriptors for the links that the queue pair will need in this state, or refuses.
-  virtual void prepare_for(const ibv_qp_attr& next) = 0;
-  virtual void on_modified() {}
-  // The queue pair has stopped, in ERR or RESET, and is about to empty its queues.
-  virtual void halt() = 0;
-  virtual void release_links() = 0;
-  // For faults.
-  virtual void cut_links() {}
-  virtual void on_silence_changed() {}
-  // Whether requests that were begun are still under way.
-  [[nodiscard]] virtual bool is_sending() const { return false; }
-
   // A link from a peer that dialled our number, and one from the connection manager. Both say
   // whether they took it.
   virtual bool accept_link(const std::shared_ptr<Link>& link, const Peer& peer) = 0;
@@ -81,15 +69,31 @@ class Transport {
 
   virtual bool on_frame(QpLink& qp_link, wire::Kind kind, Bytes body) = 0;
   virtual bool on_data(QpLink& /*qp_link*/, wire::Kind /*kind*/, Input& /*input*/) { return false; }
-  virtual void on_datagram(const wire::Datagram& /*header*/, Bytes /*payload*/) {}
   virtual void on_idle() = 0;
   virtual void on_closed(const Link& link) = 0;
 };
 
+std::unique_ptr<Transport> make_connected_transport(QueuePair& owner, QpnTable& numbers);
+std::unique_ptr<Transport> make_datagram_transport(QueuePair& owner);
+
+// Runs `action` on the queue pair's transport, under its mutex.
+auto with_stream(QueuePair& queue_pair, auto action) {
+  return queue_pair.with_transport(
+      [&action](Transport& its) { return action(static_cast<StreamTransport&>(its)); });
+}
+
 // Whether a link that nothing was reserved for may keep its descriptor. Explains if not.
 bool has_descriptor_for(const QueuePair& owner, std::uint32_t peer);
 
-std::unique_ptr<Transport> make_connected_transport(QueuePair& owner);
-std::unique_ptr<Transport> make_datagram_transport(QueuePair& owner);
+Datagram from_wire(const wire::Datagram& header);
+wire::Hello hello_to(const Peer& peer, const QueuePair& from);
+inline wire::DomainId to_wire(const XrcDomainId& domain) { return {domain.device, domain.inode}; }
+
+// Those of a wire::Request.
+inline std::uint8_t wire_flags(const SendRequest& request) {
+  return (request.has(IBV_SEND_SOLICITED) ? wire::Request::kSolicited : 0) |
+         (request.has_immediate() ? wire::Request::kImmediate : 0) |
+         (request.opcode == IBV_WR_SEND_WITH_INV ? wire::Request::kInvalidate : 0);
+}
 
 }  // namespace verbena::device

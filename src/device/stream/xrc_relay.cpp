@@ -14,9 +14,9 @@ bool XrcRelay::forward_request(const std::shared_ptr<Link>& from, const wire::Re
   const Peer peer{request.shared_queue.value()};
   auto found = siblings_.find(peer.number);
   if (found == siblings_.end()) {
-    wire::Hello hello = owner_.hello_to(peer);
+    wire::Hello hello = hello_to(peer, owner_);
     hello.queue_pair_type = IBV_QPT_XRC_SEND;
-    hello.domain = owner_.setup().xrc_domain;
+    hello.domain = to_wire(owner_.setup().xrc_domain);
     const auto link = QpnTable::dial_sibling(hello);
     const auto qp_link = link ? QpLink::start(owner_, link, peer) : nullptr;
     if (!qp_link) return false;
@@ -56,7 +56,8 @@ bool XrcRelay::forward_response(const Link& from, wire::Kind kind, Bytes bytes) 
     nak->rnr_timer = responder_.rnr_timer();
     unanswered_ = 0;
     requester_->send(kind, wire::bytes_of(*nak));
-    if (nak->code >= wire::NakCode::kInvalidRequest) owner_.fail_request(nak->code);
+    if (nak->code >= wire::NakCode::kInvalidRequest)
+      owner_.fail_request(nak->code == wire::NakCode::kAccess);
     return true;
   } else if (kind != wire::Kind::kReadData && kind != wire::Kind::kAtomicResult) {
     return false;

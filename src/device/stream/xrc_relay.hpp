@@ -4,7 +4,6 @@
 #include <memory>
 
 #include "device/stream/responder.hpp"
-#include "device/verbs/queue_pair.hpp"
 
 namespace verbena::device {
 

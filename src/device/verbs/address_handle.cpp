@@ -16,7 +16,7 @@ struct HeaderForIpv4 {
 // UDP, the two transport headers of a datagram, and the checksum after it.
 constexpr std::size_t kInnerHeaders = 8 + 12 + 8 + 4;
 
-std::uint32_t ipv4_of(const wire::Gid& gid) { return std::bit_cast<in6_addr>(gid).s6_addr32[3]; }
+std::uint32_t ipv4_of(const Gid& gid) { return std::bit_cast<in6_addr>(gid).s6_addr32[3]; }
 
 std::uint16_t checksum_of(const iphdr& header) {
   std::uint32_t sum = 0;
@@ -30,12 +30,12 @@ std::uint16_t checksum_of(const iphdr& header) {
 }  // namespace
 
 Path Path::from(const ibv_ah_attr& attributes) {
-  check_port(attributes.port_num);
+  Device::check_port(attributes.port_num);
   require(attributes.is_global != 0, EINVAL, "a RoCE address needs is_global and a GID");
   const ibv_global_route& route = attributes.grh;
-  require(to_gid(route.dgid) != wire::Gid{}, EINVAL, "the destination GID is zero");
-  return {gid_at(route.sgid_index), to_gid(route.dgid), route.flow_label & IB_GRH_FLOWLABEL_MASK,
-          route.traffic_class, route.hop_limit};
+  require(to_gid(route.dgid) != Gid{}, EINVAL, "the destination GID is zero");
+  return {Device::instance().gid_at(route.sgid_index), to_gid(route.dgid),
+          route.flow_label & IB_GRH_FLOWLABEL_MASK, route.traffic_class, route.hop_limit};
 }
 
 ibv_ah* AddressHandle::create(ibv_pd* domain, const ibv_ah_attr& attributes) {
@@ -44,36 +44,35 @@ ibv_ah* AddressHandle::create(ibv_pd* domain, const ibv_ah_attr& attributes) {
                       {domain->context, domain});
 }
 
-ibv_grh network_header(const wire::Datagram& datagram, std::size_t payload_size) {
+ibv_grh network_header(const Path& path, std::size_t payload_size) {
   const auto inner_size = static_cast<std::uint16_t>(kInnerHeaders + (payload_size + 3) / 4 * 4);
-  if (to_address(datagram.source_gid).family() == AF_INET &&
-      to_address(datagram.target_gid).family() == AF_INET) {
-    HeaderForIpv4 header{.ip = {.tos = datagram.traffic_class,
+  if (to_address(path.source).family() == AF_INET && to_address(path.target).family() == AF_INET) {
+    HeaderForIpv4 header{.ip = {.tos = path.traffic_class,
                                 .tot_len = htons(inner_size + sizeof(iphdr)),
                                 .frag_off = htons(IP_DF),
-                                .ttl = datagram.hop_limit,
+                                .ttl = path.hop_limit,
                                 .protocol = IPPROTO_UDP,
-                                .saddr = ipv4_of(datagram.source_gid),
-                                .daddr = ipv4_of(datagram.target_gid)}};
+                                .saddr = ipv4_of(path.source),
+                                .daddr = ipv4_of(path.target)}};
     header.ip.version = 4;
     header.ip.ihl = sizeof(iphdr) / 4;
     header.ip.check = checksum_of(header.ip);
     return std::bit_cast<ibv_grh>(header);
   }
-  return {.version_tclass_flow = htonl(6U << 28 | std::uint32_t{datagram.traffic_class} << 20 |
-                                       (datagram.flow_label.value() & IB_GRH_FLOWLABEL_MASK)),
+  return {.version_tclass_flow = htonl(6U << 28 | std::uint32_t{path.traffic_class} << 20 |
+                                       (path.flow_label & IB_GRH_FLOWLABEL_MASK)),
           .paylen = htons(inner_size),
           .next_hdr = IPPROTO_UDP,
-          .hop_limit = datagram.hop_limit,
-          .sgid = std::bit_cast<ibv_gid>(datagram.source_gid),
-          .dgid = std::bit_cast<ibv_gid>(datagram.target_gid)};
+          .hop_limit = path.hop_limit,
+          .sgid = std::bit_cast<ibv_gid>(path.source),
+          .dgid = std::bit_cast<ibv_gid>(path.target)};
 }
 
 ibv_ah_attr path_back(const ibv_wc& completion, const void* received, std::uint8_t port) {
   require(received != nullptr, EINVAL, "the GRH is null");
   ibv_grh header;
   std::memcpy(&header, received, sizeof header);
-  check_port(port);
+  Device::check_port(port);
   require((completion.wc_flags & IBV_WC_GRH) != 0, EINVAL, "the completion has no GRH");
   ibv_ah_attr path{.grh = {.hop_limit = 0xff}, .is_global = 1, .port_num = port};
   if (const std::uint32_t first = ntohl(header.version_tclass_flow); first >> 28 == 6) {
@@ -87,7 +86,7 @@ ibv_ah_attr path_back(const ibv_wc& completion, const void* received, std::uint8
     path.grh.dgid = std::bit_cast<ibv_gid>(mapped);
     path.grh.traffic_class = ip.tos;
   }
-  path.grh.sgid_index = gid_index_for(to_address(to_gid(path.grh.dgid)));
+  path.grh.sgid_index = Device::gid_index_for(to_address(to_gid(path.grh.dgid)));
   return path;
 }
 

@@ -2,7 +2,7 @@
 
 #include <infiniband/verbs.h>
 
-#include "device/stream/link/wire.hpp"
+#include "device/os/addresses.hpp"
 #include "device/verbs/limits.hpp"
 #include "device/verbs/objects.hpp"
 
@@ -12,8 +12,8 @@ namespace verbena::device {
 struct Path {
   static Path from(const ibv_ah_attr& attributes);
 
-  wire::Gid source;
-  wire::Gid target;
+  Gid source;
+  Gid target;
   std::uint32_t flow_label;
   std::uint8_t traffic_class;
   std::uint8_t hop_limit;
@@ -34,7 +34,7 @@ class AddressHandle final : public Object, public ibv_ah {
 
 // The 40 bytes before a datagram. RoCE v2 puts an IPv6 header there, or an IPv4 one in the second
 // half.
-ibv_grh network_header(const wire::Datagram& datagram, std::size_t payload_size);
+ibv_grh network_header(const Path& path, std::size_t payload_size);
 // `received` is where the program had the header land, which need not be aligned.
 ibv_ah_attr path_back(const ibv_wc& completion, const void* received, std::uint8_t port);
 

@@ -3,17 +3,18 @@
 #include <bit>
 #include <thread>
 
+#include "device/os/pending_setup.hpp"
 #include "device/os/waiting.hpp"
 
 namespace verbena::device {
 namespace {
 
 // A program that waits for events polls in vain once or twice between them. One that goes on is
-// spinning, and takes over its links.
+// spinning, and takes over its sources.
 constexpr std::uint32_t kPollsBeforeSpinning = 4;
 // What it waits for may be a thread that needs this core.
 constexpr std::uint32_t kPollsPerYield = 256;
-constexpr std::uint32_t kSocketPollsPerYield = 32;  // Each is a system call.
+constexpr std::uint32_t kCostlyPollsPerYield = 32;  // Each is a system call.
 // Long enough for a peer to copy a megabyte into fresh pages between two messages.
 constexpr auto kLongestWatch = std::chrono::microseconds(500);
 constexpr int kPollsPerLook = 16;
@@ -126,11 +127,6 @@ const Completion& CompletionQueue::pop() {
   return completion;
 }
 
-void CompletionQueue::note_link(const std::shared_ptr<Link>& link) {
-  links_.note(link);
-  is_fed_locally_.store(link->is_local(), std::memory_order_relaxed);
-}
-
 void CompletionQueue::purge(std::uint32_t queue_pair) {
   const std::scoped_lock lock(mutex_);
   std::uint32_t kept = 0;
@@ -147,12 +143,12 @@ bool CompletionQueue::has_completions() {
   }
   const std::uint32_t polls = idle_polls_.load(std::memory_order_relaxed) + 1;
   idle_polls_.store(polls, std::memory_order_relaxed);
-  if (polls >= kPollsBeforeSpinning) links_.for_each(&Link::poll);
+  if (polls >= kPollsBeforeSpinning) sources_.for_each(&PollSource::poll);
   if (count_ != 0) {
     idle_polls_.store(kPollsBeforeSpinning, std::memory_order_relaxed);
     return true;
   }
-  if (polls % (is_fed_locally_ ? kPollsPerYield : kSocketPollsPerYield) == 0)
+  if (polls % (is_fed_locally_ ? kPollsPerYield : kCostlyPollsPerYield) == 0)
     std::this_thread::yield();
   return false;
 }
@@ -191,7 +187,7 @@ void CompletionQueue::arm(bool solicited_only) {
   }
   if (watches) watch();
   idle_polls_.store(0, std::memory_order_relaxed);
-  links_.for_each(&Link::stop_polling);
+  sources_.for_each(&PollSource::stop_polling);
 }
 
 // An event that comes by way of a worker costs two wake-ups, and one that comes now costs none.
@@ -201,7 +197,7 @@ void CompletionQueue::watch() {
   ++watchers_;
   spin_until(
       [&] {
-        for (int i = 0; i < kPollsPerLook && count_ == 0; ++i) links_.for_each(&Link::poll);
+        for (int i = 0; i < kPollsPerLook && count_ == 0; ++i) sources_.for_each(&PollSource::poll);
         return count_ != 0 || events_raised != events_before;
       },
       kLongestWatch);
@@ -211,7 +207,7 @@ void CompletionQueue::watch() {
 }
 
 void CompletionQueue::retire() {
-  links_.clear();
+  sources_.clear();
   const std::scoped_lock lock(mutex_);
   has_overrun_ = true;
   async_events_.withdraw();

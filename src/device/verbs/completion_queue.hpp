@@ -5,9 +5,9 @@
 #include <mutex>
 #include <span>
 
+#include "device/os/mutex.hpp"
 #include "device/verbs/context.hpp"
 #include "device/verbs/polling.hpp"
-#include "device/verbs/watch_record.hpp"
 
 namespace verbena::device {
 
@@ -59,9 +59,14 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   // For queue pairs. `push` is false if the queue has overrun.
   [[nodiscard]] bool push(const Completion& completion);
   void purge(std::uint32_t queue_pair);
-  void note_link(const std::shared_ptr<Link>& link);
+  // `is_in_memory` says that polling the source takes no system call.
+  template <class Source>
+  void note_source(const std::shared_ptr<Source>& source, bool is_in_memory) {
+    sources_.note(source);
+    is_fed_locally_.store(is_in_memory, std::memory_order_relaxed);
+  }
   [[nodiscard]] bool is_armed() const { return armed_for_ != Arming::kNothing; }
-  // Whether a thread that has just armed it is reading its links.
+  // Whether a thread that has just armed it is polling its sources.
   [[nodiscard]] bool is_watched() const { return watchers_ != 0; }
 
   // For the program.
@@ -94,10 +99,10 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   const bool ignores_overrun_;
   AsyncEvents async_events_;
   UnacknowledgedEvents held_events_;
-  PolledSources links_;
+  PolledSources sources_;
   std::atomic<std::uint32_t> idle_polls_ = 0;  // Since it was last armed; a hint.
   std::atomic<unsigned> watchers_ = 0;
-  std::atomic<bool> is_fed_locally_ = false;  // Watching TCP takes a core from its copies.
+  std::atomic<bool> is_fed_locally_ = false;  // Otherwise a watch takes a core from the kernel.
 
   InlineMutex mutex_;  // Guards this group. The atomics are also read without it.
   std::shared_ptr<CompletionChannel> channel_;

@@ -4,8 +4,8 @@
 
 #include <infiniband/verbs.h>
 
-#include "device/debug/process_faults.hpp"
 #include "device/os/event_queue.hpp"
+#include "device/os/reactor.hpp"
 #include "device/verbs/limits.hpp"
 #include "device/verbs/objects.hpp"
 
@@ -23,18 +23,7 @@ class Context final : public Object, public std::enable_shared_from_this<Context
   ibv_context* c() { return &verbs_.context; }
 
   // Lets it hear of a fault that takes the port down.
-  void watch_port() {
-    faults::ProcessFaults* process = faults::ProcessFaults::instance();
-    if (process == nullptr || !process->may_lose_port()) return;
-    lease_.emplace();
-    process->listen_to_port([weak = weak_from_this()](bool is_up) {
-      const auto context = weak.lock();
-      if (!context) return false;
-      context->events_.push(
-          {{{.port_num = limits::kPort}, is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR}});
-      return true;
-    });
-  }
+  void watch_port();
   void retire() override { lease_.reset(); }
 
   // The caller has read a token from the descriptor.
@@ -56,6 +45,9 @@ class Context final : public Object, public std::enable_shared_from_this<Context
   EventQueue<Event> events_;
   std::optional<Reactor::Lease> lease_;
 };
+
+// With its table of operations, which abi/context_operations.cpp fills in.
+ibv_context* open_context();
 
 // One object's asynchronous events. Its owner stops raising them before it withdraws them.
 class AsyncEvents {

@@ -4,10 +4,8 @@
 
 #include <cstdio>
 
-#include "device/debug/process_faults.hpp"
 #include "device/os/errors.hpp"
-#include "device/os/settings.hpp"
-#include "device/os/sockets.hpp"
+#include "device/verbs/hooks.hpp"
 #include "device/verbs/limits.hpp"
 
 namespace verbena::device {
@@ -29,12 +27,12 @@ constexpr std::uint32_t kNoVendor = 0xffffff;
 
 }  // namespace
 
-ibv_device* the_device() {
+ibv_device* Device::c() {
   static PaddedDevice padded;
   return &padded.device;
 }
 
-ibv_device_attr_ex device_attributes() {
+ibv_device_attr_ex Device::attributes() {
   constexpr unsigned kCapabilities = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID |
                                      IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SRQ_RESIZE |
                                      IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B |
@@ -86,19 +84,19 @@ ibv_device_attr_ex device_attributes() {
   };
 }
 
-void check_port(std::uint32_t port) {
+void Device::check_port(std::uint32_t port) {
   require(port == limits::kPort, EINVAL, "the only port is number 1");
 }
 
-ibv_port_attr port_attributes(std::uint32_t port) {
+ibv_port_attr Device::port_attributes(std::uint32_t port) {
   constexpr std::uint8_t kFourLanes = 2;
   constexpr std::uint8_t k25Gigabit = 32;
   constexpr std::uint8_t kDisabled = 3;
   constexpr std::uint8_t kLinkUp = 5;
   constexpr std::uint8_t kNeedsGlobalRoute = 1;
   check_port(port);
-  const faults::ProcessFaults* process = faults::ProcessFaults::instance();
-  const bool is_down = process != nullptr && process->is_port_down();
+  const DeviceFaultHooks* faults = device_fault_hooks();
+  const bool is_down = faults != nullptr && faults->is_port_down();
   return {.state = is_down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
           .max_mtu = IBV_MTU_4096,
           .active_mtu = IBV_MTU_4096,
@@ -115,13 +113,13 @@ ibv_port_attr port_attributes(std::uint32_t port) {
 }
 
 // With an address set, it is at both indexes, so that whichever a program picks can be reached.
-wire::Gid gid_at(std::uint32_t index) {
+Gid Device::gid_at(std::uint32_t index) const {
   require(index < kGidCount, EINVAL, "the GID indexes are 0 and 1");
   return to_gid(
-      settings::address().value_or(SocketAddress::loopback(index == 0 ? AF_INET6 : AF_INET)));
+      settings_.address.value_or(SocketAddress::loopback(index == 0 ? AF_INET6 : AF_INET)));
 }
 
-std::uint8_t gid_index_for(const SocketAddress& address) {
+std::uint8_t Device::gid_index_for(const SocketAddress& address) {
   return unmapped(address).family() == AF_INET;
 }
 

@@ -1,34 +1,38 @@
 #pragma once
 
-// The device and its one port, as the queries describe them.
+#include <memory>
 
-#include <bit>
-
-#include <infiniband/verbs.h>
-
-#include "base/socket_address.hpp"
-#include "device/stream/link/wire.hpp"
+#include "device/os/fork.hpp"
+#include "device/os/settings.hpp"
+#include "device/verbs/provider.hpp"
 
 namespace verbena::device {
 
 inline constexpr int kGidCount = 2;
 inline constexpr std::uint16_t kDefaultPartition = 0xffff;
 
-ibv_device* the_device();
-ibv_device_attr_ex device_attributes();
-ibv_port_attr port_attributes(std::uint32_t port);
-void check_port(std::uint32_t port);
+// verbena0 in this process: its settings, its one port with its GIDs, and its provider. It never
+// changes once it is made, so any thread may use it.
+class Device {
+ public:
+  // The first call in a process reads the settings, and so may refuse.
+  static const Device& instance() { return per_process<Device>(); }
 
-wire::Gid gid_at(std::uint32_t index);
-// The index that suits traffic from an address of this family.
-std::uint8_t gid_index_for(const SocketAddress& address);
+  // These need no settings, so that listing devices never fails.
+  static ibv_device* c();
+  static ibv_device_attr_ex attributes();
+  static void check_port(std::uint32_t port);
+  static ibv_port_attr port_attributes(std::uint32_t port);
+  // The index that suits traffic from an address of this family.
+  static std::uint8_t gid_index_for(const SocketAddress& address);
 
-inline wire::Gid to_gid(const SocketAddress& address) {
-  return std::bit_cast<wire::Gid>(address.as_ipv6());
-}
-inline wire::Gid to_gid(const ibv_gid& gid) { return std::bit_cast<wire::Gid>(gid); }
-inline SocketAddress to_address(const wire::Gid& gid) {
-  return SocketAddress::from_ipv6(std::bit_cast<in6_addr>(gid));
-}
+  [[nodiscard]] Gid gid_at(std::uint32_t index) const;
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  [[nodiscard]] Provider& provider() const { return *provider_; }
+
+ private:
+  const Settings settings_ = Settings::read();
+  const std::unique_ptr<Provider> provider_ = make_provider(settings_);
+};
 
 }  // namespace verbena::device

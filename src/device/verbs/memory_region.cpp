@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "device/memory/key_table.hpp"
+#include "device/verbs/hooks.hpp"
 
 namespace verbena::device {
 namespace {
@@ -87,20 +88,20 @@ std::optional<Grant> MemoryRegion::lend(const ibv_mw_bind_info& wish, std::uint3
 
 // An adapter counts whole pages, again for each region that has them.
 void MemoryRegion::lock_pages(const Grant& grant) {
-  faults::ProcessFaults* process = faults::ProcessFaults::instance();
-  if (process == nullptr) return;
+  DeviceFaultHooks* faults = device_fault_hooks();
+  if (faults == nullptr) return;
   const auto page = static_cast<std::uint64_t>(getpagesize());
   const std::uint64_t bytes = (grant.rights & IBV_ACCESS_ON_DEMAND) != 0
                                   ? 0
                                   : (grant.address % page + grant.length + page - 1) / page * page;
-  process->lock_memory(bytes, locked_);
+  faults->lock_memory(bytes, locked_);
   locked_ = bytes;
 }
 
 void MemoryRegion::retire() {
   const std::scoped_lock lock(mutex_);
-  faults::ProcessFaults* process = locked_ != 0 ? faults::ProcessFaults::instance() : nullptr;
-  if (process != nullptr) process->unlock_memory(std::exchange(locked_, 0));
+  DeviceFaultHooks* faults = locked_ != 0 ? device_fault_hooks() : nullptr;
+  if (faults != nullptr) faults->unlock_memory(std::exchange(locked_, 0));
   KeyTable::instance().release(std::exchange(key_, 0));
 }
 

@@ -23,6 +23,33 @@ std::string bit_names(unsigned bits, std::string_view prefix, Names names) {
   return text;
 }
 
+std::optional<std::string> why_refused(const ibv_sge& sge, const Access& access) {
+  const std::string key = concat("the key ", Hex{sge.lkey});
+  const auto found = KeyTable::instance().find(sge.lkey);
+  if (!found) {
+    return key + (KeyTable::instance().was_revoked(sge.lkey)
+                      ? " has been deregistered or invalidated"
+                      : " belongs to no region");
+  }
+  const Grant grant = found->slot->read();
+  if (grant.locate(sge.addr, sge.length, access)) return std::nullopt;
+  if (grant.domain != access.domain) return key + " is of another protection domain";
+  if (grant.queue_pair != 0 && grant.queue_pair != access.queue_pair) {
+    return concat(key, " is of a window that is bound to queue pair ", Hex{grant.queue_pair});
+  }
+  const std::string region = concat("the region of ", grant.length, " bytes at ", Hex{grant.start},
+                                    " with key ", Hex{sge.lkey});
+  const std::uint32_t missing = access.rights & ~grant.rights;
+  if ((missing & kLocalRead) != 0) return key + " is a window's, and no use as a local key";
+  if (missing != 0) return concat(region, " lacks ", right_names(missing));
+  const std::string range = concat(sge.length, " bytes at ", Hex{sge.addr});
+  if (sge.addr < grant.start) {
+    return concat(range, " start ", grant.start - sge.addr, " bytes before ", region);
+  }
+  return concat(range, " overrun ", region, " by ",
+                sge.addr - grant.start + sge.length - grant.length, " bytes");
+}
+
 }  // namespace
 
 std::string_view name_of(ibv_wr_opcode opcode) {
@@ -79,6 +106,18 @@ std::string attribute_names(int mask) {
 std::string right_names(unsigned rights) {
   return bit_names(rights, "IBV_ACCESS_",
                    {"LOCAL_WRITE", "REMOTE_WRITE", "REMOTE_READ", "REMOTE_ATOMIC", "MW_BIND"});
+}
+
+std::string why_refused(SgeList sges, const Access& access) {
+  for (const ibv_sge& sge : sges) {
+    if (auto why = sge.length != 0 ? why_refused(sge, access) : std::nullopt) return *why;
+  }
+  return "the registered memory has been unmapped or protected";
+}
+
+std::string too_long(std::uint64_t message, std::uint64_t receive) {
+  return concat("a message of ", message, " bytes overruns the receive of ", receive, " by ",
+                message - receive, " bytes");
 }
 
 }  // namespace verbena::device

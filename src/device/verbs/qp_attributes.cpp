@@ -124,7 +124,7 @@ ibv_qp_attr modified(ibv_qp_type type, const ibv_qp_attr& current, const ibv_qp_
   result.rq_psn &= k24Bits;
   result.sq_psn &= k24Bits;
 
-  if (has(IBV_QP_PORT)) check_port(wish.port_num);
+  if (has(IBV_QP_PORT)) Device::check_port(wish.port_num);
   require(!has(IBV_QP_PATH_MTU) || wish.path_mtu >= IBV_MTU_256, EINVAL, "the MTU is unknown");
   if (has(IBV_QP_AV)) {
     Path::from(wish.ah_attr);

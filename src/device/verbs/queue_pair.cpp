@@ -1,6 +1,7 @@
+// States, posting and completions. What is special to UD is in queue_pair_datagrams.cpp.
+
 #include "device/verbs/queue_pair.hpp"
 
-#include "device/stream/remote_queue_pair.hpp"
 #include "device/verbs/device.hpp"
 #include "device/verbs/qp_attributes.hpp"
 
@@ -17,31 +18,26 @@ QueuePair::QueuePair(Setup setup)
       attributes_{.cap = setup_.capacity},
       sends_(setup_.type, setup_.capacity, setup_.signals_all),
       receives_(setup_.capacity.max_recv_wr, setup_.capacity.max_recv_sge),
-      transport_(setup_.type == IBV_QPT_UD ? make_datagram_transport(*this)
-                                           : make_connected_transport(*this)) {}
+      transport_(Device::instance().provider().make_transport(*this)) {}
 
 std::shared_ptr<QueuePair> QueuePair::make(Setup setup, QueuePairUser& user) {
   auto made = std::make_shared<QueuePair>(std::move(setup));
   const std::scoped_lock lock(made->mutex_);
   made->users_.push_back(&user);
-  made->number_ = per_process<QpnTable>().add(made, made->setup_.type == IBV_QPT_XRC_RECV);
-  made->fault_injector_ = FaultInjector::make(*made);
-  made->checker_ = Checker::make(*made);
+  made->number_ = Device::instance().provider().assign_number(made);
+  made->faults_ = make_fault_hooks(*made, *made->transport_);
+  made->checks_ = make_check_hooks(*made);
   return made;
 }
 
 // The relay has checked its own queue pair's rights, so the proxy has them all.
-std::shared_ptr<QueuePair> QueuePair::make_proxy(const std::shared_ptr<Link>& link,
-                                                 std::uint32_t number,
-                                                 const wire::DomainId& domain) {
+std::shared_ptr<QueuePair> QueuePair::make_proxy(std::uint32_t number, const XrcDomainId& domain) {
   auto proxy = std::make_shared<QueuePair>(
       Setup{.type = IBV_QPT_XRC_RECV, .xrc_domain = domain, .is_proxy = true});
-  const std::scoped_lock lock(proxy->mutex_);
   proxy->number_ = number;
   proxy->attributes_ = {.qp_state = IBV_QPS_RTS,
                         .qp_access_flags = kRemoteRights,
                         .max_dest_rd_atomic = limits::kReadDepth};
-  proxy->transport_->accept_link(link, {});
   return proxy;
 }
 
@@ -49,24 +45,24 @@ int QueuePair::check_send(const ibv_send_wr& request, std::uint32_t ahead) const
   const PostError failure = state() < IBV_QPS_RTS || setup_.type == IBV_QPT_XRC_RECV
                                 ? PostError{EINVAL, "sending needs a send queue, and the state RTS"}
                                 : sends_.check(request, ahead);
-  if (failure.error != 0 && checker_) checker_->on_refused(request, failure);
+  if (failure.error != 0 && checks_) checks_->on_refused(request, failure);
   return failure.error;
 }
 
 void QueuePair::add_send(const ibv_send_wr& request) {
   const std::uint32_t position = sends_.end();
   sends_.add(request);
-  if (checker_) checker_->on_posted(position, sends_.at(position));
-  if (fault_injector_) fault_injector_->on_posted(position, sends_.at(position));
+  if (checks_) checks_->on_posted(position, sends_.at(position));
+  if (faults_) faults_->on_posted(position, sends_.at(position));
 }
 
 int QueuePair::post_send(ibv_send_wr* requests, ibv_send_wr** refused) {
   if (is_inherited()) return post_each(requests, refused, [](auto&) { return kInherited; });
   const std::scoped_lock lock(mutex_);
   const int error = post_each(requests, refused, [this](const ibv_send_wr& request) {
-    const int refusal = check_send(request, 0);
-    if (refusal == 0) add_send(request);
-    return refusal;
+    const int failure = check_send(request, 0);
+    if (failure == 0) add_send(request);
+    return failure;
   });
   advance();
   return error;
@@ -93,7 +89,7 @@ int QueuePair::post_receive(ibv_recv_wr* requests, ibv_recv_wr** refused) {
                   : PostError{EINVAL, "it is in RESET, or has no receive queue of its own"};
     if (failure.error != 0)
       return receives_.explain_refused("ibv_post_recv", name(), request, failure);
-    if (checker_) checker_->on_receive_posted(request);
+    if (checks_) checks_->on_receive_posted(request);
     return 0;
   });
   if (state() == IBV_QPS_ERR) flush_receives();
@@ -104,6 +100,7 @@ void QueuePair::advance() {
   if (state() == IBV_QPS_ERR || state() == IBV_QPS_SQE) {
     flush_sends();
   } else {
+    if (setup_.type == IBV_QPT_UD) send_datagrams();
     transport_->advance();
   }
 }
@@ -123,9 +120,9 @@ void QueuePair::modify(const ibv_qp_attr& wish, int mask) {
   const bool starts_draining = next.qp_state == IBV_QPS_SQD && state() == IBV_QPS_RTS;
   const bool was_connected = can_receive();
   attributes_ = next;
-  if (checker_) checker_->on_state_changed();
+  if (checks_) checks_->on_state_changed();
   if (state() == IBV_QPS_RESET) return reset();
-  if (fault_injector_ && !was_connected && can_receive()) fault_injector_->on_connected();
+  if (faults_ && !was_connected && can_receive()) faults_->on_connected();
   if (state() != IBV_QPS_SQD) attributes_.sq_draining = 0;
   if (starts_draining) attributes_.sq_draining = 1;
   transport_->on_modified();
@@ -148,11 +145,11 @@ void QueuePair::note_drained() {
 
 void QueuePair::end_oldest_send(ibv_wc_status status) {
   const std::uint32_t position = sends_.oldest();
-  if (checker_) checker_->on_completed(position, sends_.at(position), status);
+  if (checks_) checks_->on_completed(position, sends_.at(position), status);
   std::optional<Completion> completion = sends_.complete(status);
   if (!completion) return;
-  completion->observer = checker_.get();
-  if (fault_injector_ && fault_injector_->holds_back(position, *completion)) return;
+  completion->observer = checks_.get();
+  if (faults_ && faults_->holds_back(position, *completion)) return;
   deliver(*setup_.send_cq, *completion);
 }
 
@@ -178,9 +175,9 @@ std::uint32_t QueuePair::receive_domain() const {
 }
 
 void QueuePair::deliver_received(CompletionQueue& queue, const Completion& completion) {
-  if (checker_) checker_->on_received(completion.wc);
+  if (checks_) checks_->on_received(completion.wc);
   deliver(queue, completion);
-  if (fault_injector_) fault_injector_->on_received();
+  if (faults_) faults_->on_received();
 }
 
 // A lost completion fails the queue pair, though not in the middle of its caller's work.
@@ -197,7 +194,7 @@ void QueuePair::on_wake() {
     enter_error();
     raise(IBV_EVENT_QP_FATAL);
   }
-  if (fault_injector_) fault_injector_->on_timer();
+  if (faults_) faults_->on_timer();
   transport_->on_timer();
 }
 
@@ -209,15 +206,15 @@ void QueuePair::enter_error() {
   if (state() == IBV_QPS_ERR) return;
   attributes_.qp_state = IBV_QPS_ERR;
   attributes_.sq_draining = 0;
-  if (checker_) checker_->on_state_changed();
+  if (checks_) checks_->on_state_changed();
   transport_->halt();
   flush_sends();
   flush_receives();
   if (setup_.shared_queue || setup_.type == IBV_QPT_XRC_RECV) raise(IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 
-void QueuePair::fail_request(wire::NakCode nak_code) {
-  raise(nak_code == wire::NakCode::kAccess ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
+void QueuePair::fail_request(bool is_access_error) {
+  raise(is_access_error ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
   enter_error();
 }
 
@@ -235,14 +232,13 @@ void QueuePair::flush_receives() {
 
 void QueuePair::reset() {
   transport_->halt();
-  transport_->release_links();
   for (const auto& queue : {setup_.send_cq, setup_.receive_cq}) {
     if (queue) queue->purge(number_);
   }
+  transport_->reset();
   sends_.clear();
   receives_.clear();
-  deferred_placement_.clear();
-  if (fault_injector_) fault_injector_->reset();
+  if (faults_) faults_->reset();
   has_lost_completion_ = false;
 }
 
@@ -267,41 +263,9 @@ void QueuePair::end() {
   if (std::exchange(has_ended_, true)) return;
   attributes_.qp_state = IBV_QPS_ERR;
   reset();
-  if (checker_) checker_->on_destroyed();
+  if (checks_) checks_->on_destroyed();
   for (QueuePairUser* user : std::exchange(users_, {})) user->on_shut_down();
-  if (!setup_.is_proxy) per_process<QpnTable>().release(number_);
-}
-
-bool QueuePair::accept_link(const std::shared_ptr<Link>& link, const wire::Hello& hello) {
-  if (hello.domain != wire::DomainId{}) {
-    return hello.domain == setup_.xrc_domain && hello.queue_pair_type == IBV_QPT_XRC_RECV &&
-           serve_remote_user(shared(), link);
-  }
-  const bool is_xrc = setup_.type == IBV_QPT_XRC_SEND || setup_.type == IBV_QPT_XRC_RECV;
-  if (setup_.type == IBV_QPT_XRC_SEND) return false;
-  if (hello.queue_pair_type != (is_xrc ? IBV_QPT_XRC_SEND : setup_.type)) return false;
-  const std::scoped_lock lock(mutex_);
-  return state() != IBV_QPS_ERR && !(fault_injector_ && fault_injector_->is_cut()) &&
-         transport_->accept_link(link, {hello.source.value(), hello.source_gid, hello.target_gid});
-}
-
-wire::Hello QueuePair::hello_to(const Peer& peer) const {
-  return {.target = peer.number,
-          .source = number_,
-          .source_gid = peer.own_gid,
-          .target_gid = peer.gid,
-          .queue_pair_type = static_cast<std::uint8_t>(setup_.type)};
-}
-
-bool QueuePair::attach(const std::shared_ptr<Link>& link, const Peer& peer) {
-  const std::scoped_lock lock(mutex_);
-  return !has_ended_ && transport_->attach(link, peer);
-}
-
-void QueuePair::detach(const Link& link, bool was_announced) {
-  const std::scoped_lock lock(mutex_);
-  transport_->on_closed(link);
-  if (!was_announced && can_receive()) enter_error();
+  if (!setup_.is_proxy) Device::instance().provider().release_number(number_);
 }
 
 }  // namespace verbena::device

@@ -4,11 +4,8 @@
 #include <mutex>
 #include <vector>
 
-#include "device/debug/checker.hpp"
-#include "device/debug/fault_injector.hpp"
-#include "device/stream/deferred_placement.hpp"
-#include "device/stream/transport.hpp"
-#include "device/verbs/send_queue.hpp"
+#include "device/verbs/hooks.hpp"
+#include "device/verbs/names.hpp"
 #include "device/verbs/shared_receive_queue.hpp"
 
 namespace verbena::device {
@@ -38,8 +35,19 @@ class QueuePairControl {
   virtual void leave(const QueuePairUser& user) = 0;
 };
 
+inline constexpr std::uint32_t kMulticastQueuePair = 0xffffff;
+
+// What a UD message says of itself.
+struct Datagram {
+  Path path;
+  std::uint32_t source;
+  std::uint32_t qkey;
+  std::optional<std::uint32_t> immediate;  // In host order.
+  bool is_solicited;
+};
+
 // A queue pair's state and queues; its transport moves the messages. One mutex guards both.
-class QueuePair final : public Watcher, public Addressee, public QueuePairControl {
+class QueuePair final : public Watcher, public QueuePairControl {
  public:
   struct Setup {
     ibv_qp_type type;
@@ -49,14 +57,13 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
     std::shared_ptr<CompletionQueue> send_cq;
     std::shared_ptr<CompletionQueue> receive_cq;
     std::shared_ptr<SharedReceiveQueue> shared_queue;
-    wire::DomainId xrc_domain;
+    XrcDomainId xrc_domain;
     bool is_proxy;
   };
 
   static std::shared_ptr<QueuePair> make(Setup setup, QueuePairUser& user);
-  // Stands in for another process's XRC receive queue pair, which relays requests over `link`.
-  static std::shared_ptr<QueuePair> make_proxy(const std::shared_ptr<Link>& link,
-                                               std::uint32_t number, const wire::DomainId& domain);
+  // Stands in for another process's XRC receive queue pair, whose requests are relayed to this one.
+  static std::shared_ptr<QueuePair> make_proxy(std::uint32_t number, const XrcDomainId& domain);
   explicit QueuePair(Setup setup);
 
   [[nodiscard]] const Setup& setup() const { return setup_; }
@@ -73,40 +80,51 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
   bool join(QueuePairUser& user);
   void leave(const QueuePairUser& user) override;
   void shut_down();
-  bool accept_link(const std::shared_ptr<Link>& link, const wire::Hello& hello) override;
-  bool attach(const std::shared_ptr<Link>& link, const Peer& peer);
-  // The manager's link has ended. If the peer gave no notice, the queue pair fails.
-  void detach(const Link& link, bool was_announced);
   void on_wake() override;
+  // For a provider that has input for the queue pair.
   auto with_transport(auto action) {
     const std::scoped_lock lock(mutex_);
     return action(*transport_);
   }
 
-  // These are for the transport, which holds it.
+  // These are for the transport and the hooks, which hold it.
   [[nodiscard]] const ibv_qp_attr& attributes() const { return attributes_; }
   [[nodiscard]] ibv_qp_state state() const { return attributes_.qp_state; }
   [[nodiscard]] bool can_receive() const {
     return state() >= IBV_QPS_RTR && state() <= IBV_QPS_SQE;
   }
   SendQueue& sends() { return sends_; }
-  DeferredPlacement& deferred_placement() { return deferred_placement_; }
-  Transport& transport() { return *transport_; }
-  // Null unless there are faults.
-  [[nodiscard]] FaultInjector* fault_injector() const { return fault_injector_.get(); }
-  [[nodiscard]] bool is_silent() const { return fault_injector_ && fault_injector_->is_silent(); }
+  [[nodiscard]] bool has_ended() const { return has_ended_; }
+  // Sends what can be sent.
+  void advance();
+
+  // A connected transport asks before each try at a request, so that faults can step in.
+  // `is_oldest` says that all requests before it have completed.
+  SendGate gate_send(std::uint32_t position, bool is_oldest) {
+    return faults_ ? faults_->gate_send(position, is_oldest) : SendGate();
+  }
+  // If not, a transport may send a run of requests and ask only about the first.
+  [[nodiscard]] bool is_gated() const { return faults_ != nullptr; }
+  // And it asks before a message takes a receive. Any status but success fails that receive, except
+  // IBV_WC_RNR_RETRY_EXC_ERR, which says that the message finds none.
+  ibv_wc_status gate_receive(std::uint64_t bytes, bool is_retry) {
+    return faults_ ? faults_->gate_receive(bytes, is_retry) : IBV_WC_SUCCESS;
+  }
+
   // Names the cause of the error completion that comes next.
   void note_cause(const auto&... cause) {
-    if (checker_) checker_->note_cause(concat(cause...));
+    if (checks_) checks_->note_cause(concat(cause...));
   }
   void note_peer_request() {
-    if (checker_) checker_->on_peer_request();
+    if (checks_) checks_->on_peer_request();
   }
   void note_rnr_wait(bool is_first_refusal, Clock::duration waited, Clock::duration timer) {
-    if (checker_) checker_->on_rnr_wait(is_first_refusal, waited, timer);
+    if (checks_) checks_->on_rnr_wait(is_first_refusal, waited, timer);
   }
   // Any status but success stops the send queue. False if it has stopped.
   bool complete_send(ibv_wc_status status);
+  // Places it and completes its receive, or drops it.
+  void receive_datagram(const Datagram& datagram, Bytes payload);
   // As ReceiveQueue::take.
   bool take_receive(Receive& into, std::uint64_t least_size = 0);
   [[nodiscard]] std::uint32_t receive_domain() const;
@@ -116,14 +134,14 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
   void note_drained();
   void enter_error();
   // The same, for a peer's request that broke the rules and has no receive to report it.
-  void fail_request(wire::NakCode nak_code);
-  [[nodiscard]] wire::Hello hello_to(const Peer& peer) const;
+  void fail_request(bool is_access_error);
 
  private:
   [[nodiscard]] int check_send(const ibv_send_wr& request, std::uint32_t ahead) const;
   void add_send(const ibv_send_wr& request);
   void end_oldest_send(ibv_wc_status status);
-  void advance();
+  void send_datagrams();
+  ibv_wc_status place_datagram(const Receive& receive, const ibv_grh& header, Bytes payload);
   void flush_sends();
   void flush_receives();
   void reset();
@@ -136,12 +154,12 @@ class QueuePair final : public Watcher, public Addressee, public QueuePairContro
   ibv_qp_attr attributes_{};
   SendQueue sends_;
   ReceiveQueue receives_;
-  DeferredPlacement deferred_placement_;
   std::unique_ptr<Transport> transport_;
-  std::unique_ptr<FaultInjector> fault_injector_;
-  std::unique_ptr<Checker> checker_;
+  std::unique_ptr<FaultHooks> faults_;
+  std::unique_ptr<CheckHooks> checks_;
   std::vector<QueuePairUser*> users_;
   bool has_lost_completion_ = false;
+  bool has_explained_drop_ = false;
   bool has_ended_ = false;
 };
 

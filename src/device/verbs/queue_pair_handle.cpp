@@ -1,8 +1,6 @@
 #include "device/verbs/queue_pair_handle.hpp"
 
-#include "device/abi/context_operations.hpp"
-#include "device/stream/multicast.hpp"
-#include "device/stream/remote_queue_pair.hpp"
+#include "device/verbs/device.hpp"
 #include "device/verbs/xrc_domain.hpp"
 
 namespace verbena::device {
@@ -57,7 +55,7 @@ QueuePair::Setup setup_for(const ibv_qp_init_attr_ex& wish) {
   if (type != IBV_QPT_XRC_SEND) {
     setup.receive_cq = objects::find<CompletionQueue>(wish.recv_cq);
     setup.shared_queue = objects::find_unless_null<SharedReceiveQueue>(wish.srq);
-    require(!setup.shared_queue || setup.shared_queue->xrc_domain() == wire::DomainId{}, EINVAL,
+    require(!setup.shared_queue || setup.shared_queue->xrc_domain() == XrcDomainId{}, EINVAL,
             "an XRC receive queue serves only XRC");
   }
   setup.capacity = granted(wish.cap, setup.receive_cq && !setup.shared_queue);
@@ -77,7 +75,6 @@ ibv_qp* QueuePairHandle::create(ibv_context* context, ibv_qp_init_attr_ex& wish)
   const auto handle = std::make_shared<QueuePairHandle>(owner, setup.type, wish.qp_context);
   if ((wish.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0 && setup.send_cq) {
     handle->builder_.emplace(wish.send_ops_flags, setup.capacity);
-    add_builder_operations(*handle);
   }
   handle->control_ = handle->queue_pair_ = QueuePair::make(setup, *handle);
   wish.cap = setup.capacity;
@@ -101,18 +98,19 @@ ibv_qp* QueuePairHandle::open(ibv_context* context, const ibv_qp_open_attr& wish
   require(wish.comp_mask < IBV_QP_OPEN_ATTR_RESERVED, EOPNOTSUPP, "a comp_mask bit is unknown");
   require((wish.comp_mask & kNeeded) == kNeeded && wish.qp_type == IBV_QPT_XRC_RECV, EINVAL,
           "only an XRC receive queue pair can be opened, by its number and domain");
-  const wire::DomainId domain = objects::find<XrcDomain>(wish.xrcd)->id();
+  const XrcDomainId domain = objects::find<XrcDomain>(wish.xrcd)->id();
   const auto handle = std::make_shared<QueuePairHandle>(
       objects::find<Context>(context), wish.qp_type,
       (wish.comp_mask & IBV_QP_OPEN_ATTR_CONTEXT) != 0 ? wish.qp_context : nullptr);
   handle->qp_base.qp_num = wish.qp_num;
 
-  if (const auto own = per_process<QpnTable>().find<QueuePair>(wish.qp_num)) {
+  Provider& provider = Device::instance().provider();
+  if (const auto own = provider.find_queue_pair(wish.qp_num)) {
     require(own->setup().xrc_domain == domain && own->join(*handle), EINVAL,
             "the domain has no queue pair of that number");
     handle->control_ = handle->queue_pair_ = own;
   } else {
-    handle->control_ = open_remote_queue_pair(wish.qp_num, domain, *handle);
+    handle->control_ = provider.open_queue_pair(wish.qp_num, domain, *handle);
   }
   handle->qp_base.state = handle->control_->query().qp_state;
   return objects::add(handle, {context, wish.xrcd});
@@ -146,24 +144,26 @@ int QueuePairHandle::bind_window(ibv_mw& window, const ibv_mw_bind& bind) {
   return error;
 }
 
-void QueuePairHandle::join_group(const wire::Gid& group) {
+void QueuePairHandle::join_group(const Gid& group) {
   require(queue_pair_ && !origin_.is_inherited(), EINVAL, "the queue pair is another process's");
+  require(qp_base.qp_type == IBV_QPT_UD, EINVAL, "only a UD queue pair can join a group");
+  require(to_address(group).is_multicast(), EINVAL, "the GID is not a group's");
   const std::scoped_lock lock(mutex_);
-  per_process<MulticastGroups>().attach(group, queue_pair_);
+  Device::instance().provider().attach_multicast(group, queue_pair_);
   groups_.insert(group);
   is_in_groups_ = true;
 }
 
-bool QueuePairHandle::leave_group(const wire::Gid& group) {
+bool QueuePairHandle::leave_group(const Gid& group) {
   const std::scoped_lock lock(mutex_);
   if (groups_.erase(group) == 0) return false;
   is_in_groups_ = !groups_.empty();
-  if (!origin_.is_inherited()) per_process<MulticastGroups>().detach(group, *queue_pair_);
+  if (!origin_.is_inherited()) Device::instance().provider().detach_multicast(group, *queue_pair_);
   return true;
 }
 
 void QueuePairHandle::leave_all_groups() {
-  while (!groups_.empty()) leave_group(wire::Gid(*groups_.begin()));
+  while (!groups_.empty()) leave_group(Gid(*groups_.begin()));
 }
 
 void QueuePairHandle::retire() {

@@ -36,9 +36,9 @@ class QueuePairHandle final : public Object, public QueuePairUser, public ibv_qp
   void modify(const ibv_qp_attr& wish, int mask);
   void query(ibv_qp_attr& attributes, ibv_qp_init_attr& setup);
   int bind_window(ibv_mw& window, const ibv_mw_bind& bind);
-  void join_group(const wire::Gid& group);
+  void join_group(const Gid& group);
   // False if it was not in it.
-  bool leave_group(const wire::Gid& group);
+  bool leave_group(const Gid& group);
   void leave_all_groups();
 
   void on_event(ibv_event_type event) override { async_events_.raise(event); }
@@ -57,7 +57,7 @@ class QueuePairHandle final : public Object, public QueuePairUser, public ibv_qp
   std::optional<RequestBuilder> builder_;
 
   std::mutex mutex_;  // Guards `qp_base.state` and the groups; comes before a queue pair's.
-  std::set<wire::Gid> groups_;
+  std::set<Gid> groups_;
   std::atomic<bool> is_in_groups_ = false;
 };
 

@@ -38,15 +38,6 @@ MemoryWindow::Bind bind_of(const ibv_send_wr& request) {
 
 }  // namespace
 
-std::uint8_t SendRequest::wire_flags() const {
-  std::uint8_t result = has(IBV_SEND_SOLICITED) ? wire::Request::kSolicited : 0;
-  if (opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
-    result |= wire::Request::kImmediate;
-  }
-  if (opcode == IBV_WR_SEND_WITH_INV) result |= wire::Request::kInvalidate;
-  return result;
-}
-
 bool SendRequest::add_to(KeyRefs& refs, std::uint32_t domain, std::uint64_t offset,
                          std::uint64_t size) const {
   if (inline_data == nullptr) return refs.add(sges(), access(domain), offset, size);

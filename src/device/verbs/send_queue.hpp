@@ -28,8 +28,9 @@ struct SendRequest {
   [[nodiscard]] Access access(std::uint32_t domain) const {
     return {domain, fetches() ? kLocalWrite : kLocalRead};
   }
-  // Those of a wire::Request.
-  [[nodiscard]] std::uint8_t wire_flags() const;
+  [[nodiscard]] bool has_immediate() const {
+    return opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+  }
 
   // Adds its own bytes, as KeyRefs::add does.
   [[nodiscard]] bool add_to(KeyRefs& refs, std::uint32_t domain, std::uint64_t offset = 0,
@@ -50,9 +51,7 @@ struct SendRequest {
   std::uint64_t swap;
   Path path;
 
-  // What the transport has learnt.
-  bool avoids_direct_copy;
-  bool is_unreadable;
+  std::uint32_t transport_state;  // Zero when it is posted, and then the transport's own.
 };
 
 // Positions count up from `oldest` to `end`, and wrap. The queue pair's mutex guards it.

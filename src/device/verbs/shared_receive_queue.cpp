@@ -1,6 +1,6 @@
 #include "device/verbs/shared_receive_queue.hpp"
 
-#include "device/verbs/queue_pair.hpp"
+#include "device/verbs/device.hpp"
 #include "device/verbs/xrc_domain.hpp"
 
 namespace verbena::device {
@@ -30,7 +30,7 @@ ibv_srq* SharedReceiveQueue::create(ibv_context* context, ibv_srq_init_attr_ex& 
           "an XRC receive queue needs a domain and a completion queue");
   queue->xrc_domain_ = objects::find<XrcDomain>(wish.xrcd)->id();
   queue->completions_ = objects::find<CompletionQueue>(wish.cq);
-  queue->number_ = per_process<QpnTable>().add(queue, true);
+  queue->number_ = Device::instance().provider().assign_number(queue);
   return objects::add(queue, {context, wish.pd, wish.xrcd, wish.cq});
 }
 
@@ -82,28 +82,12 @@ std::uint32_t SharedReceiveQueue::number() const {
   return number_;
 }
 
-// Another process's receive queue pair wants to deliver here.
-bool SharedReceiveQueue::accept_link(const std::shared_ptr<Link>& link, const wire::Hello& hello) {
-  if (hello.domain != xrc_domain_ || hello.queue_pair_type != IBV_QPT_XRC_SEND) return false;
-  const auto proxy = QueuePair::make_proxy(link, hello.source.value(), xrc_domain_);
-  const std::scoped_lock lock(mutex_);
-  std::erase_if(proxies_, [](const auto& known) { return known.expired(); });
-  proxies_.push_back(proxy);
-  return !is_retired_;
-}
-
 void SharedReceiveQueue::retire() {
   if (number_ != 0 && origin_.is_inherited()) return;
-  if (number_ != 0) per_process<QpnTable>().release(number_);
-  std::unique_lock lock(mutex_);
-  is_retired_ = true;
+  if (number_ != 0) Device::instance().provider().release_number(number_);
+  const std::scoped_lock lock(mutex_);
   receives_.clear();
   async_events_.withdraw();
-  const auto proxies = std::move(proxies_);
-  lock.unlock();
-  for (const auto& known : proxies) {
-    if (const auto proxy = known.lock()) proxy->shut_down();
-  }
 }
 
 }  // namespace verbena::device

@@ -2,18 +2,15 @@
 
 #include <memory>
 #include <mutex>
-#include <vector>
 
-#include "device/stream/qpn_table.hpp"
 #include "device/verbs/completion_queue.hpp"
+#include "device/verbs/provider.hpp"
 #include "device/verbs/receive_queue.hpp"
 
 namespace verbena::device {
 
-class QueuePair;
-
 // One of type XRC also has a number, a domain and a completion queue of its own.
-class SharedReceiveQueue final : public Object, public Addressee, public ibv_srq {
+class SharedReceiveQueue final : public Object, public ibv_srq {
  public:
   static constexpr Kind kKind{"ibv_srq", limits::kSharedQueues};
   static ibv_srq* create(ibv_context* context, ibv_srq_init_attr_ex& wish);
@@ -30,10 +27,9 @@ class SharedReceiveQueue final : public Object, public Addressee, public ibv_srq
   // For queue pairs.
   bool take(Receive& into, std::uint64_t least_size = 0);
   [[nodiscard]] std::uint32_t domain() const { return domain_; }
-  [[nodiscard]] const wire::DomainId& xrc_domain() const { return xrc_domain_; }
+  [[nodiscard]] const XrcDomainId& xrc_domain() const { return xrc_domain_; }
   [[nodiscard]] CompletionQueue& completions() const { return *completions_; }
 
-  bool accept_link(const std::shared_ptr<Link>& link, const wire::Hello& hello) override;
   void retire() override;
   void wait_for_acknowledgements() override {
     async_events_.held().wait_for_none(kKind.name, "ibv_ack_async_event");
@@ -42,7 +38,7 @@ class SharedReceiveQueue final : public Object, public Addressee, public ibv_srq
  private:
   const Origin origin_;
   const std::uint32_t domain_;
-  wire::DomainId xrc_domain_;
+  XrcDomainId xrc_domain_;
   std::shared_ptr<CompletionQueue> completions_;
   std::uint32_t number_ = 0;
   AsyncEvents async_events_;
@@ -50,8 +46,6 @@ class SharedReceiveQueue final : public Object, public Addressee, public ibv_srq
   std::mutex mutex_;  // Guards the rest, and comes after a queue pair's.
   ReceiveQueue receives_;
   std::uint32_t limit_ = 0;
-  bool is_retired_ = false;
-  std::vector<std::weak_ptr<QueuePair>> proxies_;
 };
 
 }  // namespace verbena::device

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "device/os/reactor.hpp"
-#include "device/stream/link/wire.hpp"
 #include "device/verbs/context.hpp"
+#include "device/verbs/provider.hpp"
 
 namespace verbena::device {
 
@@ -16,7 +16,7 @@ class XrcDomain final : public Object {
   static ibv_xrcd* open(ibv_context* context, const ibv_xrcd_init_attr& wish);
 
   ibv_xrcd* c() { return &domain_; }
-  [[nodiscard]] const wire::DomainId& id() const { return id_; }
+  [[nodiscard]] const XrcDomainId& id() const { return id_; }
 
   // Other processes can keep the queue pair alive only until this domain is closed.
   void adopt(const std::shared_ptr<QueuePair>& queue_pair);
@@ -26,7 +26,7 @@ class XrcDomain final : public Object {
   void join_file(int fd, int flags);
 
   ibv_xrcd domain_{};
-  wire::DomainId id_;
+  XrcDomainId id_;
   PrivateFd file_;
   Origin origin_;
   std::optional<Reactor::Lease> lease_{std::in_place};

@@ -2,7 +2,7 @@
 
 #include <future>
 
-#include "device/ids.hpp"
+#include "device/own_process.hpp"
 
 namespace conformance {
 namespace {
@@ -159,13 +159,13 @@ TEST(Manager, TellsTheListenerOfARequestThatWasGivenUp) {
 }
 
 TEST(Manager, GivesUpOnAListenerThatNeverAnswers) {
-  const Channel server_events;
-  const Channel client_events;
-  const Id listener = server_events.listen();
-  setenv("VERBENA_CONNECT_TIMEOUT", "1", 1);
-  const Id client = start_connecting(client_events, port_of(listener));
-  EXPECT_EQ(client_events.expect(RDMA_CM_EVENT_UNREACHABLE).status, -ETIMEDOUT);
-  unsetenv("VERBENA_CONNECT_TIMEOUT");
+  in_own_process({{"VERBENA_CONNECT_TIMEOUT", "1"}}, [] {
+    const Channel server_events;
+    const Channel client_events;
+    const Id listener = server_events.listen();
+    const Id client = start_connecting(client_events, port_of(listener));
+    EXPECT_EQ(client_events.expect(RDMA_CM_EVENT_UNREACHABLE).status, -ETIMEDOUT);
+  });
 }
 
 TEST(Manager, DisconnectsBothEndsAndFlushes) {

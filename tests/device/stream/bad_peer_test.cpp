@@ -74,7 +74,7 @@ TEST(BadPeer, OfAnotherVersionIsToldSo) {
   const Id listener = events.listen();
   const RawPeer peer(port_of(listener));
   peer.send_frame(wire::Kind::kConnect, wire::Greeting{.version = wire::kVersion + 1});
-  EXPECT_EQ(peer.read_to_end(false), (Data{3, 0, 0, 2, 0, wire::kRejectWrongVersion}));
+  EXPECT_EQ(peer.read_to_end(false), (Data{3, 0, 0, 2, 0, 31}));
 }
 
 template <class T>

@@ -1,6 +1,6 @@
 // Requests that break a rule, and memory windows.
 
-#include "device/support.hpp"
+#include "device/own_process.hpp"
 
 namespace conformance {
 namespace {
@@ -176,38 +176,35 @@ TEST(Receive, MissingExhaustsTheRnrRetries) {
 }
 
 TEST(Grace, HoldsASendUntilItsReceiveComesOrTheTimeIsUp) {
-  const auto with_grace = [](const char* microseconds) {
-    setenv("VERBENA_RNR_GRACE_US", microseconds, 1);
-    auto pair = std::make_unique<Pair>(Shape{}, Tuning{.rnr_retry = 0});
-    unsetenv("VERBENA_RNR_GRACE_US");
-    return pair;
-  };
-  const auto brief = with_grace("50000");
-  const auto start = Clock::now();
-  EXPECT_EQ(brief->a.run({}), IBV_WC_RNR_RETRY_EXC_ERR);
-  EXPECT_GE(Clock::now() - start, 50ms);
-
-  const auto patient = with_grace("60000000");
-  const std::jthread late([&] {
-    std::this_thread::sleep_for(50ms);
-    patient->b.expect(0, 8);
+  in_own_process({{"VERBENA_RNR_GRACE_US", "50000"}}, [] {
+    const Pair brief({}, {.rnr_retry = 0});
+    const auto start = Clock::now();
+    EXPECT_EQ(brief.a.run({}), IBV_WC_RNR_RETRY_EXC_ERR);
+    EXPECT_GE(Clock::now() - start, 50ms);
   });
-  EXPECT_EQ(patient->a.run({}), IBV_WC_SUCCESS);
+  in_own_process({{"VERBENA_RNR_GRACE_US", "60000000"}}, [] {
+    const Pair patient({}, {.rnr_retry = 0});
+    const std::jthread late([&] {
+      std::this_thread::sleep_for(50ms);
+      patient.b.expect(0, 8);
+    });
+    EXPECT_EQ(patient.a.run({}), IBV_WC_SUCCESS);
+  });
 }
 
 TEST(Grace, KeepsASendOutOfABufferUntilItsCompletionIsPolled) {
-  setenv("VERBENA_RNR_GRACE_US", "1000", 1);
-  const Pair pair;
-  unsetenv("VERBENA_RNR_GRACE_US");
-  for (const unsigned seed : {1, 2}) {
-    pair.b.expect(0, 8);
-    pair.a.buffer.fill(pattern(8, seed));
-    must(pair.a.run(pair.request(IBV_WR_SEND, 8)));
-  }
-  for (const unsigned seed : {1, 2}) {
-    must(pair.b.received().status);
-    EXPECT_TRUE(pair.b.buffer.holds(pattern(8, seed)));
-  }
+  in_own_process({{"VERBENA_RNR_GRACE_US", "1000"}}, [] {
+    const Pair pair;
+    for (const unsigned seed : {1, 2}) {
+      pair.b.expect(0, 8);
+      pair.a.buffer.fill(pattern(8, seed));
+      must(pair.a.run(pair.request(IBV_WR_SEND, 8)));
+    }
+    for (const unsigned seed : {1, 2}) {
+      must(pair.b.received().status);
+      EXPECT_TRUE(pair.b.buffer.holds(pattern(8, seed)));
+    }
+  });
 }
 
 TEST(Peer, InErrorOrDestroyedExhaustsTheRetries) {

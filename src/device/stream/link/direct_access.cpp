@@ -9,9 +9,9 @@
 #include <map>
 #include <string>
 
-#include "device/os/settings.hpp"
 #include "device/os/sockets.hpp"
 #include "device/os/threads.hpp"
+#include "device/verbs/device.hpp"
 
 namespace verbena::device {
 namespace {
@@ -68,8 +68,9 @@ class PeerKeys {
 
 DirectAccess::DirectAccess(PrivateFd socket)
     : socket_(std::move(socket)),
-      peer_pid_(settings::allows_direct_copy() ? peer_of_user(socket_.get(), geteuid()).value_or(0)
-                                               : 0) {}
+      peer_pid_(Device::instance().settings().allows_direct_copy
+                    ? peer_of_user(socket_.get(), geteuid()).value_or(0)
+                    : 0) {}
 
 DirectAccess::~DirectAccess() { per_process<DirectWriters>().remove(this); }
 
@@ -85,7 +86,7 @@ SharedArea& DirectAccess::map_area(int file, std::size_t size, std::size_t own_e
   peer_ = &area.ends[1 - own_end];
   own_writes_ = &area.writes[own_end];
   peer_writes_ = &area.writes[1 - own_end];
-  if (settings::allows_direct_copy()) {
+  if (Device::instance().settings().allows_direct_copy) {
     own_writes_->system_call = SYS_process_vm_writev;
     own_keys_ = KeyTable::instance().mirror();
     own_->key_file = own_keys_->file.get();

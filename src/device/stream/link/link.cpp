@@ -201,13 +201,17 @@ void Link::on_wake() {
   if ((service_.fetch_or(kBusy | kAgain) & kBusy) == 0) serve_until_done(Cause::kWake);
 }
 
-void Link::poll() {
+bool Link::poll() {
+  if (is_closed_ || is_inherited()) return false;
   unsigned idle = 0;
   if (service_.compare_exchange_strong(idle, kBusy)) serve_until_done(Cause::kPoll);
+  return true;
 }
 
-void Link::stop_polling() {
+bool Link::stop_polling() {
+  if (is_closed_ || is_inherited()) return false;
   if (is_polled_) on_wake();
+  return true;
 }
 
 // A closed link stays busy for good.

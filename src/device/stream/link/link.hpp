@@ -9,6 +9,7 @@
 #include "device/os/pending_setup.hpp"
 #include "device/stream/link/input.hpp"
 #include "device/stream/link/output.hpp"
+#include "device/verbs/polling.hpp"
 
 namespace verbena::device {
 
@@ -38,7 +39,7 @@ class LinkHandler {
 // Any thread may send, under any lock. Input is handled by whoever comes first: a worker that the
 // stream has woken, or a thread of the program that polls. While the program keeps polling, the
 // stream wakes nobody.
-class Link final : public Watcher {
+class Link final : public Watcher, public PollSource {
  public:
   // Who gets which frames: those that set the link up, and those of a queue pair.
   enum class Role { kControl, kTraffic };
@@ -86,9 +87,8 @@ class Link final : public Watcher {
   // For a handler that has copied so much from the peer's memory, which counts towards its turn.
   void note_fetched(std::uint64_t bytes) { bytes_fetched_ += bytes; }
 
-  // For the program's threads, with no lock held.
-  void poll();
-  void stop_polling();
+  bool poll() override;
+  bool stop_polling() override;
   // Leaves input in the stream, so that the peer has to wait.
   void pause_input(bool paused);
 

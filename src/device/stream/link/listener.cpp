@@ -5,9 +5,10 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 
+#include "device/cm/provider.hpp"
 #include "device/os/diagnostics.hpp"
-#include "device/os/settings.hpp"
 #include "device/os/sockets.hpp"
+#include "device/verbs/device.hpp"
 
 namespace verbena::device {
 namespace {
@@ -25,7 +26,7 @@ constexpr auto kFirstShortageRetry = std::chrono::microseconds(200);
 constexpr auto kLongestShortageRetry = std::chrono::milliseconds(50);
 
 PrivateFd connect_on_this_host(const SocketAddress& destination) {
-  if (!settings::allows_local_link() || !is_on_this_host(destination)) return {};
+  if (!Device::instance().settings().allows_local_link || !is_on_this_host(destination)) return {};
   const SocketAddress any = SocketAddress::any(destination.family()).with_port(destination.port());
   for (const SocketAddress& address : {destination, any}) {
     if (PrivateFd socket = connect_locally(local_name(address))) return socket;
@@ -45,7 +46,7 @@ class Listener::PendingLink final : public LinkHandler {
     const auto greeting = wire::take<wire::Greeting>(rest);
     if (!greeting || greeting->magic != wire::kMagic) return false;
     if (greeting->version != wire::kVersion) {
-      link.send(wire::Kind::kReject, wire::bytes_of(wire::Reject{wire::kRejectWrongVersion}));
+      link.send(wire::Kind::kReject, wire::bytes_of(wire::Reject{cm::kRejectWrongVersion}));
       return false;
     }
     const auto listener = listener_;

@@ -12,6 +12,7 @@
 #include "device/stream/link/byte_stream.hpp"
 #include "device/stream/link/direct_access.hpp"
 #include "device/stream/link/wire.hpp"
+#include "device/verbs/device.hpp"
 
 namespace verbena::device {
 namespace {
@@ -262,7 +263,7 @@ class LocalStream final : public ByteStream {
   std::byte* out_bytes_ = nullptr;
   std::uint64_t written_ = 0;
   std::uint64_t consumed_ = 0;
-  SafeCopy safe_copy_;
+  SafeCopy safe_copy_{Device::instance().settings().allows_direct_copy};
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "device/memory/safe_copy.hpp"
 #include "device/stream/link/byte_stream.hpp"
 #include "device/stream/link/wire.hpp"
+#include "device/verbs/device.hpp"
 
 namespace verbena::device {
 
@@ -55,7 +56,7 @@ class Output {
   void buffer_data(bool is_readable);
   bool& fault_of(wire::Kind kind) { return faults_[kind == wire::Kind::kReadData ? 1 : 0]; }
 
-  SafeCopy copy_;
+  SafeCopy copy_{Device::instance().settings().allows_direct_copy};
   std::vector<std::byte> buffer_;
   std::size_t sent_ = 0;
   std::size_t end_ = 0;

@@ -16,9 +16,6 @@
 //
 // Requests are answered in order. After a kNak the responder ignores them until one has kRestart.
 
-#include <netinet/in.h>
-
-#include <array>
 #include <chrono>
 #include <cstdint>
 #include <cstring>
@@ -26,6 +23,7 @@
 
 #include "base/big_endian.hpp"
 #include "device/memory/pieces.hpp"
+#include "device/os/addresses.hpp"
 
 namespace verbena::device::wire {
 
@@ -77,8 +75,6 @@ struct Greeting {
   friend bool operator==(const Greeting&, const Greeting&) = default;
 };
 
-using Gid = std::array<std::uint8_t, 16>;
-
 // One end's wishes for a connection. The private data follows.
 struct ConnParams {
   Be32 queue_pair;
@@ -103,18 +99,8 @@ struct Connect {
 
 // The private data follows.
 struct Reject {
-  Be16 reason;
+  Be16 reason;  // As in cm/provider.hpp.
 };
-// InfiniBand's numbers, which programs read from the event's status.
-inline constexpr std::uint16_t kRejectNoListener = 8;
-inline constexpr std::uint16_t kRejectWrongTransport = 9;
-inline constexpr std::uint16_t kRejectNoResources = 3;
-inline constexpr std::uint16_t kRejectTimeout = 4;
-inline constexpr std::uint16_t kRejectByProgram = 28;
-inline constexpr std::uint16_t kRejectWrongVersion = 31;
-inline constexpr std::uint16_t kRejectVendorOption = 35;
-// Ours: a fault has taken the port down, so the request counts as unanswered.
-inline constexpr std::uint16_t kRejectPortDown = 0xffff;
 
 struct DomainId {
   Be64 device;
