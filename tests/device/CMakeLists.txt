@@ -1,8 +1,9 @@
 # The conformance tests know only the public C API and are linked against the real libraries, so the
 # same program runs on Soft-RoCE when the device is not preloaded.
 verbena_test_program(conformance_tests
-  SOURCES verbs/objects_test.cpp verbs/transfers_test.cpp verbs/errors_test.cpp verbs/queues_test.cpp cm/manager_test.cpp
-    cm/endpoints_test.cpp verbs/xrc_test.cpp verbs/processes_test.cpp differences.cpp
+  SOURCES verbs/objects_test.cpp verbs/transfers_test.cpp verbs/errors_test.cpp
+    verbs/queues_test.cpp cm/manager_test.cpp cm/endpoints_test.cpp verbs/xrc_test.cpp
+    verbs/processes_test.cpp differences.cpp
   USES ibverbs rdmacm)
 add_dependencies(conformance_tests verbena_device)
 
@@ -19,13 +20,15 @@ verbena_test(conformance.rings COMMAND ${on_device} ENVIRONMENT VERBENA_DIRECT_C
 verbena_test(conformance.tcp COMMAND ${on_device} ENVIRONMENT VERBENA_LINK=tcp)
 
 verbena_test_program(fault_tests
-  SOURCES debug/check_test.cpp stream/descriptors_test.cpp debug/faults_test.cpp debug/fault_spec_test.cpp
+  SOURCES debug/check_test.cpp stream/descriptors_test.cpp debug/faults_test.cpp
+    debug/fault_spec_test.cpp
   USES verbena_base verbena_device verbena_fault_spec)
 verbena_test(device.faults COMMAND fault_tests)
 verbena_test(device.faults_tcp COMMAND fault_tests ENVIRONMENT VERBENA_LINK=tcp)
 
 verbena_test_program(bad_peer_tests
   SOURCES stream/bad_peer_test.cpp stream/other_user_test.cpp stream/stopped_writer_test.cpp
+    stream/versions_test.cpp
   USES verbena_base verbena_device)
 verbena_test(device.bad_peers COMMAND bad_peer_tests)
 verbena_python_test(device.library test_library.py)

@@ -93,7 +93,9 @@ class LinkExchange final : public cm::Exchange,
   void on_closed(Link& /*link*/, int error) override {
     const auto lock = cm::lock_manager();
     if (error == ECONNREFUSED || error == EPIPE) error = ECONNRESET;
-    if (handler_ != nullptr) handler_->on_ended(error);
+    if (handler_ == nullptr) return;
+    if (error != EPROTONOSUPPORT || !handler_->on_reject(cm::kRejectWrongVersion, {}))
+      handler_->on_ended(error);
   }
 
  private:
@@ -189,7 +191,7 @@ class StreamEndpoint final : public cm::Endpoint {
     auto exchange = std::make_shared<LinkExchange>(link);
     exchange->open(handler);
     try {
-      link->send(wire::Kind::kConnect, wire::bytes_of(frame), request.private_data);
+      link->open(wire::Kind::kConnect, wire::bytes_of(frame), request.private_data);
       link->start();
     } catch (...) {
       exchange->close(true);

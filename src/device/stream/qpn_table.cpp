@@ -12,7 +12,7 @@ std::uint16_t port_of(std::uint32_t number) { return static_cast<std::uint16_t>(
 std::uint8_t index_of(std::uint32_t number) { return static_cast<std::uint8_t>(number); }
 
 std::string sibling_name(std::uint16_t port) {
-  return std::to_string(wire::kVersion) + "/xrc/" + std::to_string(port);
+  return std::to_string(wire::kOldestVersion) + "/xrc/" + std::to_string(port);
 }
 
 // Empty if it is taken, or not this host's.
@@ -24,7 +24,7 @@ PrivateFd try_bind(const SocketAddress& address) try {
 }
 
 std::shared_ptr<Link> with_hello(std::shared_ptr<Link> link, const wire::Hello& hello) {
-  link->send(wire::Kind::kHello, wire::bytes_of(hello));
+  link->open(wire::Kind::kHello, wire::bytes_of(hello));
   return link;
 }
 

@@ -7,51 +7,11 @@
 #include "device/ids.hpp"
 #include "device/memory/grant.hpp"
 #include "device/own_process.hpp"
-#include "device/stream/link/wire.hpp"
 #include "device/stream/raw_local.hpp"
+#include "device/stream/raw_peer.hpp"
 
 namespace conformance {
 namespace {
-
-namespace wire = verbena::device::wire;
-
-class RawPeer {
- public:
-  explicit RawPeer(std::uint32_t port) {
-    Address address(static_cast<std::uint16_t>(port));
-    must(::connect(fd_, address.get(), sizeof(sockaddr_in)), "connect");
-  }
-  RawPeer(const RawPeer&) = delete;
-  RawPeer& operator=(const RawPeer&) = delete;
-  ~RawPeer() { close(fd_); }
-
-  void send_bytes(const void* bytes, std::size_t size) const {
-    send(fd_, bytes, size, MSG_NOSIGNAL);
-  }
-
-  template <class Message>
-  void send_frame(wire::Kind kind, const Message& message, const Data& more = {}) const {
-    const auto header = wire::Header::of(kind, wire::bytes_of(message).size() + more.size());
-    send_bytes(&header, sizeof header);
-    send_bytes(&message, sizeof message);
-    send_bytes(more.data(), more.size());
-  }
-
-  // All that the device says before it closes the link.
-  [[nodiscard]] Data read_to_end(bool closes_first) const {
-    if (closes_first) shutdown(fd_, SHUT_WR);
-    Data all;
-    for (Data part(64 << 10);;) {
-      must(!is_readable(fd_, 5s), "waiting for the link to close");
-      const ssize_t size = recv(fd_, part.data(), part.size(), 0);
-      if (size <= 0) return all;
-      all.insert(all.end(), part.begin(), part.begin() + size);
-    }
-  }
-
- private:
-  int fd_ = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-};
 
 TEST(BadPeer, StrangersAreDroppedAndKeepNobodyOut) {
   const Channel server_events;
@@ -67,14 +27,6 @@ TEST(BadPeer, StrangersAreDroppedAndKeepNobodyOut) {
   const Id client = start_connecting(client_events, port_of(listener));
   const Id server = accept_next(server_events);
   EXPECT_NO_THROW(client_events.expect(RDMA_CM_EVENT_ESTABLISHED));
-}
-
-TEST(BadPeer, OfAnotherVersionIsToldSo) {
-  const Channel events;
-  const Id listener = events.listen();
-  const RawPeer peer(port_of(listener));
-  peer.send_frame(wire::Kind::kConnect, wire::Greeting{.version = wire::kVersion + 1});
-  EXPECT_EQ(peer.read_to_end(false), (Data{3, 0, 0, 2, 0, 31}));
 }
 
 template <class T>

@@ -39,7 +39,7 @@ struct LinkMemory {
 // Binds or connects to the local name of a port on 127.0.0.1.
 inline verbena::UniqueFd local_socket(std::uint16_t port, decltype(::connect) bind_or_connect) {
   sockaddr_un address{.sun_family = AF_UNIX};
-  const std::size_t length = ("verbena/" + std::to_string(verbena::device::wire::kVersion) +
+  const std::size_t length = ("verbena/" + std::to_string(verbena::device::wire::kOldestVersion) +
                               "/127.0.0.1:" + std::to_string(port))
                                  .copy(address.sun_path + 1, sizeof address.sun_path - 1);
   verbena::UniqueFd result(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));

@@ -1,5 +1,6 @@
 #include "device/stream/link/link.hpp"
 
+#include "device/cm/provider.hpp"
 #include "device/os/diagnostics.hpp"
 
 namespace verbena::device {
@@ -36,6 +37,35 @@ LinkHandler* Link::handler(Role role) {
     handlers_changed_ = false;
   }
   return served_handlers_[static_cast<std::size_t>(role)].get();
+}
+
+void Link::open(wire::Kind kind, Bytes message, Bytes more) {
+  is_dialler_ = true;
+  queue(wire::Kind::kPadding, wire::bytes_of(wire::Offer()));
+  send(kind, message, more);
+}
+
+// Our answer leaves with the next frame, so agreeing costs no packet.
+void Link::take_offer(Bytes padding) {
+  const auto offer = wire::take<wire::Offer>(padding);
+  if (has_agreed_ || !offer || offer->magic != wire::kMagic) return;
+  if (!is_dialler_) queue(wire::Kind::kPadding, wire::bytes_of(wire::Offer()));
+  agree_with(*offer);
+}
+
+bool Link::agree_with(const wire::Offer& peer) {
+  if (std::exchange(has_agreed_, true)) return true;
+  if (const auto agreed = wire::agree({}, peer)) {
+    protocol_ = *agreed;
+    return true;
+  }
+  explain("a link is refused: the peer's device speaks versions ", peer.oldest.value(), " to ",
+          peer.newest.value(), " of the link protocol, and this one ", wire::kOldestVersion, " to ",
+          wire::kNewestVersion, "; upgrade the older Verbena");
+  if (!is_dialler_)
+    send(wire::Kind::kReject, wire::bytes_of(wire::Reject{cm::kRejectWrongVersion}));
+  close(EPROTONOSUPPORT);
+  return false;
 }
 
 void Link::start() {
@@ -284,7 +314,10 @@ bool Link::read_batch() {
       if (std::exchange(may_fill, false) && input_->fill()) continue;
       break;
     }
-    if (frame->kind == wire::Kind::kPadding) continue;
+    if (frame->kind == wire::Kind::kPadding) {
+      if (setup_ && !handled_any) take_offer(frame->body);
+      continue;
+    }
     const std::size_t data_before = input_->data_left();
     LinkHandler* taker =
         handler(frame->kind < wire::Kind::kFirstOfTraffic ? Role::kControl : Role::kTraffic);

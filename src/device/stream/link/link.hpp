@@ -48,7 +48,13 @@ class Link final : public Watcher, public PollSource {
 
   // The link keeps its handlers alive until it closes. False if it already has.
   bool set_handler(Role role, std::shared_ptr<LinkHandler> handler);
+  // For the end that dials, before `start`: sends our Offer and the first frame.
+  void open(wire::Kind kind, Bytes message, Bytes more = {});
   void start();
+  // For the thread that handles input. Only the first offer counts. False if it closes the link.
+  bool agree_with(const wire::Offer& peer);
+  // What may be sent. Until the peer's first frame, that is what every release understands.
+  [[nodiscard]] wire::Protocol protocol() const { return protocol_; }
   // Sends what the stream takes at once, and no more.
   void close(int error = 0);
   // Closes it without telling the handlers.
@@ -105,6 +111,7 @@ class Link final : public Watcher, public PollSource {
   void push_held(unsigned pause);
   void resume_output();
   bool read_batch();
+  void take_offer(Bytes padding);
   [[nodiscard]] std::uint64_t bytes_taken() const { return input_->bytes_read() + bytes_fetched_; }
   void set_polled(bool is_polled);
   void review_polling();
@@ -113,6 +120,7 @@ class Link final : public Watcher, public PollSource {
   LinkHandler* handler(Role role);
 
   const bool is_local_;
+  bool is_dialler_ = false;  // Set before it starts.
   std::atomic<bool> is_closed_ = false;
   std::atomic<Clock::time_point> deadline_{kNever};
 
@@ -135,6 +143,8 @@ class Link final : public Watcher, public PollSource {
   std::optional<Input> input_;
   std::optional<PendingSetup> setup_{std::in_place};  // Until the first frames have been handled.
   std::array<std::shared_ptr<LinkHandler>, 2> served_handlers_;
+  bool has_agreed_ = false;
+  std::atomic<wire::Protocol> protocol_;
   std::uint64_t bytes_fetched_ = 0;
   std::atomic<std::uint64_t> input_progress_ = 0;
   std::atomic<bool> is_polled_ = false;

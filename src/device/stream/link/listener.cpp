@@ -5,7 +5,6 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 
-#include "device/cm/provider.hpp"
 #include "device/os/diagnostics.hpp"
 #include "device/os/sockets.hpp"
 #include "device/verbs/device.hpp"
@@ -45,10 +44,7 @@ class Listener::PendingLink final : public LinkHandler {
     Bytes rest = body;
     const auto greeting = wire::take<wire::Greeting>(rest);
     if (!greeting || greeting->magic != wire::kMagic) return false;
-    if (greeting->version != wire::kVersion) {
-      link.send(wire::Kind::kReject, wire::bytes_of(wire::Reject{cm::kRejectWrongVersion}));
-      return false;
-    }
+    if (!link.agree_with({wire::kMagic, greeting->version, greeting->version, 0})) return false;
     const auto listener = listener_;
     const auto owned = std::static_pointer_cast<Link>(link.shared_from_this());
     listener->forget(link);
@@ -153,7 +149,7 @@ void Listener::forget(const Link& link) {
 }
 
 std::string local_name(const SocketAddress& address) {
-  return std::to_string(wire::kVersion) + "/" + address.numeric_text();
+  return std::to_string(wire::kOldestVersion) + "/" + address.numeric_text();
 }
 
 std::shared_ptr<Link> dial(const SocketAddress& destination, PrivateFd tcp_socket) {

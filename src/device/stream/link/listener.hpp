@@ -14,7 +14,7 @@ namespace verbena::device {
 // Accepts links on one socket, and drops those that do not greet it in time.
 class Listener final : public Watcher {
  public:
-  // Gets a link's first frame, whose version is ours. It takes the link by setting a handler, and
+  // Gets a link's first frame, once the ends agree. It takes the link by setting a handler, and
   // returning true. The link's descriptor may have come from the reserve; see `reserve_shortage`.
   using Acceptor = std::function<bool(const std::shared_ptr<Link>&, wire::Kind, Bytes)>;
 

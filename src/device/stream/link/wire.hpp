@@ -2,10 +2,9 @@
 
 // The frames that two devices exchange, the same on both links.
 //
-// A link is a reliable byte stream. The end that dials opens with kConnect or kHello, which carry
-// the version; an end that does not know it answers kReject and closes. A change that a released
-// device would misread takes a new version. A frame that is malformed or out of turn closes the
-// link.
+// A link is a reliable byte stream. A frame that is malformed or out of turn closes it. The end
+// that dials sends its Offer and, without waiting, kConnect or kHello. The other end answers an
+// Offer with its own. If they share no version, it adds kReject and closes.
 //
 //   by the manager       kConnect ->   <- kAccept or kReject   kReady ->   <- kReady
 //   and to end that      <- kDisconnect ->
@@ -16,6 +15,7 @@
 //
 // Requests are answered in order. After a kNak the responder ignores them until one has kRestart.
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <cstring>
@@ -28,7 +28,11 @@
 namespace verbena::device::wire {
 
 inline constexpr std::uint32_t kMagic = 0x56524244;  // "VRBD"
-inline constexpr std::uint32_t kVersion = 2;
+// A change that a released device would misread takes a capability, or else a new version. The
+// opening frames and multicast datagrams come before any agreement, so they never change.
+inline constexpr std::uint32_t kOldestVersion = 2;
+inline constexpr std::uint32_t kNewestVersion = 2;
+inline constexpr std::uint32_t kCapabilities = 0;  // One bit each. There are none yet.
 
 enum class Kind : std::uint8_t {
   kConnect = 1,
@@ -49,7 +53,7 @@ enum class Kind : std::uint8_t {
   kDatagram,
   kQueuePairCall,
   kAckAcross,
-  kPadding,  // Means nothing.
+  kPadding,  // Zeros, or an Offer as the first frame.
 };
 
 // The body of these moves straight between the stream and registered memory.
@@ -71,9 +75,30 @@ struct Header {
 
 struct Greeting {
   Be32 magic = kMagic;
-  Be32 version = kVersion;
+  Be32 version = kOldestVersion;
   friend bool operator==(const Greeting&, const Greeting&) = default;
 };
+
+// It travels as padding, which release 0.1 skips. An end that sends none speaks only the version in
+// its Greeting, and has no capabilities. Later releases may add fields.
+struct Offer {
+  Be32 magic = kMagic;
+  Be32 oldest = kOldestVersion;
+  Be32 newest = kNewestVersion;
+  Be32 capabilities = kCapabilities;
+};
+
+struct Protocol {
+  std::uint32_t version = kOldestVersion;
+  std::uint32_t capabilities = 0;
+};
+
+// The newest version and the capabilities that both have; nothing if they share no version.
+inline std::optional<Protocol> agree(const Offer& a, const Offer& b) {
+  const std::uint32_t version = std::min(a.newest.value(), b.newest.value());
+  if (version < std::max(a.oldest.value(), b.oldest.value())) return std::nullopt;
+  return Protocol{version, a.capabilities.value() & b.capabilities.value()};
+}
 
 // One end's wishes for a connection. The private data follows.
 struct ConnParams {
