@@ -22,6 +22,12 @@ std::unique_ptr<CheckHooks> make_check_hooks(QueuePair& owner) {
   return is_checking() || trace::is_on() ? std::make_unique<Checker>(owner) : nullptr;
 }
 
+bool is_tracing() { return trace::is_on(); }
+
+void trace_connection(std::string_view event, std::string_view detail) {
+  trace::mark(trace::kProcessTrack, "connection", event, detail);
+}
+
 Checker::Checker(QueuePair& owner)
     : owner_(owner), name_(owner.name()), checks_(is_checking()), traces_(trace::is_on()) {
   trace::name_track(owner.number(), concat(name_, ", ", name_of(owner.setup().type)));

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <memory>
 
 #include "device/debug/process_faults.hpp"
 #include "device/verbs/hooks.hpp"

@@ -141,10 +141,4 @@ namespace verbena::device {
 
 DeviceFaultHooks* device_fault_hooks() { return faults::ProcessFaults::instance(); }
 
-bool is_tracing() { return trace::is_on(); }
-
-void trace_connection(std::string_view event, std::string_view detail) {
-  trace::mark(trace::kProcessTrack, "connection", event, detail);
-}
-
 }  // namespace verbena::device

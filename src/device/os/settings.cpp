@@ -3,7 +3,6 @@
 #include <charconv>
 #include <cstdlib>
 #include <string>
-#include <string_view>
 
 #include "device/os/addresses.hpp"
 #include "device/os/diagnostics.hpp"
@@ -13,26 +12,27 @@ namespace verbena::device {
 namespace {
 
 // An error number alone would not tell the user which setting to mend.
-[[noreturn]] void reject_setting(const char* message) {
+[[noreturn]] void reject_setting(const char* name, std::string_view allowed) {
+  const std::string message = concat(name, " must be ", allowed);
   say(message);
   refuse(EINVAL, message);
 }
 
-bool is_auto(const char* name, std::string_view otherwise, const char* message) {
+bool is_auto(const char* name, std::string_view otherwise) {
   const std::string_view value = environment(name);
   if (value == otherwise) return false;
-  if (!value.empty() && value != "auto") reject_setting(message);
+  if (!value.empty() && value != "auto") reject_setting(name, concat("auto or ", otherwise));
   return true;
 }
 
 std::uint32_t number_setting(const char* name, std::uint32_t usual, std::uint32_t least,
-                             std::uint32_t most, const char* message) {
+                             std::uint32_t most, const char* allowed) {
   const std::string_view value = environment(name);
   if (value.empty()) return usual;
   std::uint32_t result = 0;
   const auto [end, error] = std::from_chars(value.begin(), value.end(), result);
   if (error != std::errc() || end != value.end() || result < least || result > most)
-    reject_setting(message);
+    reject_setting(name, allowed);
   return result;
 }
 
@@ -41,10 +41,10 @@ std::optional<SocketAddress> own_address() {
   if (value.empty()) return std::nullopt;
   const auto parsed = SocketAddress::parse(std::string(value));
   if (!parsed || parsed->is_any() || parsed->is_multicast()) {
-    reject_setting("VERBENA_ADDRESS must be one IPv4 or IPv6 address, in numbers");
+    reject_setting("VERBENA_ADDRESS", "one IPv4 or IPv6 address, in numbers");
   }
   if (!is_on_this_host(*parsed)) {
-    reject_setting("VERBENA_ADDRESS must be an address of this host; `ip address` lists them");
+    reject_setting("VERBENA_ADDRESS", "an address of this host; `ip address` lists them");
   }
   return parsed;
 }
@@ -58,17 +58,13 @@ std::string_view environment(const char* name) {
 
 Settings Settings::read() {
   return {.rnr_grace = std::chrono::microseconds(
-              number_setting("VERBENA_RNR_GRACE_US", 0, 0, 60'000'000,
-                             "VERBENA_RNR_GRACE_US must be from 0 to 60000000")),
-          .allows_local_link = is_auto("VERBENA_LINK", "tcp", "VERBENA_LINK must be auto or tcp"),
-          .allows_direct_copy =
-              is_auto("VERBENA_DIRECT_COPY", "off", "VERBENA_DIRECT_COPY must be auto or off"),
+              number_setting("VERBENA_RNR_GRACE_US", 0, 0, 60'000'000, "from 0 to 60000000")),
+          .allows_local_link = is_auto("VERBENA_LINK", "tcp"),
+          .allows_direct_copy = is_auto("VERBENA_DIRECT_COPY", "off"),
           .port_shift = static_cast<std::uint16_t>(
-              number_setting("VERBENA_PORT_SHIFT", 0, 0, UINT16_MAX,
-                             "VERBENA_PORT_SHIFT must be a number from 0 to 65535")),
-          .connect_timeout = std::chrono::seconds(
-              number_setting("VERBENA_CONNECT_TIMEOUT", 20, 1, UINT16_MAX,
-                             "VERBENA_CONNECT_TIMEOUT must be from 1 to 65535 seconds")),
+              number_setting("VERBENA_PORT_SHIFT", 0, 0, UINT16_MAX, "a number from 0 to 65535")),
+          .connect_timeout = std::chrono::seconds(number_setting(
+              "VERBENA_CONNECT_TIMEOUT", 20, 1, UINT16_MAX, "from 1 to 65535 seconds")),
           .address = own_address()};
 }
 

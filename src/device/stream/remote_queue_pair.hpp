@@ -2,8 +2,6 @@
 
 // ibv_open_qp on an XRC receive queue pair that another process of this host made.
 
-#include <memory>
-
 #include "device/stream/transport.hpp"
 
 namespace verbena::device {

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <optional>
-
 #include "device/stream/responder.hpp"
 
 namespace verbena::device {

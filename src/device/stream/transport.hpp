@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "device/stream/link/direct_access.hpp"
 #include "device/stream/link/link.hpp"
 #include "device/verbs/queue_pair.hpp"

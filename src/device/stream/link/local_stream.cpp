@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 
 #include <array>
-#include <bit>
 
 #include "device/memory/safe_copy.hpp"
 #include "device/os/errors.hpp"
