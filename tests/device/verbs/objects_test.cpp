@@ -102,15 +102,17 @@ TEST(Objects, NullStaleOrForeignAreRefused) {
 }
 
 TEST(Regions, NeedMappedMemoryAndSoundRights) {
-  const Node node;
+  // No queue pair, since the threads that start with one could map something into the hole.
+  const auto context = open_device();
+  const auto owned_domain = own(ibv_alloc_pd(context.get()), ibv_dealloc_pd);
   constexpr std::size_t kSize = 64 << 10;
   auto* memory = static_cast<char*>(
       mmap(nullptr, 3 * kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   mprotect(memory + kSize, kSize, PROT_READ);
-  munmap(memory + 2 * kSize, kSize);
-  ibv_pd* domain = node.domain.get();
+  ibv_pd* domain = owned_domain.get();
   EXPECT_EQ(error_of(ibv_reg_mr(domain, memory, kSize, IBV_ACCESS_REMOTE_WRITE)), EINVAL);
   EXPECT_EQ(error_of(ibv_reg_mr(domain, memory, 2 * kSize, IBV_ACCESS_LOCAL_WRITE)), EFAULT);
+  munmap(memory + 2 * kSize, kSize);
   EXPECT_EQ(error_of(ibv_reg_mr(domain, memory, 3 * kSize, 0)), EFAULT);
   EXPECT_NO_THROW(own(ibv_reg_mr(domain, memory, 2 * kSize, IBV_ACCESS_REMOTE_READ), ibv_dereg_mr));
   munmap(memory, 2 * kSize);
