@@ -30,7 +30,7 @@ concept Optional = requires(T value) { value.has_value(); };
 template <class T>
 concept Octet = std::same_as<T, char> || std::same_as<T, std::byte>;
 
-class Encoder {
+class Serializer {
  public:
   template <class T>
   void put(const T& value) {
@@ -62,9 +62,9 @@ class Encoder {
   std::vector<std::byte> bytes_;
 };
 
-class Decoder {
+class Deserializer {
  public:
-  explicit Decoder(std::span<const std::byte> bytes) : rest_(bytes) {}
+  explicit Deserializer(std::span<const std::byte> bytes) : rest_(bytes) {}
 
   // False if the bytes run out or hold no such value.
   template <class T>

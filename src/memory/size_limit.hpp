@@ -16,7 +16,7 @@ inline Expected<> check_size(std::uint64_t size, std::uint64_t max_size) {
   if (size <= max_size) return {};
   return fail(ErrorCode::kRefused, "the sender's " + std::to_string(size) +
                                        " bytes are more than the " + size_text(max_size) +
-                                       " that the receiver takes; raise --max-size there");
+                                       " that the receiver takes; raise `max_size` there");
 }
 
 }  // namespace verbena

@@ -11,9 +11,9 @@ Expected<> check_exposure(const SocketAddress& address, const Options& options, 
       fmt::format("{} is beyond loopback, where others could read or replace the memory; {}",
                   address.ip_text(),
                   protocol == Protocol::kQemu
-                      ? "QEMU can use no key, so give --insecure on a network that you trust"
-                      : "give both ends --key-file with a key from `verbena keygen`, or "
-                        "--insecure, which is the only choice with QEMU"));
+                      ? "QEMU can use no key, so give `insecure` on a network that you trust"
+                      : "give both ends the same `key`, such as one from `verbena keygen`, or "
+                        "`insecure`, which is the only choice with QEMU"));
 }
 
 }  // namespace verbena::rdma

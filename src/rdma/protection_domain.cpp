@@ -113,7 +113,7 @@ Expected<> ProtectionDomain::check_pin_all(std::uint64_t size) const {
   if (!limit) return {};
   return fail(ErrorCode::kSystem,
               fmt::format("cannot pin all {} KiB: the locked-memory limit (RLIMIT_MEMLOCK, ulimit "
-                          "-l) is {} KiB; raise it, or leave out --pin-all",
+                          "-l) is {} KiB; raise it, or leave out `pin_all`",
                           (size + 1023) >> 10, *limit >> 10));
 }
 

@@ -26,13 +26,13 @@ std::string_view complaint_for(Answer refusal) {
     case Answer::kBusy:
       return "a migration is under way";
     case Answer::kNeedsKey:
-      return "it has no key; give it the same --key-file";
+      return "it has no key; give it the same `key`";
     case Answer::kHasNoKey:
-      return "it has a key, and this end has none; give the same --key-file here";
+      return "it has a key, and this end has none; give the same `key` here";
     case Answer::kWrongKey:
       return "it holds another key";
     case Answer::kOtherEncryption:
-      return "only one end encrypts pages; give --no-encryption at both ends, or at neither";
+      return "only one end encrypts pages; turn off `encrypt_pages` at both ends, or at neither";
     default:
       return "it belongs to no migration that is under way";
   }
@@ -43,7 +43,7 @@ Expected<> check_loopback_is_private(const SocketAddress& local, const Options& 
   if (options.device != Device::kSystem || options.key || options.insecure) return {};
   return fail(ErrorCode::kInvalidArgument,
               fmt::format("on the system's RDMA stack, other hosts can reach a listener on {}; "
-                          "give --key-file or --insecure, or use the soft device",
+                          "give `key` or `insecure`, or use the soft device",
                           local.ip_text()));
 }
 
@@ -194,7 +194,7 @@ std::optional<Acceptor::ConnectRequest> Acceptor::next_request(
       notice(
           raw->peer,
           fmt::format("it does not speak Verbena's protocol{}",
-                      options_.key ? "; a QEMU can use no key, and needs --insecure instead" : ""));
+                      options_.key ? "; a QEMU can use no key, and needs `insecure` instead" : ""));
       manager_->reject(std::move(*raw), encode(Reply{Answer::kOtherVersion, {}, support_}));
       continue;
     }

@@ -8,15 +8,15 @@ namespace {
 constexpr std::uint32_t kMagic = 0x5652424e;  // "VRBN"
 
 Bytes encode_all(const auto&... values) {
-  Encoder encoder;
-  (encoder.put(values), ...);
-  return std::move(encoder).take();
+  Serializer out;
+  (out.put(values), ...);
+  return std::move(out).take();
 }
 
 template <class Tag>
-bool decode_all(Decoder& decoder, Tag wanted, auto&... values) {
+bool decode_all(Deserializer& in, Tag wanted, auto&... values) {
   Tag tag = 0;
-  return decoder.get(tag) && tag == wanted && (decoder.get(values) && ...);
+  return in.get(tag) && tag == wanted && (in.get(values) && ...);
 }
 
 std::string versions_text(const Support& support) {
@@ -35,26 +35,25 @@ Bytes encode(const Reply& reply) {
 }
 
 std::optional<Greeting> decode_greeting(std::span<const std::byte> bytes) {
-  Decoder decoder(bytes);
+  Deserializer in(bytes);
   Greeting greeting;
-  return decode_all(decoder, kMagic, greeting) ? std::optional(greeting) : std::nullopt;
+  return decode_all(in, kMagic, greeting) ? std::optional(greeting) : std::nullopt;
 }
 
 std::optional<Reply> decode_reply(std::span<const std::byte> bytes) {
-  Decoder decoder(bytes);
+  Deserializer in(bytes);
   Reply reply;
   std::uint16_t oldest = 0;
-  if (!decode_all(decoder, kMagic, oldest, reply.answer, reply.proof)) return std::nullopt;
+  if (!decode_all(in, kMagic, oldest, reply.answer, reply.proof)) return std::nullopt;
   std::uint32_t word = 0;
-  reply.support =
-      Support::from(oldest, decoder.get(word) ? word : 0);  // The first release has none.
+  reply.support = Support::from(oldest, in.get(word) ? word : 0);  // The first release has none.
   return reply;
 }
 
 std::optional<Abort> decode_abort(std::span<const std::byte> bytes) {
-  Decoder decoder(bytes);
+  Deserializer in(bytes);
   Abort abort;
-  const bool is_sound = decode_all(decoder, Abort::kType, abort) && decoder.is_at_end();
+  const bool is_sound = decode_all(in, Abort::kType, abort) && in.is_at_end();
   return is_sound && abort.text.size() <= kMaxErrorText ? std::optional(abort) : std::nullopt;
 }
 

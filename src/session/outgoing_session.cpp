@@ -22,13 +22,13 @@ std::string_view reason_for(Answer refusal) {
     case Answer::kBusy:
       return "it is busy with another migration";
     case Answer::kNeedsKey:
-      return "it takes only senders that hold its key; give the same --key-file here";
+      return "it takes only senders that hold its key; give the same `key` here";
     case Answer::kHasNoKey:
-      return "it has no key, and so cannot prove who it is; give the same --key-file there";
+      return "it has no key, and so cannot prove who it is; give the same `key` there";
     case Answer::kWrongKey:
-      return "it holds another key; give both ends the same --key-file";
+      return "it holds another key; give both ends the same `key`";
     case Answer::kOtherEncryption:
-      return "only one end encrypts pages; give --no-encryption at both ends, or at neither";
+      return "only one end encrypts pages; turn off `encrypt_pages` at both ends, or at neither";
     case Answer::kAccepted:
       return "it did not prove that it holds the key";
     default:
@@ -226,7 +226,7 @@ Expected<Answer> OutgoingSession::retry(const Try& try_once) {
     if (answer == Answer::kUnknownSession || answer == Answer::kOtherVersion) {
       return tl::unexpected(outage_);
     }
-    if (connections_) note_reconnected();
+    if (answer == Answer::kAccepted) note_reconnected();
     if (answer && answer != Answer::kBusy) return answer;
     if (!answer) note_failed_try(answer.error());
     waiter.wait({}, reconnection_.handle_failed_try(Clock::now()));

@@ -7,20 +7,26 @@ namespace verbena::fuzz::native_messages {
 namespace {
 
 using namespace migration;
+using session::Greeting;
+using session::Reply;
 
-void check_private_data(const auto& decoded, View input) {
+void check_private_data(const auto& decoded, View input, std::size_t optional_tail = 0) {
   if (!decoded) return;
   const Bytes again = encode(*decoded);
-  require(again.size() <= input.size() && std::ranges::equal(again, input.first(again.size())),
+  const std::size_t size = again.size() - optional_tail;
+  require(size <= input.size() && std::ranges::equal(View(again).first(size), input.first(size)),
           "private data encodes to the same bytes, but for its padding");
 }
 
 bool run(View input) {
-  check_private_data(decode_greeting(input), input);
-  check_private_data(decode_reply(input), input);
-  const Result<Message> message = decode(input);
+  check_private_data(session::decode_greeting(input), input);
+  check_private_data(session::decode_reply(input), input, sizeof(std::uint32_t));
+  const Expected<Message> message = decode(input);
   require(!message || std::ranges::equal(encode(*message), input),
           "a message encodes to the same bytes");
+  require(session::decode_abort(input).has_value() ==
+              (message && std::holds_alternative<Abort>(*message)),
+          "the session and the protocol agree on what is an Abort");
   return message.has_value();
 }
 

@@ -12,13 +12,13 @@ using namespace qemu;
 struct PlainReader final : StreamReader {
   explicit PlainReader(View stream) : rest(stream) {}
 
-  Result<View> look() override {
+  Expected<View> look() override {
     if (rest.empty()) return fail(ErrorCode::kRefused, "the end");
     return rest;
   }
   void consume(std::size_t size) override { rest = rest.subspan(size); }
-  Result<> on_blocks() override { return {}; }
-  Result<> on_data_page(std::size_t block, std::uint64_t page) override {
+  Expected<> on_blocks() override { return {}; }
+  Expected<> on_data_page(std::size_t block, std::uint64_t page) override {
     return read(pages[{block, page}] = Bytes(outline.page_size));
   }
   void on_zero_page(std::size_t block, std::uint64_t page) override { pages.erase({block, page}); }
@@ -31,7 +31,7 @@ struct PlainReader final : StreamReader {
 bool run(View input) {
   const Bytes stream = expand(input);
   const UniqueFd file = test::file_with(stream);
-  const Result<SavedGuest> guest = SavedGuest::index(file.get(), [] { return Result<>(); });
+  const Expected<SavedGuest> guest = SavedGuest::index(file.get(), [] { return Expected<>(); });
   if (!guest) return false;
 
   PlainReader plain(stream);

@@ -76,7 +76,7 @@ bool run(View input) {
   cancel.request_stop();
   if (report.get().status != Status::kCompleted) return false;
   require(ftruncate(file.get(), lseek(file.get(), 0, SEEK_CUR)) == 0 &&
-              SavedGuest::index(file.get(), [] { return Result<>(); }),
+              SavedGuest::index(file.get(), [] { return Expected<>(); }),
           "a guest that was saved can be restored");
   return true;
 }

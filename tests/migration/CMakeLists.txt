@@ -1,5 +1,5 @@
-verbena_test_program(protocol_tests SOURCES decisions_test.cpp keys_test.cpp messages_test.cpp
-  USES verbena_api)
+verbena_test_program(protocol_tests
+  SOURCES decisions_test.cpp handover_test.cpp keys_test.cpp messages_test.cpp USES verbena_api)
 verbena_test(protocol COMMAND protocol_tests)
 
 add_executable(doomed_peer doomed_peer.cpp)

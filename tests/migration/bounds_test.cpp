@@ -109,7 +109,7 @@ TEST_F(Bounds, MoreThanTheLargestSizeIsRefusedBeforeAnythingIsPlaced) {
     trip.run();
     EXPECT_EQ(placings, 1 - over);
     EXPECT_TRUE(over == 0 ? completed(trip.sent)
-                          : ended(trip.sent, Status::kFailed, ErrorCode::kRefused, "--max-size"));
+                          : ended(trip.sent, Status::kFailed, ErrorCode::kRefused, "`max_size`"));
   }
 }
 

@@ -1,150 +1,16 @@
 #include <cmath>
-#include <deque>
-#include <set>
 
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
 
 #include "migration/protocol/convergence.hpp"
-#include "migration/protocol/handover.hpp"
-#include "session/reconnection.hpp"
 #include "stats/rate_limiter.hpp"
 
 namespace verbena::migration {
 namespace {
 
 using namespace std::chrono_literals;
-using State = SourceHandover::State;
 using Verdict = Convergence::Verdict;
-
-// The two machines, joined by a network that loses, repeats and reorders. In postcopy the
-// destination starts with pages missing, and gets one only from a source that still has them.
-struct World {
-  enum class Kind { kFinish, kReady, kCommit, kQuestion, kAnswer, kPage };
-  struct Packet {
-    Kind kind;
-    std::uint32_t attempt;
-    Answer answer = Answer::kAccepted;
-  };
-
-  void deliver(const Packet& packet) {
-    const std::uint32_t attempt = packet.attempt;
-    if (packet.kind == Kind::kReady) {
-      if (source.handle_ready(attempt)) network.push_back({Kind::kCommit, attempt});
-    } else if (packet.kind == Kind::kAnswer) {
-      source.handle_answer(attempt, packet.answer);
-    } else if (has_restarted) {
-      if (packet.kind != Kind::kQuestion) return;
-      network.push_back({Kind::kAnswer, attempt, Answer::kUnknownMigration});
-    } else if (packet.kind == Kind::kQuestion) {
-      network.push_back({Kind::kAnswer, attempt, destination.handle_question(attempt)});
-    } else if (packet.kind == Kind::kFinish && destination.handle_loaded(attempt)) {
-      loaded = attempt;
-      network.push_back({Kind::kReady, attempt});
-    } else if (packet.kind == Kind::kCommit && destination.handle_commit(attempt)) {
-      ++starts;
-      RC_ASSERT(loaded == source.attempt());  // What runs is the latest state.
-      report_progress();
-    } else if (packet.kind == Kind::kPage && missing != 0) {
-      RC_ASSERT(destination.is_committed());
-      --missing;
-      report_progress();
-    }
-  }
-
-  void report_progress() {
-    if (missing == 0) destination.handle_complete();
-    network.push_back(
-        {Kind::kAnswer, loaded, missing == 0 ? Answer::kCompleted : Answer::kCommitted});
-  }
-
-  void act_at_source(unsigned which) {
-    if (source.state() == State::kOwner) {
-      source.handle_paused();
-      network.push_back({Kind::kFinish, source.attempt()});
-    } else if (source.state() == State::kServing && which % 2 == 0) {
-      network.push_back({Kind::kPage, source.attempt()});
-    } else if (source.state() == State::kAsking || source.state() == State::kServing) {
-      network.push_back({Kind::kQuestion, source.attempt()});
-    }
-  }
-
-  void step(unsigned choice, unsigned which) {
-    if (choice < 10 && !network.empty()) {
-      const auto place = network.begin() + static_cast<long>(which % network.size());
-      const Packet packet = *place;
-      if (choice != 0) network.erase(place);
-      if (choice != 1) deliver(packet);
-    } else if (choice < 13) {
-      act_at_source(which);
-    } else if (choice == 13) {
-      source.handle_break();
-      reconnection.handle_break({now}, which % 2 == 0, now);
-      if (which % 4 == 0) reconnection.handle_cancel(now);
-    } else if (choice == 14) {
-      now += std::chrono::seconds(which % 4);
-      if (now >= reconnection.deadline()) source.give_up();
-    } else if (which % 8 == 0) {
-      has_restarted = true;
-    } else if (!destination.is_committed()) {  // It fails, or is cancelled.
-      destination.give_up();
-      network.push_back({Kind::kAnswer, loaded, Answer::kNotCommitted});
-    }
-  }
-
-  int missing;
-  SourceHandover source;
-  DestinationHandover destination;
-  Reconnection reconnection{10s};
-  std::deque<Packet> network;
-  Reconnection::Time now;
-  std::uint32_t loaded = 0;
-  int starts = 0;
-  bool has_restarted = false;
-};
-
-TEST(Handover, NeverTwoOwnersAndNeverADroppedOnlyCopy) {
-  std::set<std::pair<bool, State>> seen;
-  EXPECT_TRUE(rc::check([&] {
-    const auto scripts = *rc::gen::container<std::vector<std::vector<std::uint8_t>>>(
-        20, rc::gen::resize(100, rc::gen::arbitrary<std::vector<std::uint8_t>>()));
-    for (const std::vector<std::uint8_t>& script : scripts) {
-      const bool is_postcopy = script.size() % 2 == 0;
-      World world{.missing = is_postcopy ? 2 : 0};
-      for (const unsigned step : script) {
-        world.step(step % 16, step / 16);
-        const State state = world.source.state();
-        seen.emplace(is_postcopy, state);
-        RC_ASSERT(world.starts <= (state == State::kOwner || state == State::kOffering ? 0 : 1));
-        RC_ASSERT(state != State::kReleased || (world.starts == 1 && world.missing == 0));
-      }
-      world.source.give_up();
-      RC_ASSERT(!world.source.is_waiting());
-    }
-  }));
-  EXPECT_EQ(seen.size(), 7 + 6);  // Only postcopy serves.
-}
-
-TEST(Reconnection, BacksOffAndEndsATimeOutAfterTheLastAdvance) {
-  EXPECT_TRUE(rc::check([](const std::vector<std::uint8_t>& flaps) {
-    Reconnection reconnection(30s);
-    const Reconnection::Time start(1h);
-    Reconnection::Time now = start + 5s;
-    reconnection.handle_break({start}, true, now);
-    for (const std::uint8_t flap : flaps) {
-      now += flap * 1ms;
-      reconnection.handle_break({now}, false, now);
-    }
-    int tries = 0;
-    for (; now < reconnection.deadline(); ++tries) {
-      RC_ASSERT(reconnection.end_of_try(now) <= reconnection.deadline());
-      const Reconnection::Time next = reconnection.handle_failed_try(now);
-      RC_ASSERT(next > now && next <= now + 500ms);
-      now = next;
-    }
-    RC_ASSERT(reconnection.deadline() == start + 30s && tries < 60);
-  }));
-}
 
 // A link of fixed bandwidth, and a workload that dirties a set of pages at a fixed rate.
 struct Simulation {

@@ -3,8 +3,9 @@
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
 
+#include "crypto/cipher.hpp"
 #include "crypto/tls.hpp"
-#include "migration/transfer/page_cipher.hpp"
+#include "migration/transfer/page_codec.hpp"
 
 namespace verbena::migration {
 namespace {
@@ -37,14 +38,20 @@ TEST(KeyText, AnythingElseIsRefusedWithoutBeingQuoted) {
 }
 
 TEST(SealedPages, OpenOnlyAtTheirOwnPlaceAndRound) {
-  const Key key = Key::generate().value();
+  const session::DataKey key{Key::generate().value()};
   const std::vector plain(8192, std::byte{7});
   std::vector<std::byte> sealed(plain.size());
-  Extent extent{Extent::Kind::kData, 1, {2, 2}, 0, 0, Seal{.nonce = 3, .round = 4}};
-  ASSERT_TRUE(PageCipher(key).seal(extent, plain, sealed));
+  Extent extent{Extent::Kind::kData, 1, {2, 2}};
+  ASSERT_TRUE(PageCodec::create(key)->encode(extent, 4, plain, sealed));
   EXPECT_NE(sealed, plain);
 
-  PageCipher cipher(key);
+  // Each thread has a codec of its own, and no two may use one nonce.
+  const std::unique_ptr<PageCodec> codec = PageCodec::create(key);
+  Extent again = extent;
+  std::vector<std::byte> sealed_again(plain.size());
+  ASSERT_TRUE(codec->encode(again, 4, plain, sealed_again));
+  EXPECT_NE(again.seal->nonce, extent.seal->nonce);
+
   std::vector<std::byte> opened(plain.size());
   const std::vector<std::function<void(Extent&)>> changes{
       [](Extent& it) { ++it.region; },      [](Extent& it) { ++it.pages.first; },
@@ -53,11 +60,12 @@ TEST(SealedPages, OpenOnlyAtTheirOwnPlaceAndRound) {
   for (const auto& change : changes) {
     Extent other = extent;
     change(other);
-    EXPECT_FALSE(cipher.open(other, sealed, opened));
+    EXPECT_FALSE(codec->decode(other, sealed, opened));
     EXPECT_EQ(opened, std::vector<std::byte>(plain.size()));
   }
-  EXPECT_FALSE(PageCipher(Key::generate().value()).open(extent, sealed, opened));
-  EXPECT_TRUE(cipher.open(extent, sealed, opened));
+  EXPECT_FALSE(
+      PageCodec::create(session::DataKey{Key::generate().value()})->decode(extent, sealed, opened));
+  EXPECT_TRUE(codec->decode(extent, sealed, opened));
   EXPECT_EQ(opened, plain);
 }
 

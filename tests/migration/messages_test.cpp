@@ -43,10 +43,6 @@ TEST(Messages, TheLayoutIsAsDocumented) {
   EXPECT_EQ(encode(Offer{9, {kExtent}}),
             bytes_of({5, 0, 0, 0, 0, 0, 0, 0, 9, 0, 1, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0,
                       2, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0, 4, 0, 0, 0, 5, 0}));
-  EXPECT_EQ(
-      encode(Reply{Answer::kCommitted, {std::byte{7}}}),
-      bytes_of({'V', 'R', 'B', 'N', 0, 1, 5, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}));
-  EXPECT_LE(encode(Greeting{}).size(), 56) << "a request's private data holds no more";
 }
 
 TEST(Messages, EachSurvivesTheTripAndNoPrefixOrExtensionPasses) {
@@ -68,7 +64,7 @@ TEST(Messages, DamageIsRefusedOrIsExactlyAnotherMessage) {
       for (const auto& [place, value] : damage) {
         Bytes bytes = encode(message);
         bytes[place % bytes.size()] = std::byte{value};
-        if (const Result<Message> decoded = decode(bytes)) RC_ASSERT(encode(*decoded) == bytes);
+        if (const Expected<Message> decoded = decode(bytes)) RC_ASSERT(encode(*decoded) == bytes);
       }
     }
   }));
@@ -98,15 +94,6 @@ TEST(Messages, TheLargestFitAFrameAndLargerOnesAreRefused) {
       EXPECT_EQ(decode(encode(message)).has_value(), over == 0) << message.index();
     }
   }
-}
-
-TEST(Messages, PrivateDataMayBePaddedAndNamesItsVersion) {
-  Bytes bytes = encode(Greeting{Greeting::Purpose::kQuestion, {1, 2}, 3});
-  bytes.resize(56);
-  EXPECT_EQ(decode_greeting(bytes).value().migration, (MigrationId{1, 2}));
-  bytes[5] = std::byte{2};
-  EXPECT_TRUE(decode_greeting(bytes).error().message.starts_with("it speaks version 2"));
-  EXPECT_EQ(decode_greeting(Bytes(56)).error().code, ErrorCode::kRefused);
 }
 
 TEST(Text, APeersTextBecomesOneLineOfUtf8) {

@@ -195,7 +195,7 @@ TEST_F(Postcopy, ItsThreadsAreThereBeforeThePauseAndTakeNoSignal) {
   trip.source.pause = [&] {
     // Each names itself when it first runs.
     const auto deadline = std::chrono::steady_clock::now() + 20s;
-    for (const char* job : {"keeper", "lane", "pager", "standin", "deputy", "sealer"}) {
+    for (const char* job : {"beat", "lane", "faults", "outage", "postcpy", "encode"}) {
       const std::string name = std::string("verbena-") + job;
       while (!engines_threads().contains(name) && std::chrono::steady_clock::now() < deadline) {
       }

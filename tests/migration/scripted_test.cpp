@@ -1,53 +1,65 @@
 // One real end against a peer that follows a script: strangers, broken rules, broken handovers.
 
+#include "migration/protocol/handover.hpp"
+#include "migration/protocol/introduction.hpp"
 #include "migration/trip.hpp"
 #include "rdma/address.hpp"
 #include "rdma/device_choice.hpp"
 #include "session/acceptor.hpp"
+#include "session/incoming_session.hpp"
 #include "session/outgoing_session.hpp"
 
 namespace verbena::test {
 namespace {
 
 using namespace migration;
+using session::Greeting;
 
-class Script {
- public:
-  template <class Wanted>
-  Wanted await() {
-    while (true) {
-      const std::optional<Message> message = session->receive().value();
-      if (message && std::holds_alternative<Wanted>(*message)) return std::get<Wanted>(*message);
-    }
+// Skips other messages, and throws if the peer stops.
+template <class Wanted>
+Wanted await(session::Session& session) {
+  while (true) {
+    const std::optional<Message> message = decode_received(session.connections().receive()).value();
+    if (message && std::holds_alternative<Wanted>(*message)) return std::get<Wanted>(*message);
   }
+}
 
+struct Script {
   const std::unique_ptr<rdma::Waiter> waiter = rdma::Waiter::create({}).value();
   const Options options = usual_options();
-  OutgoingSession dialer{*waiter, options};
-  Acceptor door{options};
-  std::unique_ptr<ConnectionGroup> session;
 };
 
 // Sends one region of 4 MiB, all zeros.
 class ScriptedSender : public Script {
  public:
-  explicit ScriptedSender(const std::string& address) { session = dialer.open(address).value(); }
+  explicit ScriptedSender(const std::string& address) { EXPECT_TRUE(session.open(address)); }
+
+  void send(const Message& message) { session.connections().send(encode(message)); }
+  void hang_up() { session.disconnect(connection_failure("hung up").value(), true); }
 
   void introduce() {
-    session->send(Hello{.page_size = 4096, .region_count = 1});
-    session->send(Regions{{{.name = "ram", .size = 4 * kMiB}}});
-    EXPECT_TRUE(dialer.widen(*session, await<Welcome>().lanes));
+    send(Hello{.page_size = 4096, .region_count = 1});
+    send(Regions{{{.name = "ram", .size = 4 * kMiB}}});
+    EXPECT_TRUE(session.widen(await<Welcome>(session).lanes));
   }
 
   void reach_ready() {
     introduce();
-    session->send(Round{.is_paused = true});
-    session->send(Offer{.extents = {{.pages = {0, 1024}}}});
-    session->send(Finish{.attempt = 1});
-    await<Ready>();
+    send(Round{.is_paused = true});
+    send(Offer{.extents = {{.pages = {0, 1024}}}});
+    send(Finish{.attempt = 1});
+    await<Ready>(session);
   }
 
-  Answer ask() { return dialer.ask(1, *waiter, Clock::now() + 10s).value(); }
+  Failure await_abort() {
+    while (true) {
+      if (const auto received = session.connections().receive(); !received) return received.error();
+    }
+  }
+
+  Answer ask() { return session.ask(1).value(); }
+
+  session::OutgoingSession session{*waiter, options};
 };
 
 TEST(Strangers, NeitherEndNorBlockAWaitingReceiver) {
@@ -69,15 +81,15 @@ TEST(Strangers, NeitherEndNorBlockAWaitingReceiver) {
     const Time deadline = Clock::now() + 10s;
     const auto stranger = rdma::Connection::towards(*manager, peer, *waiter, deadline).value();
     ASSERT_TRUE(stranger->create_queues(nullptr, 1, 1));
-    const Result<> connected = stranger->connect(greeting, *waiter, deadline);
+    const Expected<> connected = stranger->connect(greeting, *waiter, deadline);
     ASSERT_FALSE(connected);
     EXPECT_EQ(connected.error().code, ErrorCode::kRefused);
   }
 
   std::deque<ScriptedSender> idlers;
   for (int i = 0; i < 10; ++i) idlers.emplace_back(address);
-  idlers[8].session->send(Commit{});
-  idlers[9].session->send(Hello{.page_size = 4096, .region_count = 1});
+  idlers[8].send(Commit{});
+  idlers[9].send(Hello{.page_size = 4096, .region_count = 1});
 
   ASSERT_TRUE(trip.succeeds());
   EXPECT_TRUE(same(trip.to.bytes(), trip.from.bytes()));
@@ -113,8 +125,8 @@ TEST(BadSender, IsCaughtBeforeAnythingIsWrittenOrRun) {
     Trip trip;
     ScriptedSender sender(trip.start_receiving());
     sender.introduce();
-    for (const Message& message : script) sender.session->send(message);
-    EXPECT_THAT(sender.await<Abort>().text, testing::HasSubstr("broke the protocol"));
+    for (const Message& message : script) sender.send(message);
+    EXPECT_THAT(sender.await_abort().message, testing::HasSubstr("broke the protocol"));
     EXPECT_EQ(trip.receiving.get().status, Status::kFailed);
     EXPECT_EQ(trip.resumes_at_destination, 0);
   }
@@ -126,9 +138,9 @@ TEST(Question, BeforeTheCommitArrivesTheAnswerIsNoForGood) {
     trip.receive_options.timeout = 2s;
     ScriptedSender sender(trip.start_receiving());
     sender.reach_ready();
-    if (!link_survives) sender.session.reset();
+    if (!link_survives) sender.hang_up();
     EXPECT_EQ(sender.ask(), Answer::kNotCommitted);
-    if (link_survives) sender.session->send(Commit{.attempt = 1});
+    if (link_survives) sender.send(Commit{.attempt = 1});
     EXPECT_EQ(trip.receiving.get().status, Status::kFailed);
     EXPECT_EQ(trip.resumes_at_destination, 0);
   }
@@ -138,9 +150,9 @@ TEST(Question, AfterTheCommitTheAnswerIsYesAlsoInALaterWait) {
   Trip trip;
   ScriptedSender sender(trip.start_receiving());
   sender.reach_ready();
-  sender.session->send(Commit{.attempt = 1});
-  sender.await<Confirm>();
-  sender.session.reset();
+  sender.send(Commit{.attempt = 1});
+  await<Confirm>(sender.session);
+  sender.hang_up();
   EXPECT_EQ(sender.ask(), Answer::kCompleted);
   EXPECT_TRUE(completed(trip.receiving.get()));
   trip.start_receiving();
@@ -200,60 +212,50 @@ TEST(Abort, NeverTakesThePlaceOfAConfirmationThatWaitsForCredit) {
 // Takes a migration of no memory as far as the commit, and hangs up.
 class ScriptedReceiver : public Script {
  public:
-  DestinationHandover& hang_up_at_commit() {
-    PendingConnection sender = std::get<PendingConnection>(
-        door.await_sender(*waiter, [](auto&) { return false; }).value());
-    DestinationHandover& record = door.open_record(sender.migration);
-    session = std::make_unique<ConnectionGroup>(door.manager(), *waiter, std::move(sender.control),
-                                                "sender", 10s);
-    session->send(Welcome{.lanes = 1});
-    while (session->lanes().empty()) {
-      if (!session->await_event(Time::max())) throw std::runtime_error("the sender left");
-      while (auto addition = door.serve(sender.migration)) accept(std::move(*addition));
-    }
-    const std::uint32_t attempt = await<Finish>().attempt;
-    EXPECT_TRUE(record.handle_loaded(attempt));
-    session->send(Ready{attempt});
-    await<Commit>();
-    session.reset();
-    return record;
+  void hang_up_at_commit() {
+    auto sender = std::get<session::PendingConnection>(await_sender(*waiter).value());
+    session::IncomingSession session(acceptor, *waiter, sender, [this](const Greeting& greeting) {
+      return handover.handle_greeting(greeting);
+    });
+    ASSERT_TRUE(session.welcome(encode(Welcome{.lanes = 1}), 1));
+    const std::uint32_t attempt = await<Finish>(session).attempt;
+    EXPECT_TRUE(handover.handle_loaded(attempt));
+    session.connections().send(encode(Ready{attempt}));
+    await<Commit>(session);
   }
 
- private:
-  void accept(Acceptor::Addition addition) {
-    rdma::Connection& connection = *addition.connection;
-    if (addition.greeting.purpose == Greeting::Purpose::kLane) {
-      EXPECT_TRUE(connection.create_queues(session->domain(), 1, 1));
-      session->add_lane(std::move(addition.connection));
-    } else {
-      session->add_return_path(
-          rdma::MessageChannel::create(std::move(addition.connection), session->domain()).value());
-    }
-    EXPECT_TRUE(connection.accept(encode(Reply{Answer::kAccepted})));
+  Expected<std::variant<session::PendingConnection, rdma::Request>> await_sender(
+      const rdma::Waiter& until) {
+    return acceptor.await_sender(until, Introduction(), [](auto&) { return false; });
   }
+
+  DestinationHandover handover;
+  session::Acceptor acceptor{options};
 };
 
 TEST(Question, TheSourceActsOnTheAnswer) {
   for (const Status expected : {Status::kCompleted, Status::kFailed, Status::kInDoubt}) {
     ScriptedReceiver receiver;
-    ASSERT_TRUE(receiver.door.open(kAnyPort));
+    ASSERT_TRUE(receiver.acceptor.open(kAnyPort));
     Trip trip;
     trip.source.regions.clear();
     const auto until_sent = rdma::Waiter::create(trip.cancel_receiver.get_token()).value();
     auto sending = std::async(std::launch::async, [&] {
-      const Report report = send(trip.source, receiver.door.address().text(), trip.send_options);
+      const Report report =
+          send(trip.source, receiver.acceptor.address().text(), trip.send_options);
       trip.cancel_receiver.request_stop();
       return report;
     });
-    DestinationHandover& record = receiver.hang_up_at_commit();
+    receiver.hang_up_at_commit();
     if (expected == Status::kCompleted) {
-      EXPECT_TRUE(record.handle_commit(1));
-      record.handle_complete();
+      EXPECT_TRUE(receiver.handover.handle_commit(1));
+      receiver.handover.handle_complete();
     } else if (expected == Status::kInDoubt) {
       // It forgets, as a restart would make it.
-      for (std::uint64_t other = 0; other < 1000; ++other) receiver.door.open_record({other, 0});
+      for (std::uint64_t other = 0; other < 1000; ++other)
+        receiver.acceptor.remember({other, 0}, {}, {});
     }
-    EXPECT_FALSE(receiver.door.await_sender(*until_sent, [](auto&) { return false; }));
+    EXPECT_FALSE(receiver.await_sender(*until_sent));
     EXPECT_EQ(sending.get().status, expected);
     EXPECT_EQ(trip.resumes_at_source, expected == Status::kFailed ? 1 : 0);
   }

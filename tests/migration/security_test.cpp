@@ -105,7 +105,7 @@ TEST_F(Keyed, AStateThatIsAlteredOrRepeatedIsNeverLoaded) {
   }
 }
 
-TEST(RemoteKeys, TheWrongSenderIsRefusedAtBothEndsAndTheRightOneThenServed) {
+TEST(Keys, TheWrongSenderIsRefusedAtBothEndsAndTheRightOneThenServed) {
   struct Case {
     bool receiver_has_key;
     std::function<void(Options&)> spoil;
@@ -135,7 +135,7 @@ TEST(RemoteKeys, TheWrongSenderIsRefusedAtBothEndsAndTheRightOneThenServed) {
 }
 
 // Connects with a greeting, and returns the answer.
-migration::Answer answer_to(const std::string& address, std::span<const std::byte> greeting) {
+session::Answer answer_to(const std::string& address, std::span<const std::byte> greeting) {
   const SocketAddress peer = rdma::resolve(address).value().front();
   const auto manager = rdma::ConnectionManager::open(*rdma::soft_library().value()).value();
   const auto waiter = rdma::Waiter::create({}).value();
@@ -143,11 +143,11 @@ migration::Answer answer_to(const std::string& address, std::span<const std::byt
   const auto caller = rdma::Connection::towards(*manager, peer, *waiter, deadline).value();
   EXPECT_TRUE(caller->create_queues(nullptr, 1, 1));
   std::ignore = caller->connect(greeting, *waiter, deadline);
-  return migration::decode_reply(caller->answer()).value().answer;
+  return session::decode_reply(caller->answer()).value().answer;
 }
 
-TEST(RemoteKeys, NeitherAnEavesdropperNorAnotherHolderOfTheKeyJoinsAMigration) {
-  using namespace migration;
+TEST(Keys, NeitherAnEavesdropperNorAnotherHolderOfTheKeyJoinsAMigration) {
+  using namespace session;
   std::mutex mutex;
   std::vector<Greeting> overheard;
   std::vector<std::string> log;
@@ -164,9 +164,9 @@ TEST(RemoteKeys, NeitherAnEavesdropperNorAnotherHolderOfTheKeyJoinsAMigration) {
     const std::scoped_lock lock(mutex);
     EXPECT_EQ(answer_to(trip.listen(), encode(overheard.back())), Answer::kWrongKey);
     for (const auto purpose : {Greeting::Purpose::kResume, Greeting::Purpose::kQuestion}) {
-      const Greeting forged = Credentials(End::kSource, trip.send_options)
+      const Greeting forged = Credentials(End::kSender, trip.send_options)
                                   .signed_greeting({.purpose = purpose,
-                                                    .migration = overheard.back().migration,
+                                                    .session = overheard.back().session,
                                                     .number = 1,
                                                     .serial = 100});
       EXPECT_EQ(answer_to(trip.listen(), encode(forged)), Answer::kWrongKey);
@@ -181,7 +181,7 @@ TEST(RemoteKeys, NeitherAnEavesdropperNorAnotherHolderOfTheKeyJoinsAMigration) {
                                         HasSubstr("another key")));
 }
 
-TEST(RemoteKeys, AForgedNoDoesNotResumeASourceWhoseWorkloadRunsElsewhere) {
+TEST(Keys, AForgedNoDoesNotResumeASourceWhoseWorkloadRunsElsewhere) {
   std::atomic<bool> is_committed = false;
   RelayedTrip trip(Mode::kPrecopy, 1s);
   share_key(trip);
@@ -193,7 +193,7 @@ TEST(RemoteKeys, AForgedNoDoesNotResumeASourceWhoseWorkloadRunsElsewhere) {
   trip.tap = [&](Passage& it) {
     const std::size_t start = it.bytes.find(std::string_view("VRBN\0\1", 6));
     if (!is_committed || it.is_from_caller || start == std::string::npos) return;
-    it.bytes[start + 6] = static_cast<char>(migration::Answer::kNotCommitted);
+    it.bytes[start + 6] = static_cast<char>(session::Answer::kNotCommitted);
     ++forgeries;
   };
   trip.run();

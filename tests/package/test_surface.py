@@ -8,7 +8,24 @@ from harness import ROOT
 from harness.process import exports_of, output_of
 
 # Each folder may include from those before it.
-ENGINE = ["base", "crypto", "rdma", "memory", "account", "migration", "qemu", "api", "cli"]
+ENGINE = ["base", "errors", "crypto", "rdma", "memory", "stats", "session", "migration", "qemu",
+          "api", "cli"]
+# Except that the first of each pair, with all that is in it, may include none of the rest.
+APART = [
+    ("memory", "rdma"),
+    ("session", "memory", "stats"),
+    ("qemu", "session", "migration"),
+    ("qemu/format", "rdma", "qemu/rdma", "qemu/save", "qemu/restore"),
+    ("qemu/rdma", "qemu/save", "qemu/restore"),
+    ("qemu/save", "qemu/restore"),
+    ("qemu/restore", "qemu/save"),
+    ("migration/protocol", "rdma", "migration/transfer", "migration/source",
+     "migration/destination"),
+    ("migration/transfer", "migration/source", "migration/destination"),
+    ("migration/source", "migration/destination"),
+    ("migration/destination", "migration/source"),
+    ("cli/output", "cli/commands", "cli/demo"),
+]
 DEVICE = ["os", "memory", "verbs", "cm", "stream", "debug", "abi"]
 # Only this file of the device may look into a provider's folder from outside.
 DEVICE_PROVIDERS = {"stream"}
@@ -29,7 +46,8 @@ def may_include(folder, header):
         return folder[0] == "cli" and header in SHARED_WITH_THE_COMMAND
     if home[0] == "verbena":
         return folder[0] != "base"
-    is_across = (folder[0], home[0]) in {("qemu", "migration"), ("memory", "rdma")}
+    is_across = any("/".join(folder).startswith(f"{first}/") and header.startswith(f"{other}/")
+                    for first, *rest in APART for other in rest)
     return ENGINE.index(home[0]) <= ENGINE.index(folder[0]) and not is_across
 
 
@@ -52,6 +70,26 @@ def test_only_the_devices_providers_know_a_wire():
     assert len(sources) > 50
     assert not [file for file in sources
                 if re.search(r"wire::|os/sockets\.hpp|\bLink\b", file.read_text())]
+
+
+def test_the_protocol_does_no_io():
+    """It may include the session's messages, but nothing that leads on to a connection."""
+    files, seen = list((ROOT / "src" / "migration" / "protocol").iterdir()), set()
+    while files:
+        headers = {it for it in includes_of(files.pop()) if not it.startswith("verbena/")} - seen
+        seen |= headers
+        files += [ROOT / "src" / header for header in headers]
+    assert "session/messages.hpp" in seen
+    assert not [header for header in seen if header.startswith("rdma/")]
+
+
+def test_the_library_names_no_option_of_the_command():
+    options = set(re.findall(r'"(--[a-z-]{4,})', (ROOT / "src/cli/command_line.cpp").read_text()))
+    assert "--insecure" in options
+    assert not [(file, option) for layer in ENGINE[:-1]
+                for file in (ROOT / "src" / layer).rglob("*.?pp")
+                for text in re.findall(r'"[^"\n]*"', file.read_text())
+                for option in options if option in text]
 
 
 def c_functions(prefix):

@@ -1,5 +1,7 @@
 #include "cli/commands/reporting.hpp"
 
+#include <array>
+
 #include <fmt/format.h>
 
 #include "base/text.hpp"
@@ -14,6 +16,23 @@
 
 namespace verbena::cli {
 namespace {
+
+// The library's messages name its fields, and the command's name the options that set them.
+std::string with_option_names(std::string text) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 6> kOptions{
+      {{"`key`", "--key-file"},
+       {"`insecure`", "--insecure"},
+       {"`max_size`", "--max-size"},
+       {"`pin_all`", "--pin-all"},
+       {"`verify`", "--verify"},
+       {"turn off `encrypt_pages`", "give --no-encryption"}}};
+  for (const auto& [field, option] : kOptions) {
+    for (std::size_t at = 0; (at = text.find(field, at)) != std::string::npos;) {
+      text.replace(at, field.size(), option);
+    }
+  }
+  return text;
+}
 
 void show(const Progress& progress, ProgressStyle style) {
   if (style == ProgressStyle::kAuto) console::progress(progress);
@@ -93,7 +112,7 @@ ExitStatus run_and_report(const MigrationSettings& settings,
   Timeline timeline;
   SendOptions options = settings.options;
   options.cancel = interrupt.token();
-  options.on_log = console::note;
+  options.on_log = [](const std::string& line) { console::note(with_option_names(line)); };
   bool has_warned = false;
   options.on_progress = [&](const Progress& progress) {
     if (progress.is_postcopy && interrupt.token().stop_requested() &&
@@ -105,7 +124,9 @@ ExitStatus run_and_report(const MigrationSettings& settings,
     timeline.add(progress);
     show(progress, settings.progress);
   };
-  const Outcome outcome = migrate(std::move(options));
+  Outcome outcome = migrate(std::move(options));
+  if (std::optional<Error>& error = outcome.report.error)
+    error->message = with_option_names(error->message);
   if (settings.progress == ProgressStyle::kJson) console::note(last_update_text(outcome.report));
 
   // A page that cannot be written does not change what became of the workload, nor the status.

@@ -31,7 +31,7 @@ Expected<std::unique_ptr<OutageFaultHandler>> OutageFaultHandler::create(Placer&
 OutageFaultHandler::OutageFaultHandler(Placer& placer, UniqueFd change)
     : placer_(placer),
       change_(std::move(change)),
-      thread_(start_thread("verbena-standin", [this](const auto& stop) { serve(stop); })) {}
+      thread_(start_thread("verbena-outage", [this](const auto& stop) { serve(stop); })) {}
 
 void OutageFaultHandler::set_active(bool is_active) {
   const std::scoped_lock lock(mutex_);

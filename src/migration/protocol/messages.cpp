@@ -42,13 +42,13 @@ bool is_within_limits(const Abort& abort) { return abort.text.size() <= kMaxErro
 bool is_within_limits(const auto& /*message*/) { return true; }
 
 template <std::size_t Index = 0>
-Expected<Message> decode_body(std::uint8_t type, Decoder& decoder) {
+Expected<Message> decode_body(std::uint8_t type, Deserializer& in) {
   if constexpr (Index == std::variant_size_v<Message>) {
     return violation("a message of an unknown type");
   } else {
-    if (type != Index + 1) return decode_body<Index + 1>(type, decoder);
+    if (type != Index + 1) return decode_body<Index + 1>(type, in);
     std::variant_alternative_t<Index, Message> body;
-    if (!decoder.get(body) || !decoder.is_at_end()) return violation("a malformed message");
+    if (!in.get(body) || !in.is_at_end()) return violation("a malformed message");
     if (!is_within_limits(body)) return violation("a message beyond the limits");
     return Message(std::move(body));
   }
@@ -57,17 +57,17 @@ Expected<Message> decode_body(std::uint8_t type, Decoder& decoder) {
 }  // namespace
 
 std::vector<std::byte> encode(const Message& message) {
-  Encoder encoder;
-  encoder.put(static_cast<std::uint8_t>(message.index() + 1));
-  std::visit([&](const auto& body) { encoder.put(body); }, message);
-  return std::move(encoder).take();
+  Serializer out;
+  out.put(static_cast<std::uint8_t>(message.index() + 1));
+  std::visit([&](const auto& body) { out.put(body); }, message);
+  return std::move(out).take();
 }
 
 Expected<Message> decode(std::span<const std::byte> bytes) {
-  Decoder decoder(bytes);
+  Deserializer in(bytes);
   std::uint8_t type = 0;
-  if (!decoder.get(type)) return violation("an empty message");
-  return decode_body(type, decoder);
+  if (!in.get(type)) return violation("an empty message");
+  return decode_body(type, in);
 }
 
 Expected<std::optional<Message>> decode_received(

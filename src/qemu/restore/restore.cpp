@@ -65,11 +65,11 @@ class Restore {
   Expected<> restore(int fd, std::string_view address) {
     if (options_.key) {
       return fail(ErrorCode::kInvalidArgument,
-                  "QEMU can use no key; leave it out, and beyond loopback give --insecure");
+                  "QEMU can use no key; leave it out, and beyond loopback give `insecure`");
     }
     if (options_.verify) {
       return fail(ErrorCode::kInvalidArgument,
-                  "a saved guest has no pause in which to verify it; leave out --verify");
+                  "a saved guest has no pause in which to verify it; leave out `verify`");
     }
     const std::vector<SocketAddress> peers = VERBENA_TRY(rdma::resolve(address));
     VERBENA_TRY(rdma::check_exposure(peers.front(), options_, Protocol::kQemu));
