@@ -118,7 +118,8 @@ Expected<> PostcopySender::give_rkeys() {
 }
 
 // With an rkey the destination reads without asking: a page of zeros too, and a hole, which in
-// shared memory would be allocated.
+// shared memory would be allocated. So a chunk that is a quarter zeros gets none: a fault there
+// then costs a round trip, but no transfer.
 std::optional<Extent> PostcopySender::rkey_for(std::uint32_t index, PageRun chunk) {
   const memory::Region& region = regions_[index];
   const memory::PageSet& data = tracker_.data(index);

@@ -28,6 +28,7 @@ class LanePool {
   };
 
   // While `must_spare_a_core` holds, which any thread may ask, fewer lanes than cores take offers.
+  // A page fault would otherwise wait for the scheduler to take a core from a lane.
   LanePool(session::ConnectionGroup& connections, std::span<const memory::Region> regions,
            std::function<bool()> must_spare_a_core = {})
       : connections_(connections),
