@@ -9,6 +9,8 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/verbena TYPE INCLUDE)
 install(FILES ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/CONTRIBUTING.md
   ${PROJECT_SOURCE_DIR}/LICENSE TYPE DOC)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs ${PROJECT_SOURCE_DIR}/examples TYPE DOC)
+configure_file(install_linked_files.cmake.in install_linked_files.cmake @ONLY)
+install(SCRIPT ${CMAKE_CURRENT_BINARY_DIR}/install_linked_files.cmake)
 
 set(cmake_folder ${CMAKE_INSTALL_LIBDIR}/cmake/verbena)
 install(EXPORT verbena-targets NAMESPACE verbena:: DESTINATION ${cmake_folder})

@@ -54,16 +54,34 @@ def test_commands(start, new_host, prefix, folder, page, userfaultfd):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
-def test_code_and_links(page):
+def test_code(page):
     examples = " ".join(word for file in (ROOT / "examples").iterdir()
                         for word in file.read_text().split())
     for block in blocks_of(page, "c", "cpp"):
         assert " ".join(block.split()) in examples
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
-                              for heading in headings]
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
+            for heading in re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)]
+
+
+def broken_links_of(page):
+    links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose_of(page))
+    targets = [(page.parent / path if path else page, anchor) for path, anchor in links]
+    return [f"{target}#{anchor}" for target, anchor in targets
+            if not target.exists() or anchor and anchor not in anchors_of(target)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
+def test_links(page):
+    assert not broken_links_of(page)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
+def test_installed_links(prefix, page):
+    assert not broken_links_of(prefix / "share/doc/verbena" / page.relative_to(ROOT))
