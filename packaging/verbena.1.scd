@@ -13,125 +13,201 @@ verbena - live migration over RDMA, and a software RDMA device
 *verbena doctor* [*--json*]++
 *verbena keygen* _file_
 
+# DESCRIPTION
+
+*verbena* copies files and saves and restores QEMU guests over RDMA. It also
+runs other RDMA programs on a software device, where there is no RDMA hardware.
+
+# EXAMPLES
+
+Try a live migration on this machine:
+
+```
+verbena demo --size 2G --report demo.html
+```
+
+Run an RDMA program on the software device:
+
+```
+verbena run -- rping -s -a 127.0.0.1
+```
+
+Copy a file to host-b, with a shared key that both hosts have. Run the first
+command on host-b:
+
+```
+verbena receive rdma:0.0.0.0:4444 --output guest.mem --key-file key
+verbena send guest.mem rdma:host-b:4444 --key-file key
+```
+
 # COMMANDS
 
 *demo*
 	Moves a running workload to another process, which checks every byte.
 
 *send*
-	Sends a file at rest to *verbena receive*, or a saved guest to a QEMU.
+	Sends a file to *verbena receive*, or a saved guest to a waiting QEMU. The
+	file must not change during the transfer.
 
 *receive*
 	Waits for one *verbena send* or one migrating QEMU, and stores what it
-	sends. The output appears whole and synced, or not at all.
+	sends. The output file appears only when it is complete and synced.
 
 *run*
-	Runs an unmodified RDMA program on the software device, *verbena0*. It
-	needs no adapter, kernel module or privilege.
+	Runs an unmodified RDMA program on the software device, *verbena0*. The
+	device needs no adapter, kernel module or privilege.
 
 *doctor*
-	Shows what this machine allows, and how to mend the rest.
+	Shows what this machine supports, and how to enable the rest.
 
 *keygen*
-	Writes a new key that only its owner can read.
+	Writes a new shared key to a file that only its owner can read.
 
-Each takes *--help*, and *verbena --version* prints the version. Sizes are powers
-of 1024, as in 512M or 1.5G. Rates are sizes a second, or bits as in 10Gbit. Times
-have a unit, as in 30ms.
+Every command takes *--help*, and *verbena --version* prints the version.
+
+A size uses powers of 1024, as in 512M or 1.5G. A rate is a size per second, or
+a number of bits as in 10Gbit. A time needs a unit, as in 30ms.
 
 # OPTIONS OF DEMO, SEND AND RECEIVE
 
 *--device* auto|system|soft
-	The system's RDMA stack or the software device. auto goes by the address.
+	Chooses between the system's RDMA devices and the software device. The
+	default, auto, takes a system device if the address belongs to one.
 
 *--link* auto|tcp
-	tcp forbids the software device's path within one host.
+	tcp makes the software device use TCP even within one host.
 
 *--mode* auto|precopy|postcopy
-	Precopy moves memory while the workload runs here, and postcopy after it
-	has moved. auto is precopy while it gains.
+	precopy copies the memory while the workload still runs at the source.
+	postcopy moves the workload first, and its memory afterwards. The default,
+	auto, starts with precopy, and switches to postcopy if the amount of dirty
+	memory stops shrinking.
 
 *--key-file* _file_
-	Authenticates and encrypts. With *--no-encryption* at both ends, pages
-	travel plain.
+	Authenticates the peer and encrypts the migration with the shared key in
+	this file.
+
+*--no-encryption*
+	With a shared key, leaves the pages unencrypted. Both ends must give this
+	option.
 
 *--insecure*
-	Allows an address beyond loopback without a key, as QEMU needs.
+	Allows an address other than loopback without a shared key. QEMU's protocol
+	needs this, because it cannot use a shared key.
 
 *--pin-all*
-	Registers all memory at the start.
+	Registers all memory with the device at the start.
 
 *--timeout* _time_
-	Gives up after this long without progress; 30s.
-
-*--max-downtime* _time_, *--max-bandwidth* _rate_
-	At the sender: the longest pause, 30ms; and the highest rate, from which
-	the pages that a fault waits for are exempt.
-
-*--verify*
-	At the sender: in the pause, compares each page with a checksum of what was
-	sent, and sends again what differs.
-
-*--max-size* _size_
-	At the receiver: the largest file or guest; 16T.
-
-*--qemu*
-	At the sender: the file is a saved guest, and the receiver a QEMU.
+	Gives up after this long without progress. The default is 30s.
 
 *--json*
 	Prints the result as one JSON object on standard output.
 
 *--progress* auto|json|none
-	A bar on a terminal, or a line of JSON for each update, on standard error.
+	Shows progress on standard error. auto draws a bar on a terminal, and json
+	writes a line of JSON for each update.
 
 *--report* _file_
-	Writes the migration's phases, throughput and faults as one HTML page.
+	Writes an HTML page that shows the migration's phases, throughput and page
+	faults.
+
+# OPTIONS OF DEMO AND SEND
+
+*--max-downtime* _time_
+	Pauses the workload only when the remaining dirty memory can be sent within
+	this time. The default is 30ms.
+
+*--max-bandwidth* _rate_
+	Sends no faster than this. In postcopy, pages that a thread is waiting for
+	are exempt.
+
+*--verify*
+	During the pause, compares each page with a checksum of what was sent, and
+	resends the pages that differ.
+
+# OPTIONS OF SEND
+
+*--qemu*
+	Says that the file is a saved guest, and that the receiver is a QEMU.
+
+# OPTIONS OF RECEIVE
+
+*-o*, *--output* _file_
+	Names the file to write.
+
+*--max-size* _size_
+	Refuses a file or guest that is larger than this. The default is 16T.
 
 # OPTIONS OF DEMO
 
-*--size* _size_, *--mapping* _size_
-	The workload's memory, 1G; and the mapping around it.
+*--size* _size_
+	Sets the size of the workload's memory. The default is 1G.
 
-*--dirty-set* _size_, *--dirty-rate* _rate_
-	The part that it rewrites, 64M; and how fast, 100M.
+*--mapping* _size_
+	Migrates a mapping of this size, of which the workload uses only the start.
+
+*--dirty-set* _size_
+	Sets how much of its memory the workload rewrites. The default is 64M.
+
+*--dirty-rate* _rate_
+	Sets how fast the workload rewrites it. The default is 100M.
 
 *--tracker* auto|async|sync|bitmap
-	How written pages are found.
+	Chooses how dirty pages are found: by asynchronous or synchronous write
+	protection, or by the workload's own bitmap. auto takes the first that works.
 
 *--throttle*
-	Slows the workload until precopy converges.
+	Slows the workload down until precopy converges.
 
 *--spoil* stale|damaged
-	Spoils one page on arrival, to see the check fail.
+	Corrupts one page on arrival, to show that the check notices.
 
 *--wait*
-	Starts the workload, and then waits for Enter.
+	Starts the workload, and then waits for Enter before migrating.
 
 # OPTIONS OF RUN
 
 *--link* auto|tcp
-	As above.
+	tcp makes the software device use TCP even within one host.
 
 *--address* _ip_
-	This host's address, for queue pairs that other hosts connect by hand.
+	Gives this host's address. It is needed when programs on different hosts
+	connect without the connection manager.
 
-*--fault* _spec_, *--seed* _n_
-	Injects a fault, such as cut,nth=10; and repeats an earlier run's choices.
+*--fault* _spec_
+	Injects a fault. For example, cut,nth=10 cuts the connection at the tenth
+	request. You can give this option several times.
+
+*--seed* _n_
+	Repeats the faults' random choices from the run that printed this seed.
 
 *--check*
-	Says why each request, call and connection fails.
+	Explains why each request, call or connection fails.
 
 *--trace* _file_
-	Writes a timeline that Perfetto opens.
+	Writes a timeline that you can open in Perfetto.
 
 *--rnr-grace* _time_
-	Holds a SEND that finds no receive for this long.
+	When a SEND arrives before a receive is posted, holds it for up to this long.
 
 # EXIT STATUS
 
-0 is done, 1 failed or cancelled, and 2 wrong usage. 3 is in doubt: the source
-gave the workload up, and the destination never confirmed. *run* exits as its
-command does.
+*0*
+	Success.
+
+*1*
+	The migration failed or was cancelled.
+
+*2*
+	The command line is wrong.
+
+*3*
+	The outcome is in doubt. The source gave up the workload, but the
+	destination never confirmed that it has all of it.
+
+*run* exits with the status of its command. If it cannot execute the command it
+exits with 126, and if it cannot find it, with 127.
 
 # ENVIRONMENT
 
@@ -139,17 +215,8 @@ command does.
 	Turns colour off.
 
 *VERBENA_DEVICE_LIBRARY*
-	The path of libverbena-device.so, if it is not where it was installed.
-
-# EXAMPLES
-
-```
-verbena demo --size 2G --report demo.html
-verbena run -- rping -s -a 127.0.0.1
-verbena receive rdma:0.0.0.0:4444 --output guest.mem --key-file key
-verbena send guest.mem rdma:host-b:4444 --key-file key
-```
+	Gives the path of libverbena-device.so, if it is not where it was installed.
 
 # SEE ALSO
 
-*libverbena*(3), and the manual in share/doc/verbena/docs.
+*libverbena*(3). The full manual is in share/doc/verbena/docs.
