@@ -47,7 +47,8 @@ library prints nothing, and installs no signal handler.
 *verbena_migration_fd*(), *verbena_migration_poll*(), *verbena_migration_wait*()
 	In an event loop, watch the migration's file descriptor, and poll whenever
 	it is readable. Otherwise, wait for the migration to end. The hooks run
-	inside the calls that poll and wait.
+	inside the calls that poll, wait for or free the migration, so a hook must
+	not make those calls.
 
 *verbena_migration_cancel*()
 	This cancels the migration. Any thread may call it.

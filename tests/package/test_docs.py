@@ -73,7 +73,7 @@ def anchors_of(page):
 def broken_links_of(page):
     links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose_of(page))
     targets = [(page.parent / path if path else page, anchor) for path, anchor in links]
-    return [f"{target}#{anchor}" for target, anchor in targets
+    return [(target, anchor) for target, anchor in targets
             if not target.exists() or anchor and anchor not in anchors_of(target)]
 
 
