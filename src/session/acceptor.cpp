@@ -15,8 +15,6 @@
 namespace verbena::session {
 namespace {
 
-using Purpose = Greeting::Purpose;
-
 // When more are pending, the one that has had the longest to introduce itself is dropped.
 constexpr std::size_t kMaxPending = 8;
 constexpr std::size_t kMaxRecords = 256;

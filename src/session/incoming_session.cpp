@@ -6,9 +6,6 @@
 
 namespace verbena::session {
 
-using Channel = Credentials::Channel;
-using Purpose = Greeting::Purpose;
-
 IncomingSession::IncomingSession(Acceptor& acceptor, const rdma::Waiter& waiter,
                                  PendingConnection& sender, Responder responder, Patience patience)
     : Session(waiter, acceptor.options(), std::move(patience)), acceptor_(acceptor) {
@@ -71,7 +68,7 @@ Expected<> IncomingSession::add_connection(Acceptor::Addition addition) {
   if (addition.greeting.purpose == Purpose::kReturnPath && !connections_->has_return_path()) {
     auto return_path = VERBENA_TRY(
         rdma::MessageChannel::create(std::move(addition.connection), connections_->domain()));
-    credentials_.protect(*return_path, Channel::kReturnPath, generation_);
+    credentials_.protect(*return_path, Credentials::Channel::kReturnPath, generation_);
     connections_->add_return_path(std::move(return_path));
   } else if (addition.greeting.purpose == Purpose::kLane &&
              connections_->lanes().size() < lanes_wanted_) {
@@ -125,7 +122,7 @@ Expected<> IncomingSession::take_return() {
   if (!control || !acceptor_.accept((*control)->connection(), addition.greeting)) {
     return Acceptor::check_room();
   }
-  credentials_.protect(**control, Channel::kControl, generation_);
+  credentials_.protect(**control, Credentials::Channel::kControl, generation_);
   adopt_control(std::move(*control));
   return {};
 }

@@ -43,6 +43,8 @@ struct Greeting {
   [[nodiscard]] Support support() const { return Support::from(oldest_version, number); }
 };
 
+using Purpose = Greeting::Purpose;
+
 // A question is answered by rejecting it.
 enum class Answer : std::uint8_t {
   kAccepted = 1,

@@ -13,8 +13,6 @@
 namespace verbena::session {
 namespace {
 
-using Channel = Credentials::Channel;
-using Purpose = Greeting::Purpose;
 using rdma::Connection;
 
 std::string_view reason_for(Answer refusal) {
@@ -116,7 +114,7 @@ void OutgoingSession::adopt_control(std::unique_ptr<rdma::MessageChannel> contro
 
 Expected<> OutgoingSession::widen(std::size_t lanes) {
   auto return_path = VERBENA_TRY(open_channel(Purpose::kReturnPath));
-  credentials_.protect(*return_path, Channel::kReturnPath, generation_);
+  credentials_.protect(*return_path, Credentials::Channel::kReturnPath, generation_);
   connections_->add_return_path(std::move(return_path));
   while (connections_->lanes().size() < lanes) {
     const Time deadline = Clock::now() + options_.timeout;
@@ -201,7 +199,7 @@ Expected<Answer> OutgoingSession::reconnect() {
     const Answer answer = VERBENA_TRY(
         request(control->connection(), greet(Purpose::kResume, ++generation_), waiter, deadline));
     if (answer == Answer::kAccepted) {
-      credentials_.protect(*control, Channel::kControl, generation_);
+      credentials_.protect(*control, Credentials::Channel::kControl, generation_);
       adopt_control(std::move(control));
     }
     return answer;

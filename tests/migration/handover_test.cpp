@@ -96,7 +96,8 @@ struct World {
       RC_ASSERT(loaded == source.attempt());  // What runs is the latest state.
       at_destination->backlog.emplace_back(Confirm{loaded});
       if (missing == 0) destination.handle_complete();
-    } else if (missing != 0 && --missing == 0) {
+    } else if (missing != 0) {
+      if (--missing != 0) return;
       destination.handle_complete();
       at_destination->backlog.emplace_back(Complete{});
     }

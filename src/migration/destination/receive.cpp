@@ -140,7 +140,7 @@ class DestinationRole {
     std::uint64_t in_flight = postcopy != nullptr ? postcopy->detach() : 0;
     if (attempt_->precopy() != nullptr) in_flight = attempt_->precopy()->payload_in_flight();
     if (!handover_->is_committed()) stats_.resumed();
-    if (handover_->is_committed() && !handover_->is_complete()) {
+    if (postcopy != nullptr && handover_->is_committed() && !handover_->is_complete()) {
       stats_.report().pages.missing = postcopy->placer().missing_pages();
       postcopy->cover_outage();
     } else {
