@@ -6,4 +6,5 @@ foreach(topic usage demo transfer transfer_failures security watching run doctor
     shortages limits)
   verbena_python_test(cli_${topic} test_${topic}.py)
 endforeach()
+set_tests_properties(cli_demo PROPERTIES COST 100)  # The longest starts first.
 add_dependencies(foreign_sender assumes_order)

@@ -30,7 +30,11 @@ target_compile_definitions(migration_tests PRIVATE ${folder}
   VERBENA_DOOMED_PEER="$<TARGET_FILE:doomed_peer>"
   VERBENA_TEST_ADAPTER="$<TARGET_FILE:test_adapter>")
 add_dependencies(migration_tests doomed_peer test_adapter verbena_device)
-verbena_test(migration COMMAND migration_tests)
+# In two halves, so that no core is left waiting for one long run.
+foreach(half 0 1)
+  verbena_test(migration.${half} COMMAND migration_tests
+    ENVIRONMENT GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=${half})
+endforeach()
 verbena_test(migration_tcp COMMAND migration_tests ENVIRONMENT VERBENA_LINK=tcp)
 # What moves pages runs twice more: with a key, and as on a device that pins memory.
 set(moving --gtest_filter=Each*:Regions.*:Files.*:Postcopy.*:Verify.*:Accounting.*)
