@@ -80,8 +80,8 @@ void MessageChannel::read(std::span<std::byte> target, std::uint32_t lkey, Remot
 
 void MessageChannel::poll() {
   // Even after a failed send, the peer's last words may be waiting.
-  const Expected<> postcopy_stats = take_arrivals();
-  if (health_) health_ = postcopy_stats;
+  const Expected<> arrivals = take_arrivals();
+  if (health_) health_ = arrivals;
   if (health_) health_ = flush();
 }
 
@@ -176,10 +176,10 @@ Expected<> MessageChannel::take_arrivals() {
   if (inbox_.size() >= kInboxLimit) return {};
   std::array<ibv_wc, kWindow> space;
   const std::size_t most = expects_encryption_ ? 1 : space.size();
-  const std::span<ibv_wc> postcopy_stats =
+  const std::span<ibv_wc> arrivals =
       VERBENA_TRY(connection_->poll(Queue::kReceive, std::span(space).first(most)));
-  for (const ibv_wc& arrival : postcopy_stats) VERBENA_TRY(take_frame(arrival));
-  if (expects_encryption_ && !postcopy_stats.empty() && inbox_.empty()) {
+  for (const ibv_wc& arrival : arrivals) VERBENA_TRY(take_frame(arrival));
+  if (expects_encryption_ && !arrivals.empty() && inbox_.empty()) {
     return connection_failure("an empty frame arrived in the handshake");
   }
   return {};

@@ -131,7 +131,11 @@ bool ConnectionGroup::is_control_down() const {
 Expected<> ConnectionGroup::check_health() {
   Expected<> state;
   for (const auto& channel : own_channels()) {
-    if (state) state = channel->health();
+    if (const Expected<> health = channel->health(); state && !health) {
+      // Whatever stops a channel, new connections may do better.
+      state = health.error().cause == Cause::kOther ? connection_failure(health.error().message)
+                                                    : health;
+    }
   }
   if (any_connection([](const rdma::Connection& it) { return it.is_closed(); })) {
     state = connection_failure("the connection was closed");

@@ -141,7 +141,7 @@ void IncomingSession::linger(const std::function<bool()>& may_ask) {
         acceptor_.manager().poll();
       } else if (const auto message = connections_->receive(reconnection_.deadline())) {
         if (*message == encode(Close{})) break;
-      } else if (message.error().is_break()) {
+      } else {
         is_broken = true;
         reconnection_.handle_break(connections_->describe_break(), true, Clock::now());
       }

@@ -44,6 +44,12 @@ std::string reason_for(const std::optional<Reply>& reply, const Support& own) {
   return std::string(reason_for(reply->answer));
 }
 
+// Any other answer comes from a receiver that is busy, or that has taken the address meanwhile.
+bool is_about_the_session(Answer answer) {
+  return answer == Answer::kAccepted || answer == Answer::kCommitted ||
+         answer == Answer::kNotCommitted || answer == Answer::kCompleted;
+}
+
 }  // namespace
 
 OutgoingSession::OutgoingSession(const rdma::Waiter& waiter, const Options& options,
@@ -225,7 +231,7 @@ Expected<Answer> OutgoingSession::retry(const Try& try_once) {
       return tl::unexpected(outage_);
     }
     if (answer == Answer::kAccepted) note_reconnected();
-    if (answer && answer != Answer::kBusy) return answer;
+    if (answer && is_about_the_session(*answer)) return answer;
     if (!answer) note_failed_try(answer.error());
     waiter.wait({}, reconnection_.handle_failed_try(Clock::now()));
   }

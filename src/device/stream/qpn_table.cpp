@@ -11,9 +11,7 @@ namespace {
 std::uint16_t port_of(std::uint32_t number) { return static_cast<std::uint16_t>(number >> 8); }
 std::uint8_t index_of(std::uint32_t number) { return static_cast<std::uint8_t>(number); }
 
-std::string sibling_name(std::uint16_t port) {
-  return std::to_string(wire::kOldestVersion) + "/xrc/" + std::to_string(port);
-}
+std::string sibling_name(std::uint16_t port) { return concat(wire::kLocalPrefix, "xrc/", port); }
 
 // Empty if it is taken, or not this host's.
 PrivateFd try_bind(const SocketAddress& address) try {

@@ -149,7 +149,7 @@ void Listener::forget(const Link& link) {
 }
 
 std::string local_name(const SocketAddress& address) {
-  return std::to_string(wire::kOldestVersion) + "/" + address.numeric_text();
+  return wire::kLocalPrefix + address.numeric_text();
 }
 
 std::shared_ptr<Link> dial(const SocketAddress& destination, PrivateFd tcp_socket) {

@@ -32,6 +32,8 @@ inline constexpr std::uint32_t kMagic = 0x56524244;  // "VRBD"
 // opening frames and multicast datagrams come before any agreement, so they never change.
 inline constexpr std::uint32_t kOldestVersion = 2;
 inline constexpr std::uint32_t kNewestVersion = 2;
+// Ends on one host meet under names that start with this, whichever versions they speak.
+inline constexpr const char* kLocalPrefix = "2/";
 inline constexpr std::uint32_t kCapabilities = 0;  // One bit each. There are none yet.
 
 enum class Kind : std::uint8_t {
