@@ -46,8 +46,10 @@ std::span<std::byte> RegistrationCache::around(std::span<std::byte> memory,
 RegistrationCache::Lease RegistrationCache::lease(std::span<std::byte> chunk, std::size_t use) {
   const std::scoped_lock lock(mutex_);
   const Entry* entry = find(chunk);
-  // Where pages land, pinning allocates the rest of the chunk too.
-  const std::size_t least_use = chunk.size() / (access_ == Access::kLocal ? 2 : 16);
+  // Where pages land, pinning allocates the rest of the chunk too. A short chunk at a region's edge
+  // needs as much as any other, or else the region's address would decide which holes are filled.
+  const std::size_t least_use =
+      access_ == Access::kLocal ? std::min(chunk.size(), chunk_size_ / 2) : chunk.size() / 16;
   if (entry == nullptr && (!domain_.device().pins || use >= least_use)) entry = add(chunk);
   return entry != nullptr ? entry->registration : nullptr;
 }

@@ -76,12 +76,15 @@ TEST_F(Adapter, FindingThatTheLimitDoesNotApplyPinsNothing) {
 
 TEST_F(Adapter, PinningFillsNoHoleAtEitherEnd) {
   const Memory from(64 * kMiB, Kind::kMemfd);
-  const Memory to(64 * kMiB, Kind::kMemfd);
+  const Memory to(68 * kMiB, Kind::kMemfd);
   for (std::size_t at = 0; at < 64 * kMiB; at += 8 * kMiB) fill(from.bytes().subspan(at, kMiB / 2));
   Trip trip;
   use_it(trip);
   trip.source.regions = {{"ram", from.bytes()}};
-  trip.places = {{.memory = to.bytes()}};
+  // The first chunk to be registered is then a short one, and mostly data.
+  const auto skew =
+      -(reinterpret_cast<std::uintptr_t>(to.bytes().data()) + 3 * kMiB / 4) % (4 * kMiB);
+  trip.places = {{.memory = to.bytes().subspan(skew, 64 * kMiB)}};
   ASSERT_TRUE(trip.succeeds());
   EXPECT_EQ(allocated_bytes(from.fd()), 4 * kMiB);
   EXPECT_EQ(allocated_bytes(to.fd()), 4 * kMiB);
