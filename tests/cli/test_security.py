@@ -109,20 +109,24 @@ LIMITED = ["prlimit", f"--memlock={8 * MIB}", "env", "VERBENA_FAULTS=memlock=8M"
 @pytest.mark.parametrize("is_encrypted", [False, True])
 def test_under_a_locked_memory_limit(start, verbena, keygen, mode, is_encrypted):
     key = [f"--key-file={keygen('key')}"] if is_encrypted else []
-    demo = start(*LIMITED, verbena, "demo", "--size=128M", "--json", f"--mode={mode}", *key)
+    # The workload writes little, so that precopy converges however slow the machine is.
+    demo = start(*LIMITED, verbena, "demo", "--size=128M", "--dirty-set=1M", "--dirty-rate=1M",
+                 "--json", f"--mode={mode}", *key)
     assert demo.exits().json["verified"]
 
 
 @pytest.mark.parametrize("mode", ["precopy", "postcopy"])
 def test_pin_all_names_a_limit_only_where_it_is_enforced(start, verbena, mode):
-    demo = [verbena, "demo", "--size=32M", "--pin-all", "--json", f"--mode={mode}"]
+    demo = [verbena, "demo", "--size=32M", "--dirty-rate=1M", "--pin-all", "--json",
+            f"--mode={mode}"]
     assert start(*LIMITED, *demo).fails("ulimit -l. is 8192 KiB").json["rounds"] == 0
     assert start(*LIMITED[:2], *demo).exits().json["verified"]
 
 
 @pytest.mark.parametrize("mode", ["precopy", "postcopy"])
 def test_holes_take_no_memory(start, verbena, mode):
-    demo = start(verbena, "demo", "--size=8M", "--mapping=1T", "--json", f"--mode={mode}")
+    demo = start(verbena, "demo", "--size=8M", "--dirty-rate=1M", "--mapping=1T", "--json",
+                 f"--mode={mode}")
     usage = wait_until(lambda: (ended := os.wait4(demo.pid, os.WNOHANG))[0] and ended[2], "its end")
     assert demo.json["verified"] and demo.json["pages"]["zero"] > 1000 * GIB // 4096
     is_sanitized = "VERBENA_SANITIZER_RUNTIME" in os.environ  # Its records are not the engine's.
