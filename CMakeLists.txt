@@ -27,6 +27,7 @@ find_package(tl-expected REQUIRED)
 find_library(VERBENA_XXHASH xxhash REQUIRED)
 # Headers only: the RDMA libraries are opened at run time.
 find_path(VERBENA_RDMA_HEADERS rdma/rdma_cma.h REQUIRED)
+find_path(VERBENA_VALGRIND_HEADERS valgrind/valgrind.h REQUIRED)
 
 # Each folder depends only on those before it in this list; docs/architecture.md has the picture.
 foreach(layer base device crypto rdma memory stats session migration qemu api)

@@ -4,7 +4,10 @@ include(CMakePackageConfigHelpers)
 add_custom_target(verbena_product DEPENDS verbena_library)
 
 install(TARGETS verbena_library EXPORT verbena-targets)
-install(TARGETS verbena_device LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/verbena)
+install(TARGETS verbena_device verbena_discovery
+  LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/verbena)
+install(DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/verbena/sysroot
+  DESTINATION ${CMAKE_INSTALL_LIBDIR}/verbena FILE_PERMISSIONS OWNER_READ GROUP_READ WORLD_READ)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/verbena TYPE INCLUDE)
 install(FILES ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/CONTRIBUTING.md
   ${PROJECT_SOURCE_DIR}/LICENSE TYPE DOC)

@@ -262,6 +262,7 @@ void describe(CLI::App& app, RunCommand& command) {
   add_value(app, "--seed", command.seed, device::faults::parse_seed, "N",
             "Repeat the faults' random choices of an earlier run");
   app.add_flag("--check", command.check, "Say why each request, call and connection fails");
+  app.add_flag("--require-use", command.require_use, "Fail if no process opens the device");
   app.add_option("--trace", command.trace, "Write a timeline that Perfetto opens")
       ->type_name("FILE");
   const auto ignore = [](const std::string&) {};

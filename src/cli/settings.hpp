@@ -67,6 +67,7 @@ struct RunCommand {
   std::vector<std::string> faults;
   std::optional<std::uint64_t> seed;
   bool check = false;
+  bool require_use = false;
   std::string trace;
   std::vector<std::string> words;
 };

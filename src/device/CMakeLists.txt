@@ -1,6 +1,7 @@
 set(sources
   os/addresses.cpp os/copy_helper.cpp os/descriptors.cpp os/diagnostics.cpp os/fork.cpp
-  os/mapping.cpp os/reactor.cpp os/settings.cpp os/sockets.cpp os/threads.cpp
+  os/identity.cpp os/mapping.cpp os/reactor.cpp os/repeat_counter.cpp os/settings.cpp os/sockets.cpp
+  os/threads.cpp
   memory/key_table.cpp memory/safe_copy.cpp
   verbs/address_handle.cpp verbs/completion_queue.cpp verbs/context.cpp verbs/device.cpp
   verbs/memory_region.cpp verbs/memory_window.cpp verbs/names.cpp verbs/objects.cpp
@@ -12,15 +13,16 @@ set(sources
   stream/link/direct_access.cpp stream/link/input.cpp stream/link/link.cpp stream/link/listener.cpp
   stream/link/local_stream.cpp stream/link/output.cpp stream/link/tcp_stream.cpp
   stream/link/write_slot.cpp
+  stream/bound_port.cpp
   stream/connected_transport.cpp stream/datagram_transport.cpp stream/endpoint.cpp
   stream/multicast.cpp stream/qpn_table.cpp stream/remote_queue_pair.cpp stream/requester.cpp
   stream/requester_responses.cpp stream/responder.cpp stream/response_queue.cpp stream/transport.cpp
   stream/xrc_relay.cpp
   debug/checker.cpp debug/fault_injector.cpp debug/fault_plan.cpp debug/process_faults.cpp
-  debug/rnr_waits.cpp debug/trace.cpp
+  debug/rnr_waits.cpp debug/run_record.cpp debug/trace.cpp
   abi/cm_endpoints.cpp abi/cm_ids.cpp abi/context_operations.cpp abi/extended_operations.cpp
-  abi/kernel_structures.cpp abi/names.cpp abi/providers.cpp abi/unsupported.cpp abi/verbs_device.cpp
-  abi/verbs_objects.cpp
+  abi/future_calls.cpp abi/kernel_structures.cpp abi/names.cpp abi/providers.cpp
+  abi/recent_calls.cpp abi/unsupported.cpp abi/verbs_device.cpp abi/verbs_objects.cpp
 )
 
 # `verbena run` checks faults with the parser that the device uses.
@@ -54,7 +56,10 @@ endforeach()
 # functions whatever else is loaded, and stays loaded for its threads.
 target_link_options(verbena_device PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/abi/exports.map LINKER:-Bsymbolic
-  LINKER:-z,nodelete LINKER:--gc-sections)
+  LINKER:--exclude-libs,ALL LINKER:-z,nodelete LINKER:--gc-sections)
 if(NOT VERBENA_SANITIZE)
   target_link_options(verbena_device PRIVATE -static-libstdc++ -static-libgcc LINKER:-z,defs)
 endif()
+
+add_subdirectory(discovery)
+add_dependencies(verbena_device verbena_discovery)

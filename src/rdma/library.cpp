@@ -151,6 +151,11 @@ Expected<std::string> soft_library_path() {
 }
 
 Expected<const Library*> system_library() {
+  // The preload answers to that library's name, and must not be taken for an adapter.
+  if (is_soft_device_preloaded()) {
+    return fail(ErrorCode::kUnsupported,
+                "the soft device is preloaded, and hides the system's; do without `verbena run`");
+  }
   static std::optional<Library> library;
   return open_once(library, [] {
     return open_library("librdmacm.so.1", false, "install rdma-core, or use the soft device");

@@ -9,8 +9,10 @@ import pytest
 from harness import TOOLS, UNPRIVILEGED
 from harness.fixtures import install
 from harness.process import free_port
+from harness.stacks import totals_of
 
 DEVICE = "lib/verbena/libverbena-device.so"
+DISCOVERY = "lib/verbena/libverbena-discovery.so"
 # Run by a grandchild, as a script would run it.
 HAS_DEVICE = ["sh", "-c", "grep -q libverbena-device /proc/self/maps; exit"]
 
@@ -43,7 +45,45 @@ def test_keeps_an_existing_preload_and_adds_itself_once(start, verbena, sanitize
     existing = os.environ.get("VERBENA_SANITIZER_RUNTIME", "libm.so.6")
     shown = start(*sanitizer_runtime, "env", f"LD_PRELOAD={existing}", verbena, "run", verbena,
                   "run", "printenv", "LD_PRELOAD")
-    assert shown.exits().stdout == f"{existing}:{verbena.parents[1] / DEVICE}\n"
+    assert shown.exits().stdout.strip().split(":") == [
+        existing, *(str(verbena.parents[1] / library) for library in [DEVICE, DISCOVERY])]
+
+
+def test_sets_what_stacks_need_unless_the_user_has(start, run):
+    shown = start("env", "UCX_FENCE_MODE=strong", *run, "printenv", "UCX_FENCE_MODE", "OMPI_MCA_btl")
+    assert shown.exits().stdout.split() == ["strong", "^ofi,openib,uct"]
+
+
+def test_require_use_fails_a_run_that_only_looks_for_the_device(start, run):
+    looks = "cat /sys/class/infiniband/verbena0/ports/1/gids/1; ls /dev/infiniband"
+    unused = start(*run, "--require-use", "sh", "-c", looks).fails("no process opened the device")
+    assert totals_of(unused) == (0, 0, 0, 0)
+    start(*run, "--require-use", "sh", "-c", "exit 42").exits(42)
+    assert totals_of(start(*run, "--check", "true").exits()).processes == 0
+
+
+def test_totals_span_processes_users_and_inner_runs(start, run, verbena, folder):
+    script = f"ibv_devinfo && {shlex.join(UNPRIVILEGED)} ibv_devinfo && {verbena} run --check ibv_devinfo"
+    used = start("env", f"TMPDIR={folder}", *run, "--require-use", "sh", "-c", script).exits()
+    assert totals_of(used) == (3, 0, 0, 0)
+    assert not list(folder.iterdir())
+
+
+def test_totals_count_what_a_killed_process_did(start, run):
+    port = free_port()
+    rping = ["rping", "-a", "127.0.0.1", "-p", port, "-S", 100]
+    server = start(*run, "--require-use", *rping, "-s", "-P")
+    server.listens(port)
+    # In each round the client sends two messages, and the server also reads and writes the data.
+    assert totals_of(start(*run, "--check", *rping, "-c", "-C", 5).exits())[:2] == (1, 1)
+    server.signal(signal.SIGTERM)
+    totals = totals_of(server.exits(-signal.SIGTERM))
+    assert totals.operations in (19, 20) and totals.bytes >= 5 * 200
+
+
+def test_only_require_use_needs_a_place_for_its_totals(start, run):
+    start("env", "TMPDIR=/absent", *run, "--check", "true").exits().says("no totals.*set TMPDIR")
+    start("env", "TMPDIR=/absent", *run, "--require-use", "true").fails("set TMPDIR")
 
 
 @pytest.mark.parametrize("name", ["two words", "a:b", "$ORIGIN"])
@@ -77,6 +117,10 @@ def test_rping_validates_its_data(start, run, link):
     server.listens(port)
     assert start(*rping, "-c", "-v").exits().stdout.count("ping data") == 10
     server.exits()
+
+
+def test_the_engine_does_not_take_the_preload_for_an_adapter(start, run, verbena):
+    start(*run, verbena, "demo", "--size=8M", "--device=system").fails("soft device is preloaded")
 
 
 def test_stock_qemu_migrates_a_guest(start, run):

@@ -21,7 +21,8 @@ verbena_test(conformance.tcp COMMAND ${on_device} ENVIRONMENT VERBENA_LINK=tcp)
 
 verbena_test_program(fault_tests
   SOURCES debug/check_test.cpp stream/descriptors_test.cpp debug/faults_test.cpp
-    debug/fault_spec_test.cpp
+    debug/fault_spec_test.cpp abi/recent_calls_test.cpp os/repeat_counter_test.cpp
+    ${PROJECT_SOURCE_DIR}/src/device/os/repeat_counter.cpp
   USES verbena_base verbena_device verbena_fault_spec)
 verbena_test(device.faults COMMAND fault_tests)
 verbena_test(device.faults_tcp COMMAND fault_tests ENVIRONMENT VERBENA_LINK=tcp)
@@ -32,3 +33,9 @@ verbena_test_program(bad_peer_tests
   USES verbena_base verbena_device)
 verbena_test(device.bad_peers COMMAND bad_peer_tests)
 verbena_python_test(device.library test_library.py)
+
+# These run programs that have no sanitizer, or one of their own.
+if(NOT VERBENA_SANITIZE)
+  verbena_python_test(device.discovery discovery/test_discovery.py)
+  verbena_python_test(device.stacks stacks/test_stacks.py)
+endif()

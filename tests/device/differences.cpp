@@ -45,6 +45,8 @@ constexpr std::array kDifferences = std::to_array<Difference>({
     {"Manager.TellsTheListener*", "the passive end hears nothing of it"},
 
     // Both are allowed, or ours is a promise of our own.
+    {"CompletionEvents.ComeForA*", "it raises an event only for a new completion"},
+    {"Datagrams.SayInTheServiceLevel*", "it reports a service level of 0"},
     {"Queues.GetTheirPlaces*", "it frees a place on completion rather than on polling"},
     {"RemoteAccess.ToMemoryThatWasUnmapped*", "it pins the pages, so the access succeeds"},
     {"Peer.ConnectedToAnother*", "its packets do not say which queue pair sent them"},

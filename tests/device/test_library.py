@@ -18,7 +18,10 @@ def public_exports_of(soname):
 def test_it_exports_the_real_libraries_symbols_and_no_others():
     real = public_exports_of("libibverbs.so.1") | {
         name for name in public_exports_of("librdmacm.so.1") if name.startswith("rdma_")}
-    assert exports_of(DEVICE) == real | {"ibv_query_gid_type@@IBVERBS_PRIVATE_34"}
+    # `./dev interop` compares the later versions with the library that has them.
+    later = re.compile(r"(_?ibv_\w+@@IBVERBS_1.1[5-8]|rdma_\w+@@RDMACM_1.4)$")
+    assert {name for name in exports_of(DEVICE) if not later.match(name)} == {
+        name for name in real if not later.match(name)} | {"ibv_query_gid_type"}
 
 
 def test_it_needs_only_glibc(sanitizer_runtime):
@@ -28,6 +31,7 @@ def test_it_needs_only_glibc(sanitizer_runtime):
 
 
 @pytest.mark.parametrize("name, value", [
+    ("VERBENA_DISCOVERY", "0"),
     ("VERBENA_LINK", "shm"), ("VERBENA_DIRECT_COPY", "0"), ("VERBENA_PORT_SHIFT", "-1"),
     ("VERBENA_PORT_SHIFT", "65536"), ("VERBENA_CONNECT_TIMEOUT", "5s"),
     ("VERBENA_ADDRESS", "localhost"), ("VERBENA_ADDRESS", "203.0.113.7")])

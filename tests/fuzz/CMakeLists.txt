@@ -1,10 +1,17 @@
+# The preload has no sanitizer, so its path resolver is built again, with its tree beside it.
+add_library(discovery_tree SHARED ${PROJECT_SOURCE_DIR}/src/device/discovery/tree.cpp)
+target_include_directories(discovery_tree PRIVATE ${PROJECT_SOURCE_DIR}/src)
+set_target_properties(discovery_tree PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/lib/verbena/sysroot ${CMAKE_CURRENT_BINARY_DIR}/sysroot
+  SYMBOLIC)
+
 # One program holds every target. It replays their inputs as tests, or, built by the `fuzz` preset,
 # takes libFuzzer's main function instead of GoogleTest's.
 verbena_test_program(fuzz_targets
   SOURCES libfuzzer.cpp replay_test.cpp network.cpp victim.cpp
     arguments.cpp native_messages.cpp qemu_file.cpp qemu_source.cpp qemu_destination.cpp
-    tcp_link.cpp connection_manager.cpp local_link.cpp verbs_walk.cpp
-  USES verbena_api verbena_device verbena_fault_spec)
+    tcp_link.cpp connection_manager.cpp local_link.cpp verbs_walk.cpp discovery_paths.cpp
+  USES verbena_api verbena_device verbena_fault_spec discovery_tree)
 target_compile_definitions(fuzz_targets PRIVATE VERBENA_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/corpus")
 # The walk puts whatever a program might into the enumerations of verbs.
 target_compile_options(fuzz_targets PRIVATE -fno-sanitize=enum)

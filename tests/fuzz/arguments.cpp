@@ -45,7 +45,8 @@ std::vector<Bytes> seeds() {
   std::vector<Bytes> all;
   for (const std::string_view text :
        {"1.5GiB", "10Gbit/s", "30ms", "rdma:127.0.0.1:4444", "[::1]:1", "host:0",
-        "cut,nth=2,qp=1;delay=1ms,on=send+read,p=1%", "fail=fatal-err,every=3,times=2",
+        "cut,nth=2,qp=1;delay=1ms,on=send+read,p=1%",
+        "fail=fatal-err,every=3,times=2,rank=0,process=rping",
         "silence,after=1s,for=2ms;memlock=8M;reject"}) {
     append(all.emplace_back(), std::as_bytes(std::span(text)));
   }

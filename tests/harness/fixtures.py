@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, kernel
+from harness import BUILD, ROOT, kernel
 from harness.process import Process
 
 
@@ -17,7 +17,7 @@ def install(prefix):
     """Copies the product to `prefix`, and returns the command's path."""
     (prefix / "bin").mkdir(parents=True)
     shutil.copy(BUILD / "bin" / "verbena", prefix / "bin")
-    shutil.copytree(BUILD / "lib" / "verbena", prefix / "lib" / "verbena")
+    shutil.copytree(BUILD / "lib" / "verbena", prefix / "lib" / "verbena", symlinks=True)
     for path in [prefix, *prefix.rglob("*")]:
         path.chmod(0o755)
     return prefix / "bin" / "verbena"
@@ -63,6 +63,18 @@ def sanitizer_runtime():
 def run(verbena, sanitizer_runtime):
     """The words `verbena run`, ready for a stock program."""
     return [*sanitizer_runtime, verbena, "run"]
+
+
+@pytest.fixture
+def build(start, folder):
+    """Compiles a file of tests/ into `folder` as a user would, and returns the result's path."""
+    def compile_file(source, *options, compiler="cc", name=None):
+        output = folder / (name or Path(source).stem)
+        start(compiler, "-O1", "-g", "-pthread", ROOT / "tests" / source, "-o", output,
+              *options).exits(patience=300)
+        return output
+
+    return compile_file
 
 
 @pytest.fixture

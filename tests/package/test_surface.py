@@ -26,12 +26,13 @@ APART = [
     ("migration/destination", "migration/source"),
     ("cli/output", "cli/commands", "cli/demo"),
 ]
-DEVICE = ["os", "memory", "verbs", "cm", "stream", "debug", "abi"]
+DEVICE = ["os", "memory", "verbs", "cm", "stream", "debug", "abi", "discovery"]
 # Only this file of the device may look into a provider's folder from outside.
 DEVICE_PROVIDERS = {"stream"}
 CHOOSES_THE_PROVIDER = ("device", "abi", "providers.cpp")
-# `verbena run` prepares what these two describe, for the device to use.
-SHARED_WITH_THE_COMMAND = {"device/debug/fault_spec.hpp", "device/debug/trace_file.hpp"}
+# `verbena run` prepares what these describe, for the device to use.
+SHARED_WITH_THE_COMMAND = {"device/debug/fault_spec.hpp", "device/debug/run_record.hpp",
+                           "device/debug/trace_file.hpp"}
 CPP_API = {"Key", "Migration", "Receiver", "send", "send_to_qemu"}
 
 

@@ -64,6 +64,10 @@ Finding soft_device() {
 
 Finding system_devices() {
   constexpr const char* kName = "system devices";
+  if (rdma::is_soft_device_preloaded()) {
+    return missing(kName, "hidden by the preloaded software device",
+                   "to use an adapter, do without `verbena run`");
+  }
   const Result<const rdma::Library*> library = rdma::system_library();
   if (!library) {
     return blame_limit(library.error(),

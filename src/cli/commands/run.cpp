@@ -4,12 +4,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <filesystem>
 
 #include <fmt/format.h>
 
 #include "base/system_error.hpp"
+#include "base/try.hpp"
 #include "base/unique_fd.hpp"
 #include "cli/commands/supervisor.hpp"
 #include "cli/output/console.hpp"
@@ -21,6 +23,17 @@ namespace verbena::cli {
 namespace {
 
 namespace fs = std::filesystem;
+
+// What other software needs in order to run on the device. docs/recipes.md gives the reasons.
+constexpr std::array<std::pair<const char*, const char*>, 7> kStackSettings{{
+    {"UCX_FENCE_MODE", "weak"},
+    {"UCX_WARN_UNUSED_ENV_VARS", "n"},
+    {"OMPI_MCA_btl", "^ofi,openib,uct"},
+    {"OMPI_MCA_pml_ucx_tls", "any"},
+    {"OMPI_MCA_pml_ucx_devices", "any"},
+    {"OMPI_MCA_opal_common_ucx_tls", "any"},
+    {"OMPI_MCA_opal_common_ucx_devices", "any"},
+}};
 
 // What was there stays in front: a sanitizer's runtime, for one, must be loaded first.
 void append_to_list(const char* variable, const std::string& item) {
@@ -52,21 +65,36 @@ Result<std::string> name_by_descriptor(const fs::path& folder) {
   return fmt::format("/proc/self/fd/{}", inherited);
 }
 
+Result<std::vector<fs::path>> libraries_for(const fs::path& device) {
+  std::vector libraries{device};
+  const char* setting = std::getenv("VERBENA_DISCOVERY");
+  const fs::path discovery = device.parent_path() / "libverbena-discovery.so";
+  // VERBENA_DEVICE_LIBRARY may name a device that stands alone.
+  std::error_code ignored;
+  if ((setting == nullptr || std::string_view(setting) != "off") &&
+      fs::exists(discovery, ignored)) {
+    libraries.push_back(discovery);
+  }
+  for (const fs::path& library : libraries) {
+    if (access(library.c_str(), R_OK) == 0) continue;
+    return fail(ErrorCode::kUnsupported, fmt::format("cannot read {}: {}; let this user read it",
+                                                     library.string(), error_text()));
+  }
+  return libraries;
+}
+
 // The loader has no quoting, and a command that root starts may become a user to whom the path is
 // closed. In both cases the device is preloaded by name, and found on the search path.
 Result<> preload(const fs::path& device) {
-  if (access(device.c_str(), R_OK) != 0) {
-    return fail(ErrorCode::kUnsupported, fmt::format("cannot read {}: {}; let this user read it",
-                                                     device.string(), error_text()));
-  }
+  const std::vector<fs::path> libraries = VERBENA_TRY(libraries_for(device));
   const std::string folder = device.parent_path();
   const bool is_searchable = folder.find_first_of(":;$") == std::string::npos;
   const bool stays_open = geteuid() != 0 || everyone_can_enter(folder);
   if (is_searchable && stays_open && folder.find(' ') == std::string::npos) {
-    append_to_list("LD_PRELOAD", device);
+    for (const fs::path& library : libraries) append_to_list("LD_PRELOAD", library);
     return {};
   }
-  append_to_list("LD_PRELOAD", device.filename());
+  for (const fs::path& library : libraries) append_to_list("LD_PRELOAD", library.filename());
   if (is_searchable) append_to_list("LD_LIBRARY_PATH", folder);
   if (is_searchable && stays_open) return {};
   return name_by_descriptor(folder).map(
@@ -91,6 +119,7 @@ ExitStatus execute(const RunCommand& command) {
   // A program built with AddressSanitizer refuses any preload, lest it replace malloc. Ours does
   // not.
   append_to_list("ASAN_OPTIONS", "verify_asan_link_order=0");
+  for (const auto& [name, value] : kStackSettings) setenv(name, value, 0);
   choose_link(command.link);
   if (!command.address.empty()) setenv("VERBENA_ADDRESS", command.address.c_str(), 1);
   if (command.rnr_grace) {
@@ -98,7 +127,9 @@ ExitStatus execute(const RunCommand& command) {
   }
   if (command.check) setenv("VERBENA_CHECK", "1", 1);
   if (command.seed) setenv("VERBENA_SEED", std::to_string(*command.seed).c_str(), 1);
-  if (command.faults.empty() && command.trace.empty()) return become(command.words);
+  if (command.faults.empty() && command.trace.empty() && !command.check && !command.require_use) {
+    return become(command.words);
+  }
   return supervise(command, [&] { return become(command.words); });
 }
 

@@ -15,10 +15,13 @@
 #include "cli/commands/child.hpp"
 #include "cli/output/console.hpp"
 #include "device/debug/fault_spec.hpp"
+#include "device/debug/run_record.hpp"
 #include "device/debug/trace_file.hpp"
 
 namespace verbena::cli {
 namespace {
+
+using device::RunRecord;
 
 // `--seed` has set the variable, if it was given.
 Result<std::uint64_t> choose_seed() {
@@ -29,46 +32,90 @@ Result<std::uint64_t> choose_seed() {
   return *seed;
 }
 
-// A file in which the device, in any process, sets a byte for each fault that fires.
-class Firings {
+Result<> announce_faults(const RunCommand& command) {
+  const std::uint64_t seed = VERBENA_TRY(choose_seed());
+  setenv("VERBENA_FAULTS", fmt::format("{}", fmt::join(command.faults, ";")).c_str(), 1);
+  setenv("VERBENA_SEED", std::to_string(seed).c_str(), 1);
+  console::note(fmt::format("verbena0: faults have --seed {}", seed));
+  return {};
+}
+
+// Owns the file of a RunRecord. The command may become another user, so anyone who knows the file's
+// name may write to it. Its folder keeps that name secret.
+class RecordFile {
  public:
-  Firings() = default;
-  Firings(const Firings&) = delete;
-  Firings& operator=(const Firings&) = delete;
-  ~Firings() {
-    if (file_) unlink(path_.c_str());
+  RecordFile() = default;
+  RecordFile(const RecordFile&) = delete;
+  RecordFile& operator=(const RecordFile&) = delete;
+  ~RecordFile() {
+    if (folder_.empty()) return;
+    unlink(path_.c_str());
+    rmdir(folder_.c_str());
   }
 
-  Result<> announce(const RunCommand& command) {
-    const char* folder = std::getenv("TMPDIR");
-    path_ = fmt::format("{}/verbena-faults-XXXXXX", folder != nullptr ? folder : "/tmp");
-    file_.reset(mkostemp(path_.data(), O_CLOEXEC));
-    if (!file_) {
-      const int error = errno;
-      return fail(ErrorCode::kSystem, fmt::format("cannot make {}: {}{}", path_, error_text(error),
-                                                  is_shortage(error) ? "" : "; set TMPDIR"));
-    }
-    fchmod(file_.get(), 0622);  // The command may become another user.
-    const std::uint64_t seed = VERBENA_TRY(choose_seed());
-    setenv("VERBENA_FIRINGS", path_.c_str(), 1);
-    setenv("VERBENA_FAULTS", fmt::format("{}", fmt::join(command.faults, ";")).c_str(), 1);
-    setenv("VERBENA_SEED", std::to_string(seed).c_str(), 1);
-    console::note(fmt::format("verbena0: faults have --seed {}", seed));
-    return {};
-  }
+  // Also names it in the environment.
+  Result<RunRecord*> create() {
+    const char* given = std::getenv("TMPDIR");
+    std::error_code ignored;
+    const auto parent = std::filesystem::absolute(given && *given ? given : "/tmp", ignored);
+    std::string folder = parent / "verbena-run-XXXXXX";
+    if (mkdtemp(folder.data()) == nullptr) return cannot_make(folder);
+    folder_ = folder;
+    path_ = folder_ + "/XXXXXX";
 
-  void report(const std::vector<std::string>& faults) const {
-    for (std::size_t i = 0; i < faults.size(); ++i) {
-      char mark = 0;
-      if (pread(file_.get(), &mark, 1, static_cast<off_t>(i)) == 1 && mark != 0) continue;
-      console::note(fmt::format("verbena0: the fault '{}' never fired", faults[i]));
+    UniqueFd file(mkostemp(path_.data(), O_CLOEXEC));
+    if (!file || (errno = posix_fallocate(file.get(), 0, sizeof(RunRecord))) != 0 ||
+        fchmod(file.get(), 0666) != 0 || chmod(folder_.c_str(), 0711) != 0) {
+      return cannot_make(path_);
     }
+    file.reset();
+    setenv(RunRecord::kVariable, path_.c_str(), 1);
+    RunRecord* record = RunRecord::map();
+    return record != nullptr ? Result<RunRecord*>(record) : cannot_make(path_);
   }
 
  private:
+  static Result<RunRecord*> cannot_make(const std::string& path) {
+    const int error = errno;
+    return fail(ErrorCode::kSystem, fmt::format("cannot make {}: {}{}", path, error_text(error),
+                                                is_shortage(error) ? "" : "; set TMPDIR"));
+  }
+
+  std::string folder_;
   std::string path_;
-  UniqueFd file_;
 };
+
+// For a `verbena run` inside another.
+void add_to_outer_run(const RunCommand& command, const RunRecord& inner, RunRecord& outer) {
+  outer.processes += inner.processes;
+  outer.queue_pairs += inner.queue_pairs;
+  outer.operations += inner.operations;
+  outer.bytes += inner.bytes;
+  if (!command.faults.empty()) return;  // They have replaced the outer run's.
+  for (std::size_t i = 0; i < inner.has_fired.size(); ++i) {
+    if (inner.has_fired[i]) outer.has_fired[i] = true;
+  }
+}
+
+// Returns the wait status to end with.
+int report(const RunCommand& command, const RunRecord& record, int status) {
+  for (std::size_t i = 0; i < command.faults.size(); ++i) {
+    if (record.has_fired[i]) continue;
+    console::note(fmt::format("verbena0: the fault '{}' never fired", command.faults[i]));
+  }
+  if (command.require_use && record.processes == 0) {
+    console::error(
+        "no process opened the device; docs/recipes.md says how to make each stack use it");
+    if (status == 0) status = W_EXITCODE(kExitFailed, 0);
+  }
+  if (command.check || command.require_use) {
+    console::note(
+        fmt::format("verbena0: totals: {} processes, {} queue pairs, {} operations, {} bytes",
+                    record.processes.load(), record.queue_pairs.load(), record.operations.load(),
+                    record.bytes.load()));
+  }
+  return status;
+}
 
 std::string cannot_write(const std::string& path) {
   return fmt::format("cannot write {}: {}", path, error_text());
@@ -89,17 +136,27 @@ Result<int> watch_over(const RunCommand& command, const std::function<ExitStatus
   const auto on_size_limit = std::signal(SIGXFSZ, SIG_IGN);
   const UniqueFd trace =
       command.trace.empty() ? UniqueFd() : VERBENA_TRY(begin_trace(command.trace));
-  Firings firings;
-  if (!command.faults.empty()) VERBENA_TRY(firings.announce(command));
+  RunRecord* const outer = RunRecord::map();
+  RecordFile file;
+  const bool needs_record = !command.faults.empty() || command.require_use;
+  const Result<RunRecord*> made = needs_record || command.check ? file.create() : nullptr;
+  if (!made && needs_record) return tl::unexpected(made.error());
+  if (!made) console::note("verbena0: there will be no totals: " + made.error().message);
+  RunRecord* const record = made.value_or(nullptr);
+  if (!command.faults.empty()) VERBENA_TRY(announce_faults(command));
+  if (record != nullptr) {
+    record->reports_faults = !command.faults.empty() || (outer != nullptr && outer->reports_faults);
+  }
   const int status = VERBENA_TRY(run_child([&](const Detach&) {
     std::signal(SIGXFSZ, on_size_limit);
     return start();
   }));
-  firings.report(command.faults);
   if (trace && !device::trace::close_unless_in_use(trace.get())) {
     console::error(cannot_write(command.trace));
   }
-  return status;
+  if (record == nullptr) return status;
+  if (outer != nullptr) add_to_outer_run(command, *record, *outer);
+  return report(command, *record, status);
 }
 
 }  // namespace

@@ -11,14 +11,20 @@
 #include <new>
 #include <system_error>
 
+#include "device/os/annotations.hpp"
 #include "device/os/diagnostics.hpp"
 #include "device/os/errors.hpp"
+#include "device/verbs/objects.hpp"
 
 namespace verbena::device {
 
 // Returns zero or the error, which is also left in errno. `call` may return one, or throw it.
 // The thread cannot be cancelled meanwhile, since that would unwind through half-done work.
-int error_of(auto call, const char* name = __builtin_FUNCTION()) noexcept {
+//
+// This form is for the data path, which looks no object up.
+int data_path_error_of(auto call, const char* name,
+                       const objects::Subject* subject = nullptr) noexcept {
+  const Unobserved unobserved;
   int cancel_state = 0;
   pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
   const int errno_before = errno;
@@ -31,7 +37,7 @@ int error_of(auto call, const char* name = __builtin_FUNCTION()) noexcept {
     }
   } catch (const VerbsError& failure) {
     error = failure.error;
-    explain_failure(name, failure);
+    explain_failure(name, subject != nullptr ? subject->name() : std::string(), failure);
   } catch (const std::system_error& failure) {
     error = failure.code().value();
   } catch (const std::bad_alloc&) {
@@ -42,6 +48,12 @@ int error_of(auto call, const char* name = __builtin_FUNCTION()) noexcept {
   errno = error != 0 ? error : errno_before;
   pthread_setcancelstate(cancel_state, &cancel_state);
   return error;
+}
+
+// The same for any other call. A failure is explained with the object that it looked up first.
+int error_of(auto call, const char* name = __builtin_FUNCTION()) noexcept {
+  const objects::Subject subject;
+  return data_path_error_of(call, name, &subject);
 }
 
 int minus_one_on_error(auto call, const char* name = __builtin_FUNCTION()) noexcept {

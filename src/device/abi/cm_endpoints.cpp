@@ -23,11 +23,13 @@ int abandon(rdma_cm_id* id) {
 int make_passive(rdma_cm_id* id, const rdma_addrinfo& address, ibv_pd* domain,
                  const ibv_qp_init_attr* pattern) {
   if (rdma_bind_addr(id, address.ai_src_addr) != 0) return -1;
-  return minus_one_on_error([=] {
-    if (objects::find_unless_null<ProtectionDomain>(domain)) id->pd = domain;
-    if (pattern == nullptr) return;
-    CmId::find(id)->queue_pair_pattern.emplace(*pattern).qp_type = id->qp_type;
-  });
+  return minus_one_on_error(
+      [=] {
+        if (objects::find_unless_null<ProtectionDomain>(domain)) id->pd = domain;
+        if (pattern == nullptr) return;
+        CmId::find(id)->queue_pair_pattern.emplace(*pattern).qp_type = id->qp_type;
+      },
+      "rdma_create_ep");
 }
 
 int make_active(rdma_cm_id* id, const rdma_addrinfo& address, ibv_pd* domain,

@@ -2,9 +2,11 @@
 
 #include <rdma/rdma_cma.h>
 
-#include "device/abi/boundary.hpp"
+#include "device/abi/id_calls.hpp"
+#include "device/abi/private_options.hpp"
 #include "device/cm/address_info.hpp"
 #include "device/cm/connection.hpp"
+#include "device/verbs/device.hpp"
 
 using namespace verbena::device;
 using cm::CmId;
@@ -18,47 +20,14 @@ SocketAddress address_from(const sockaddr* address) {
   return *parsed;
 }
 
-// Runs `step` on the id, under the manager's lock.
-int with(rdma_cm_id* id, auto step, const char* name = __builtin_FUNCTION()) {
-  return minus_one_on_error(
-      [&] {
-        const auto found = CmId::find(id);
-        const auto lock = cm::lock_manager();
-        step(*found);
-      },
-      name);
-}
-
-// The same, for a step that ends in an event; it may return false to say that none is due. A
-// synchronous id waits for the event, and keeps it.
-int with_event(rdma_cm_id* id, auto step, const char* name = __builtin_FUNCTION()) {
-  bool waits = false;
-  const int result = with(
-      id,
-      [&](CmId& found) {
-        waits = found.is_synchronous();
-        if constexpr (std::is_void_v<decltype(step(found))>) {
-          step(found);
-        } else {
-          waits = step(found) && waits;
-        }
-        if (waits) found.acknowledge_own_event();
-      },
-      name);
-  if (result != 0 || !waits) return result;
-  if (rdma_get_cm_event(id->channel, &id->event) != 0) return -1;
-  if (id->event->status == 0) return 0;
-  errno = id->event->event == RDMA_CM_EVENT_REJECTED ? ECONNREFUSED : std::abs(id->event->status);
-  return -1;
-}
-
-int reject(rdma_cm_id* id, std::uint16_t reason, const void* data, std::size_t size) {
+int reject(rdma_cm_id* id, std::uint16_t reason, const void* data, std::size_t size,
+           const char* name = __builtin_FUNCTION()) {
   return with(
       id,
       [=](CmId& found) {
         found.connection().reject(reason, {static_cast<const std::byte*>(data), data ? size : 0});
       },
-      "rdma_reject");
+      name);
 }
 
 __be16 port_in(const sockaddr& address) {
@@ -130,6 +99,13 @@ int rdma_migrate_id(rdma_cm_id* id, rdma_event_channel* channel) {
 }
 
 int rdma_set_option(rdma_cm_id* id, int level, int name, void* value, std::size_t size) {
+  if (id == nullptr && level == kPrivateLevel && name == kYieldTcpPort) {
+    return minus_one_on_error([value] {
+      const SocketAddress address = address_from(static_cast<const sockaddr*>(value));
+      const auto lock = cm::lock_manager();
+      return Device::instance().provider().yield_port(address) ? 0 : EADDRINUSE;
+    });
+  }
   return with(id, [=](CmId& found) {
     found.set_option(level, name, {&given(static_cast<const std::byte*>(value)), size});
   });
@@ -211,9 +187,8 @@ int rdma_join_multicast_ex(rdma_cm_id* id, rdma_cm_join_mc_attr_ex* wish, void* 
 }
 
 int rdma_join_multicast(rdma_cm_id* id, sockaddr* group, void* context) {
-  rdma_cm_join_mc_attr_ex wish{RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS,
-                               RDMA_MC_JOIN_FLAG_FULLMEMBER, group};
-  return rdma_join_multicast_ex(id, &wish, context);
+  return with_event(id,
+                    [=](CmId& found) { found.join_group(address_from(group), false, context); });
 }
 
 int rdma_leave_multicast(rdma_cm_id* id, sockaddr* group) {

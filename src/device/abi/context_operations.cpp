@@ -1,6 +1,8 @@
 #include "device/abi/context_operations.hpp"
 
 #include "device/abi/boundary.hpp"
+#include "device/abi/future_calls.hpp"
+#include "device/debug/run_record.hpp"
 #include "device/verbs/device.hpp"
 #include "device/verbs/queue_pair_handle.hpp"
 #include "device/verbs/xrc_domain.hpp"
@@ -16,13 +18,16 @@ void copy_out(const T& value, T* to, std::size_t size) {
 }
 
 template <class Request>
-int post_to(ibv_qp* qp, Request* requests, Request** refused, auto post) {
-  return error_of([&] {
-    QueuePair* queue_pair = QueuePairHandle::of(qp).queue_pair().get();
-    if (queue_pair != nullptr) return (queue_pair->*post)(requests, refused);
-    explain("queue pair ", Hex{qp->qp_num}, " was opened, not made here, and takes no request");
-    return post_each(requests, refused, [](const Request&) { return EINVAL; });
-  });
+int post_to(ibv_qp* qp, Request* requests, Request** refused, auto post, const char* name) {
+  PostingOrder::on_post();
+  return data_path_error_of(
+      [&] {
+        QueuePair* queue_pair = QueuePairHandle::of(qp).queue_pair().get();
+        if (queue_pair != nullptr) return (queue_pair->*post)(requests, refused);
+        explain("queue pair ", Hex{qp->qp_num}, " was opened, not made here, and takes no request");
+        return post_each(requests, refused, [](const Request&) { return EINVAL; });
+      },
+      name);
 }
 
 ibv_context_ops basic_operations() {
@@ -47,32 +52,34 @@ ibv_context_ops basic_operations() {
       .poll_cq =
           [](ibv_cq* queue, int count, ibv_wc* into) {
             int taken = 0;
-            const int error = error_of(
+            const int error = data_path_error_of(
                 [&] {
                   require(count >= 0, EINVAL, "the number of completions is negative");
                   taken = CompletionQueue::of(queue).poll({into, static_cast<std::size_t>(count)});
                 },
                 "ibv_poll_cq");
+            if (taken != 0) PostingOrder::on_completion();
             return error != 0 ? -error : taken;
           },
       .req_notify_cq =
           [](ibv_cq* queue, int solicited_only) {
-            return error_of([&] { CompletionQueue::of(queue).arm(solicited_only != 0); },
-                            "ibv_req_notify_cq");
+            return data_path_error_of([&] { CompletionQueue::of(queue).arm(solicited_only != 0); },
+                                      "ibv_req_notify_cq");
           },
       .post_srq_recv =
           [](ibv_srq* queue, ibv_recv_wr* requests, ibv_recv_wr** refused) {
-            return error_of(
+            PostingOrder::on_post();
+            return data_path_error_of(
                 [&] { return static_cast<SharedReceiveQueue*>(queue)->post(requests, refused); },
                 "ibv_post_srq_recv");
           },
       .post_send =
           [](ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** refused) {
-            return post_to(qp, requests, refused, &QueuePair::post_send);
+            return post_to(qp, requests, refused, &QueuePair::post_send, "ibv_post_send");
           },
       .post_recv =
           [](ibv_qp* qp, ibv_recv_wr* requests, ibv_recv_wr** refused) {
-            return post_to(qp, requests, refused, &QueuePair::post_receive);
+            return post_to(qp, requests, refused, &QueuePair::post_receive, "ibv_post_recv");
           },
   };
 }
@@ -132,7 +139,8 @@ void add_makers(verbs_context& verbs) {
 
 ibv_context* open_context() {
   Device::instance();  // So that a mistake in the settings shows now.
-  verbs_context verbs{.sz = sizeof verbs,
+  verbs_context verbs{.priv = table_for_future_calls(),
+                      .sz = sizeof verbs,
                       .context = {.device = Device::c(),
                                   .ops = basic_operations(),
                                   .num_comp_vectors = limits::kCompletionVectors,
@@ -146,6 +154,7 @@ ibv_context* open_context() {
   };
   const auto context = std::make_shared<Context>(verbs);
   context->watch_port();
+  RunRecord::of_this_process();  // This counts the process as one that uses the device.
   return objects::add(context, {});
 }
 

@@ -12,15 +12,18 @@ Result read_field(ibv_cq_ex* queue) {
   return CompletionQueue::of(queue).cursor().wc.*Field;
 }
 
-int move_cursor(ibv_cq_ex* queue, bool (CompletionQueue::*move)()) {
-  return error_of([&] { return (CompletionQueue::of(queue).*move)() ? 0 : ENOENT; });
+int move_cursor(ibv_cq_ex* queue, bool (CompletionQueue::*move)(), const char* name) {
+  const int error =
+      data_path_error_of([&] { return (CompletionQueue::of(queue).*move)() ? 0 : ENOENT; }, name);
+  if (error == 0) PostingOrder::on_completion();
+  return error;
 }
 
 RequestBuilder& builder_of(ibv_qp_ex* qp) { return *QueuePairHandle::of(qp).builder(); }
 
 // These calls cannot fail; ibv_wr_complete reports for them.
 void build(ibv_qp_ex* qp, auto step) {
-  if (const int error = error_of([&] { step(builder_of(qp)); }, "an ibv_wr_ call"))
+  if (const int error = data_path_error_of([&] { step(builder_of(qp)); }, "an ibv_wr_ call"))
     builder_of(qp).fail(error);
 }
 
@@ -103,10 +106,10 @@ void add_data_setters(ibv_qp_ex& to) {
 void add_cursor_operations(ibv_cq_ex& queue) {
   queue.start_poll = [](ibv_cq_ex* self, ibv_poll_cq_attr* wish) {
     if (wish != nullptr && wish->comp_mask != 0) return EINVAL;
-    return move_cursor(self, &CompletionQueue::start_cursor);
+    return move_cursor(self, &CompletionQueue::start_cursor, "ibv_start_poll");
   };
   queue.next_poll = [](ibv_cq_ex* self) {
-    return move_cursor(self, &CompletionQueue::advance_cursor);
+    return move_cursor(self, &CompletionQueue::advance_cursor, "ibv_next_poll");
   };
   queue.end_poll = [](ibv_cq_ex* self) { CompletionQueue::of(self).end_cursor(); };
   queue.read_opcode = read_field<&ibv_wc::opcode>;
@@ -135,8 +138,10 @@ void add_builder_operations(ibv_qp* made) {
   queue_pair.wr_start = [](ibv_qp_ex* qp) { builder_of(qp).start(); };
   queue_pair.wr_abort = [](ibv_qp_ex* qp) { builder_of(qp).abort(); };
   queue_pair.wr_complete = [](ibv_qp_ex* qp) {
-    return error_of([qp] { return builder_of(qp).complete(*QueuePairHandle::of(qp).queue_pair()); },
-                    "ibv_wr_complete");
+    PostingOrder::on_post();
+    return data_path_error_of(
+        [qp] { return builder_of(qp).complete(*QueuePairHandle::of(qp).queue_pair()); },
+        "ibv_wr_complete");
   };
   add_operation_setters(queue_pair);
   add_data_setters(queue_pair);

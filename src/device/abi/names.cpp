@@ -100,7 +100,8 @@ const char* ibv_event_type_str(ibv_event_type event) {
                                      "last WQE reached",
                                      "client reregistration",
                                      "GID table change",
-                                     "WQ fatal"};
+                                     "WQ fatal",
+                                     "Device link speed change"};
   return name_of(event, kNames);
 }
 
@@ -119,15 +120,25 @@ const char* ibv_port_state_str(ibv_port_state state) {
 }
 
 const char* rdma_event_str(rdma_cm_event_type event) {
-  static constexpr std::array kNames{
-      "RDMA_CM_EVENT_ADDR_RESOLVED",   "RDMA_CM_EVENT_ADDR_ERROR",
-      "RDMA_CM_EVENT_ROUTE_RESOLVED",  "RDMA_CM_EVENT_ROUTE_ERROR",
-      "RDMA_CM_EVENT_CONNECT_REQUEST", "RDMA_CM_EVENT_CONNECT_RESPONSE",
-      "RDMA_CM_EVENT_CONNECT_ERROR",   "RDMA_CM_EVENT_UNREACHABLE",
-      "RDMA_CM_EVENT_REJECTED",        "RDMA_CM_EVENT_ESTABLISHED",
-      "RDMA_CM_EVENT_DISCONNECTED",    "RDMA_CM_EVENT_DEVICE_REMOVAL",
-      "RDMA_CM_EVENT_MULTICAST_JOIN",  "RDMA_CM_EVENT_MULTICAST_ERROR",
-      "RDMA_CM_EVENT_ADDR_CHANGE",     "RDMA_CM_EVENT_TIMEWAIT_EXIT"};
+  static constexpr std::array kNames{"RDMA_CM_EVENT_ADDR_RESOLVED",
+                                     "RDMA_CM_EVENT_ADDR_ERROR",
+                                     "RDMA_CM_EVENT_ROUTE_RESOLVED",
+                                     "RDMA_CM_EVENT_ROUTE_ERROR",
+                                     "RDMA_CM_EVENT_CONNECT_REQUEST",
+                                     "RDMA_CM_EVENT_CONNECT_RESPONSE",
+                                     "RDMA_CM_EVENT_CONNECT_ERROR",
+                                     "RDMA_CM_EVENT_UNREACHABLE",
+                                     "RDMA_CM_EVENT_REJECTED",
+                                     "RDMA_CM_EVENT_ESTABLISHED",
+                                     "RDMA_CM_EVENT_DISCONNECTED",
+                                     "RDMA_CM_EVENT_DEVICE_REMOVAL",
+                                     "RDMA_CM_EVENT_MULTICAST_JOIN",
+                                     "RDMA_CM_EVENT_MULTICAST_ERROR",
+                                     "RDMA_CM_EVENT_ADDR_CHANGE",
+                                     "RDMA_CM_EVENT_TIMEWAIT_EXIT",
+                                     "RDMA_CM_EVENT_ADDRINFO_RESOLVED",
+                                     "RDMA_CM_EVENT_ADDRINFO_ERROR",
+                                     "RDMA_CM_EVENT_USER"};
   return name_of(event, kNames, "UNKNOWN EVENT");
 }
 

@@ -29,6 +29,12 @@ ibv_gid_entry gid_entry(ibv_context* context, std::uint32_t port, std::uint32_t 
           interface_with(to_address(gid))};
 }
 
+ibv_gid_entry sized_gid_entry(ibv_context* context, std::uint32_t port, std::uint32_t index,
+                              std::uint32_t flags, std::size_t entry_size) {
+  require(flags == 0 && entry_size >= sizeof(ibv_gid_entry), EINVAL, "a flag or the size is wrong");
+  return gid_entry(context, port, index);
+}
+
 // It runs after the program's own exit handlers and destructors.
 [[gnu::destructor]] void report_at_exit() {
   error_of([] {
@@ -36,8 +42,9 @@ ibv_gid_entry gid_entry(ibv_context* context, std::uint32_t port, std::uint32_t 
     if (!is_checking()) return;
     RnrWaits::report_at_exit();
     if (const std::string living = objects::describe_living(); !living.empty()) {
-      explain(program_invocation_short_name, " exits without destroying ", living);
+      explain("exits without destroying ", living);
     }
+    report_repeats_at_exit();
   });
 }
 
@@ -109,22 +116,22 @@ int ibv_query_gid_type(ibv_context* context, std::uint8_t port, unsigned index, 
 // NOLINTBEGIN(bugprone-reserved-identifier): the ABI's names.
 int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port, std::uint32_t index,
                       ibv_gid_entry* entry, std::uint32_t flags, std::size_t entry_size) {
-  return error_of([=] {
-    require(flags == 0 && entry_size >= sizeof *entry, EINVAL, "a flag or the size is wrong");
-    given(entry) = gid_entry(context, port, index);
-  });
+  return error_of([=] { given(entry) = sized_gid_entry(context, port, index, flags, entry_size); },
+                  "ibv_query_gid_ex");
 }
 
 ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::size_t room,
                              std::uint32_t flags, std::size_t entry_size) {
-  if (room < kGidCount) return -EINVAL;
-  for (std::uint32_t index = 0; index < kGidCount; ++index) {
-    auto* entry = reinterpret_cast<ibv_gid_entry*>(reinterpret_cast<std::uintptr_t>(entries) +
-                                                   index * entry_size);
-    const int error = _ibv_query_gid_ex(context, limits::kPort, index, entry, flags, entry_size);
-    if (error != 0) return -error;
-  }
-  return kGidCount;
+  const auto fill = [=] {
+    require(room >= kGidCount, EINVAL, "the table has room for fewer entries than the port has");
+    auto* next = &given(reinterpret_cast<std::byte*>(entries));
+    for (std::uint32_t index = 0; index < kGidCount; ++index, next += entry_size) {
+      const ibv_gid_entry entry = sized_gid_entry(context, limits::kPort, index, flags, entry_size);
+      std::memcpy(next, &entry, sizeof entry);
+    }
+  };
+  const int error = error_of(fill, "ibv_query_gid_table");
+  return error != 0 ? -error : kGidCount;
 }
 // NOLINTEND(bugprone-reserved-identifier)
 

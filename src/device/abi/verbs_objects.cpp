@@ -12,8 +12,16 @@ using namespace verbena::device;
 namespace {
 
 template <class T>
-int destroy(const void* object) {
-  return error_of([object] { objects::destroy<T>(object); });
+int destroy(const void* object, const char* name = __builtin_FUNCTION()) {
+  return error_of([object] { objects::destroy<T>(object); }, name);
+}
+
+// The header's ibv_reg_mr and ibv_reg_mr_iova may come by any of the three exports.
+ibv_mr* register_memory(ibv_pd* domain, void* address, std::size_t length, std::uint64_t iova,
+                        unsigned access) {
+  return null_on_error(
+      [=] { return MemoryRegion::create(domain, address, length, iova, access); },
+      iova == reinterpret_cast<std::uintptr_t>(address) ? "ibv_reg_mr" : "ibv_reg_mr_iova");
 }
 
 ibv_context* context_of(ibv_pd* domain) {
@@ -32,17 +40,17 @@ int ibv_dealloc_pd(ibv_pd* domain) { return destroy<ProtectionDomain>(domain); }
 
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, std::size_t length, std::uint64_t iova,
                          unsigned access) {
-  return null_on_error([=] { return MemoryRegion::create(domain, address, length, iova, access); });
+  return register_memory(domain, address, length, iova, access);
 }
 
 ibv_mr* ibv_reg_mr_iova(ibv_pd* domain, void* address, std::size_t length, std::uint64_t iova,
                         int access) {
-  return ibv_reg_mr_iova2(domain, address, length, iova, access);
+  return register_memory(domain, address, length, iova, access);
 }
 
 ibv_mr* ibv_reg_mr(ibv_pd* domain, void* address, std::size_t length, int access) {
-  return ibv_reg_mr_iova2(domain, address, length, reinterpret_cast<std::uintptr_t>(address),
-                          access);
+  return register_memory(domain, address, length, reinterpret_cast<std::uintptr_t>(address),
+                         access);
 }
 
 // libibverbs checks only the form of the call, and reports what the kernel refuses as a failed

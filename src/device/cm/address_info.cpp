@@ -25,8 +25,6 @@ struct Entry : rdma_addrinfo {
   sockaddr_storage destination;
 };
 
-using List = std::unique_ptr<rdma_addrinfo, decltype(&free_addresses)>;
-
 std::optional<SocketAddress> given(const sockaddr* address, socklen_t size) {
   return size == 0 ? std::nullopt : SocketAddress::from(address);
 }
@@ -72,7 +70,7 @@ int find_addresses(const char* node, const char* service, const rdma_addrinfo* h
   if (const int error = getaddrinfo(node, service, &question, &first); error != 0) return error;
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> answers(first, freeaddrinfo);
 
-  List list(nullptr, free_addresses);
+  AddressList list;
   rdma_addrinfo* last = nullptr;
   for (const addrinfo* answer = first; answer != nullptr; answer = answer->ai_next) {
     rdma_addrinfo* entry = make_entry(wish, SocketAddress::from(answer->ai_addr));
@@ -87,6 +85,12 @@ int find_addresses(const char* node, const char* service, const rdma_addrinfo* h
   if (!list) return EAI_FAMILY;
   result = list.release();
   return 0;
+}
+
+AddressList copy_addresses(const rdma_addrinfo& list) {
+  AddressList copy(make_entry(list, std::nullopt));
+  if (list.ai_next != nullptr) copy->ai_next = copy_addresses(*list.ai_next).release();
+  return copy;
 }
 
 void free_addresses(rdma_addrinfo* list) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include <rdma/rdma_cma.h>
 
 namespace verbena::device::cm {
@@ -8,5 +10,12 @@ namespace verbena::device::cm {
 int find_addresses(const char* node, const char* service, const rdma_addrinfo* hints,
                    rdma_addrinfo*& result);
 void free_addresses(rdma_addrinfo* list);
+
+struct FreeAddresses {
+  void operator()(rdma_addrinfo* list) const { free_addresses(list); }
+};
+using AddressList = std::unique_ptr<rdma_addrinfo, FreeAddresses>;
+
+AddressList copy_addresses(const rdma_addrinfo& list);
 
 }  // namespace verbena::device::cm

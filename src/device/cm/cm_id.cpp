@@ -152,7 +152,7 @@ void CmId::migrate(rdma_event_channel* channel) {
   const auto given = objects::find_unless_null<EventChannel>(channel);
   require(!is_synchronous() || given != channel_, EINVAL, "that is the id's own channel");
   acknowledge_own_event();
-  held_events_.wait_for_none(kKind.name, "rdma_ack_cm_event");
+  held_events_.wait_for_none(name(), "rdma_ack_cm_event");
   const auto lock = lock_manager();
   move_to(given ? given : new_channel(), !given);
 }
@@ -215,8 +215,6 @@ void CmId::retire() {
   lease_.reset();
 }
 
-void CmId::wait_for_acknowledgements() {
-  held_events_.wait_for_none(kKind.name, "rdma_ack_cm_event");
-}
+void CmId::wait_for_acknowledgements() { held_events_.wait_for_none(name(), "rdma_ack_cm_event"); }
 
 }  // namespace verbena::device::cm

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "device/cm/address_info.hpp"
 #include "device/cm/events.hpp"
 #include "device/cm/port.hpp"
 #include "device/cm/resources.hpp"
@@ -74,16 +75,20 @@ class CmId final : public Object, public std::enable_shared_from_this<CmId> {
 
   // What rdma_get_request makes each new id's queue pair from.
   std::optional<ibv_qp_init_attr> queue_pair_pattern;
+  // What rdma_resolve_addrinfo has found. The manager's lock guards it.
+  AddressList resolved_addresses;
 
  private:
   enum class Stage { kNew, kBound, kAddressResolved, kRouteResolved, kListening, kRetired };
 
   // The real library's rsockets code runs on our ids. It reads a device pointer just behind the
-  // public structure, which must be null, and this flag.
+  // public structure, which must be null, and this flag. Calls that a later release adds will
+  // look further, and must find nothing of ours.
   struct PublicId {
     rdma_cm_id id;
     std::array<std::byte, 32> zeros;
     int is_synchronous;
+    std::array<std::byte, 512> more_zeros;
   };
 
   void set_addresses(const SocketAddress& source, const SocketAddress& destination);

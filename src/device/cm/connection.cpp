@@ -45,13 +45,15 @@ std::uint8_t depth_of(std::uint8_t wish, std::uint8_t most) {
 }
 
 std::string cause_of(const Event& failure) {
-  if (failure.status == -ETIMEDOUT) return "no answer came in time";
-  if (failure.status == -EPROTO) return "the peer is no Verbena device of this version";
+  const std::string clash =
+      ". If the peer uses that port number for TCP too, set VERBENA_PORT_SHIFT at both ends";
+  if (failure.status == -ETIMEDOUT) return "no answer came in time" + clash;
+  if (failure.status == -EPROTO) return "the peer is no Verbena device of this version" + clash;
   if (failure.status < 0) return error_text(-failure.status);
   switch (failure.status) {
     case kRejectNoListener:
     case kServiceUnknown:
-      return "nobody listens on that port in this port space";
+      return "nobody listens on that port in this port space" + clash;
     case kRejectWrongTransport:
       return "the listener is for another type of queue pair";
     case kRejectNoResources:

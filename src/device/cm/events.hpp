@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <memory>
 
 #include <rdma/rdma_cma.h>
@@ -12,6 +13,11 @@
 namespace verbena::device::cm {
 
 class CmId;
+
+// Newer than the headers of rdma-core 44.
+inline const auto kAddrinfoResolved = std::bit_cast<rdma_cm_event_type>(16U);
+inline const auto kAddrinfoError = std::bit_cast<rdma_cm_event_type>(17U);
+inline const auto kUserEvent = std::bit_cast<rdma_cm_event_type>(18U);
 
 // The program owns it from rdma_get_cm_event to rdma_ack_cm_event.
 struct Event : rdma_cm_event {

@@ -19,7 +19,8 @@ std::string describe(const SendRequest& request) {
 }  // namespace
 
 std::unique_ptr<CheckHooks> make_check_hooks(QueuePair& owner) {
-  return is_checking() || trace::is_on() ? std::make_unique<Checker>(owner) : nullptr;
+  const bool is_wanted = is_checking() || trace::is_on() || RunRecord::of_this_process() != nullptr;
+  return is_wanted ? std::make_unique<Checker>(owner) : nullptr;
 }
 
 bool is_tracing() { return trace::is_on(); }
@@ -31,6 +32,7 @@ void trace_connection(std::string_view event, std::string_view detail) {
 Checker::Checker(QueuePair& owner)
     : owner_(owner), name_(owner.name()), checks_(is_checking()), traces_(trace::is_on()) {
   trace::name_track(owner.number(), concat(name_, ", ", name_of(owner.setup().type)));
+  if (record_ != nullptr) ++record_->queue_pairs;
 }
 
 std::string Checker::span_name(const SendRequest& request) const {
@@ -105,6 +107,10 @@ std::string Checker::own_cause(const SendRequest& request, ibv_wc_status status)
 void Checker::on_completed(std::uint32_t position, const SendRequest& request,
                            ibv_wc_status status) {
   if (traces_) trace::end(span_name(request), span_number(position), name_of(status));
+  if (record_ != nullptr && status == IBV_WC_SUCCESS) {
+    record_->operations.fetch_add(1, std::memory_order_relaxed);
+    record_->bytes.fetch_add(request.length, std::memory_order_relaxed);
+  }
   if (!checks_) return;
   if (status != IBV_WC_SUCCESS && status != IBV_WC_WR_FLUSH_ERR) {
     const std::string cause = std::exchange(cause_, {});
@@ -131,6 +137,7 @@ void Checker::on_receive_posted(const ibv_recv_wr& request) {
 }
 
 void Checker::on_received(const ibv_wc& completion) {
+  if (!traces_ && completion.status == IBV_WC_SUCCESS) return;
   const std::string outcome =
       concat("(wr_id ", completion.wr_id, ") ends with ", name_of(completion.status));
   trace::mark(owner_.number(), "completion", "receive",
@@ -175,6 +182,7 @@ std::optional<std::size_t> Checker::digest_of(SgeList sges) const {
 }
 
 void Checker::verify_buffers(const std::function<bool(const SendBuffer&)>& is_due) {
+  if (!checks_) return;
   const std::scoped_lock lock(mutex_);
   std::erase_if(send_buffers_, [&](const SendBuffer& buffer) {
     if (!is_due(buffer)) return false;

@@ -5,11 +5,12 @@
 #include <string>
 
 #include "device/debug/rnr_waits.hpp"
+#include "device/debug/run_record.hpp"
 #include "device/verbs/hooks.hpp"
 
 namespace verbena::device {
 
-// Watches one queue pair for VERBENA_CHECK and VERBENA_TRACE.
+// Watches one queue pair for VERBENA_CHECK and VERBENA_TRACE, and for the totals of a run.
 class Checker final : public CheckHooks {
  public:
   explicit Checker(QueuePair& owner);
@@ -50,6 +51,7 @@ class Checker final : public CheckHooks {
   const std::string name_;
   const bool checks_;
   const bool traces_;
+  RunRecord* const record_ = RunRecord::of_this_process();
   std::string cause_;
   std::uint32_t unsignalled_ = 0;  // The latest requests, in a row.
   bool has_explained_full_queue_ = false;

@@ -41,7 +41,8 @@ FaultInjector::FaultInjector(QueuePair& owner, Transport& transport, faults::Pro
       planned_(std::bit_ceil(owner.setup().capacity.max_send_wr)) {
   const std::vector<Fault>& all = process.plan().faults();
   for (std::size_t i = 0; i < all.size(); ++i) {
-    if (!all[i].is_process_wide() && (all[i].queue_pair == 0 || all[i].queue_pair == ordinal_)) {
+    if (!all[i].is_process_wide() && process.plan().concerns_this_process(all[i]) &&
+        (all[i].queue_pair == 0 || all[i].queue_pair == ordinal_)) {
       triggers_.push_back(faults::make_trigger(all, i, process.plan().seed(), ordinal_));
     }
   }

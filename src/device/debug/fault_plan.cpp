@@ -1,23 +1,24 @@
 #include "device/debug/fault_plan.hpp"
 
-#include <fcntl.h>
-
-#include "base/unique_fd.hpp"
+#include "device/debug/run_record.hpp"
 #include "device/debug/trace.hpp"
 #include "device/os/diagnostics.hpp"
 #include "device/os/errors.hpp"
 #include "device/os/fork.hpp"
+#include "device/os/identity.hpp"
 #include "device/os/random.hpp"
 #include "device/os/settings.hpp"
 
 namespace verbena::device::faults {
 namespace {
 
-// The file in which `verbena run` learns of firings: one byte for each fault.
-std::string firings_file() { return std::string(environment("VERBENA_FIRINGS")); }
-
 // Only a process that has used the device reports on it.
 std::atomic<pid_t> user = 0;
+
+bool is_supervised() {
+  const RunRecord* record = RunRecord::of_this_process();
+  return record != nullptr && record->reports_faults;
+}
 
 }  // namespace
 
@@ -35,6 +36,10 @@ Plan::Plan() {
     faults_ = std::move(*faults);
     seed_ = *seed;
   }
+  for (const Fault& fault : faults_) {
+    is_own_.push_back((!fault.rank || fault.rank == process_rank()) &&
+                      (fault.process.empty() || process_is_named(fault.process)));
+  }
 }
 
 Plan* Plan::instance() {
@@ -44,7 +49,7 @@ Plan* Plan::instance() {
     refuse(EINVAL, "a setting is wrong");
   }
   if (plan.faults_.empty()) return nullptr;
-  if (!plan.is_announced_.exchange(true) && firings_file().empty()) {
+  if (!plan.is_announced_.exchange(true) && !is_supervised()) {
     user = getpid();
     say(concat("faults have VERBENA_SEED=", plan.seed_));
   }
@@ -55,7 +60,7 @@ void Plan::report_at_exit() {
   if (user != getpid()) return;
   const Plan& plan = per_process<Plan>();
   for (std::size_t i = 0; i < plan.faults_.size(); ++i) {
-    if (plan.firings_[i] == 0) {
+    if (plan.is_own_[i] && plan.firings_[i] == 0) {
       say(concat("the fault '", plan.faults_[i].text, "' never fired in process ", user.load()));
     }
   }
@@ -66,16 +71,15 @@ bool Plan::fire(const Fault& fault, std::uint32_t track, const std::string& occa
   const std::uint64_t earlier = firings_[index]++;
   if (fault.times != 0 && earlier >= fault.times) return false;
   if (earlier == 0) {
-    say(concat("the fault '", fault.text, "' fires ", occasion));
-    tell_supervisor(index);
+    say(concat("the fault '", fault.text, "' fires ", occasion, ", in ", process_label()));
+    if (RunRecord* record = RunRecord::of_this_process()) record->has_fired[index] = true;
   }
   trace::mark(track, "fault", fault.text, occasion);
   return true;
 }
 
-void Plan::tell_supervisor(std::size_t fault) {
-  const UniqueFd file(open(firings_file().c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW));
-  std::ignore = pwrite(file.get(), "1", 1, static_cast<off_t>(fault));
+bool Plan::concerns_this_process(const Fault& fault) const {
+  return is_own_[static_cast<std::size_t>(&fault - faults_.data())];
 }
 
 }  // namespace verbena::device::faults

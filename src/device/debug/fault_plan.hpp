@@ -19,6 +19,8 @@ class Plan {
   Plan();
 
   [[nodiscard]] const std::vector<Fault>& faults() const { return faults_; }
+  // False for one that names another process or rank.
+  [[nodiscard]] bool concerns_this_process(const Fault& fault) const;
   [[nodiscard]] std::uint64_t seed() const { return seed_; }
   // Numbers the queue pairs from 1, in the order in which they are made.
   std::uint64_t next_queue_pair() { return ++queue_pairs_; }
@@ -27,9 +29,8 @@ class Plan {
   bool fire(const Fault& fault, std::uint32_t track, const std::string& occasion);
 
  private:
-  static void tell_supervisor(std::size_t fault);
-
   std::vector<Fault> faults_;
+  std::vector<bool> is_own_;  // Parallel to the faults.
   std::string mistake_;
   std::uint64_t seed_ = 0;
   std::atomic<std::uint64_t> queue_pairs_ = 0;

@@ -65,7 +65,18 @@ constexpr auto kStatuses = std::to_array<Word<ibv_wc_status>>({
     {"rnr-retry-exc-err", IBV_WC_RNR_RETRY_EXC_ERR},
 });
 
-enum class Condition { kOn, kQueuePair, kNth, kEvery, kAfter, kProbability, kFor, kTimes };
+enum class Condition {
+  kOn,
+  kQueuePair,
+  kNth,
+  kEvery,
+  kAfter,
+  kProbability,
+  kFor,
+  kTimes,
+  kProcess,
+  kRank
+};
 
 constexpr auto kConditions = std::to_array<Word<Condition>>({{"on", Condition::kOn},
                                                              {"qp", Condition::kQueuePair},
@@ -74,7 +85,9 @@ constexpr auto kConditions = std::to_array<Word<Condition>>({{"on", Condition::k
                                                              {"after", Condition::kAfter},
                                                              {"p", Condition::kProbability},
                                                              {"for", Condition::kFor},
-                                                             {"times", Condition::kTimes}});
+                                                             {"times", Condition::kTimes},
+                                                             {"process", Condition::kProcess},
+                                                             {"rank", Condition::kRank}});
 
 template <class Table>
 Parsed<typename Table::value_type> look_up(const Table& table, std::string_view word,
@@ -176,6 +189,16 @@ Parsed<void> take_condition(Fault& fault, const Form& form, Condition condition,
       return store(fault.every, parse_count(value));
     case Condition::kTimes:
       return store(fault.times, parse_count(value));
+    case Condition::kProcess:
+      if (value.empty() || value.find('/') != std::string_view::npos) {
+        return mistake("give the name of a program, without its folder");
+      }
+      fault.process = value;
+      return {};
+    case Condition::kRank:
+      fault.rank = number_in<std::uint32_t>(value);
+      if (!fault.rank) return mistake(concat("'", value, "' is not a rank, which counts from 0"));
+      return {};
     case Condition::kProbability:
       return store(fault.probability, parse_probability(value));
     case Condition::kFor:

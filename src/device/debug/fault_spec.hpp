@@ -63,6 +63,8 @@ struct Fault {
   std::optional<Time> after_time;
   std::optional<double> probability;
   std::optional<Time> length;
+  std::string process;  // Empty for any.
+  std::optional<std::uint32_t> rank;
 
   // It begins a state, which `length` bounds, instead of touching one operation.
   [[nodiscard]] bool is_episode() const {

@@ -28,7 +28,7 @@ ProcessFaults* ProcessFaults::instance() { return per_process<OwnProcessFaults>(
 
 ProcessFaults::ProcessFaults(Plan& plan) : plan_(plan) {
   for (std::size_t i = 0; i < plan.faults().size(); ++i) {
-    if (plan.faults()[i].is_process_wide()) {
+    if (plan.faults()[i].is_process_wide() && plan.concerns_this_process(plan.faults()[i])) {
       triggers_.push_back(make_trigger(plan.faults(), i, plan.seed(), 0));
       triggers_.back().start(Clock::now());
     }
@@ -36,8 +36,9 @@ ProcessFaults::ProcessFaults(Plan& plan) : plan_(plan) {
 }
 
 bool ProcessFaults::may_lose_port() const {
-  return std::ranges::any_of(plan_.faults(),
-                             [](const Fault& fault) { return fault.kind == Kind::kPortDown; });
+  return std::ranges::any_of(plan_.faults(), [this](const Fault& fault) {
+    return fault.kind == Kind::kPortDown && plan_.concerns_this_process(fault);
+  });
 }
 
 void ProcessFaults::take_port_down(Clock::time_point until) {

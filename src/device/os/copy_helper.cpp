@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <sys/resource.h>
 
+#include "device/os/annotations.hpp"
 #include "device/os/waiting.hpp"
 
 namespace verbena::device {
@@ -115,6 +116,7 @@ void CopyHelper::help_with(std::size_t part) {
 }
 
 void CopyHelper::help() {
+  const Unobserved unobserved;
   pthread_setname_np(pthread_self(), "verbena0-copy");
   while (state_ != State::kStopping) {
     if (const auto part = claim(End::kLast)) {

@@ -13,10 +13,6 @@
 namespace verbena::device {
 namespace {
 
-// All eventfds have the same inode, so an open file is known as ours by its F_SETSIG. That has no
-// effect without O_ASYNC, and no program asks for this signal, which glibc keeps for itself.
-constexpr int kOwnershipMark = 32;
-
 int mark_as_ours(int fd) {
   return fcntl(fd, F_SETSIG, kOwnershipMark) == 0 ? kOwnershipMark : fcntl(fd, F_GETSIG);
 }

@@ -14,6 +14,10 @@
 
 namespace verbena::device {
 
+// All eventfds have the same inode, so an open file is known as ours by its F_SETSIG. That has no
+// effect without O_ASYNC, and no program asks for this signal, which glibc keeps for itself.
+inline constexpr int kOwnershipMark = 32;
+
 // A descriptor that a child does not share, so that it never keeps a dead parent's links open.
 // If the program closes it and uses the number for something else, that is left alone.
 class PrivateFd {

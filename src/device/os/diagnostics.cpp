@@ -8,9 +8,23 @@
 
 #include "base/system_error.hpp"
 #include "device/os/descriptors.hpp"
+#include "device/os/identity.hpp"
+#include "device/os/repeat_counter.hpp"
 #include "device/os/settings.hpp"
 
 namespace verbena::device {
+namespace {
+
+struct Findings {
+  std::mutex mutex;  // Guards the rest, and comes after every other lock.
+  RepeatCounter repeats;
+};
+
+void say_findings(const std::vector<std::string>& lines) {
+  for (const std::string& line : lines) say(concat("check: ", process_label(), ": ", line));
+}
+
+}  // namespace
 
 void say(std::string_view text) {
   std::string line = concat("verbena0: ", text);
@@ -26,13 +40,30 @@ bool is_checking() {
   return !value.empty() && value != "0";
 }
 
+void report_finding(const std::string& text) {
+  auto& findings = per_process<Findings>();
+  std::unique_lock lock(findings.mutex);
+  const auto lines = findings.repeats.take(text, std::chrono::steady_clock::now());
+  lock.unlock();
+  say_findings(lines);
+}
+
+void report_repeats_at_exit() {
+  auto& findings = per_process<Findings>();
+  // The program may be exiting from a signal handler, in the middle of a call.
+  const std::unique_lock lock(findings.mutex, std::try_to_lock);
+  if (lock) say_findings(findings.repeats.flush());
+}
+
 std::string describe(const VerbsError& failure) {
   if (!is_descriptor_shortage(failure.error)) return failure.reason;
   return concat(failure.reason, ": ", error_text(failure.error));
 }
 
-void explain_failure(const char* call, const VerbsError& failure) noexcept try {
-  explain(call, " gives ", error_name(failure.error), ": ", describe(failure));
+void explain_failure(const char* call, const std::string& object,
+                     const VerbsError& failure) noexcept try {
+  explain(call, " gives ", error_name(failure.error), ": ",
+          failure.reason.starts_with(object) ? "" : object + ": ", describe(failure));
 } catch (const std::bad_alloc&) {
   return;
 }

@@ -96,14 +96,14 @@ class UnacknowledgedEvents {
     changed_.notify_all();
   }
 
-  void wait_for_none(const char* holder, const char* remedy) {
+  void wait_for_none(const std::string& holder, const char* remedy) {
     if (origin_.is_inherited()) return;
     std::unique_lock lock(mutex_);
     const auto are_none = [this] { return count_ == 0; };
     // Another thread may be about to acknowledge them.
     if (changed_.wait_for(lock, std::chrono::seconds(1), are_none)) return;
-    explain("the ", holder, " cannot be destroyed or moved until ", remedy, " is called for ",
-            count_, " more of its events");
+    explain(holder, " cannot be destroyed or moved until ", remedy, " is called for ", count_,
+            " more of its events");
     changed_.wait(lock, are_none);
   }
 

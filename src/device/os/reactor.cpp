@@ -9,6 +9,7 @@
 
 #include "base/cores.hpp"
 #include "base/signals.hpp"
+#include "device/os/annotations.hpp"
 #include "device/os/errors.hpp"
 
 namespace verbena::device {
@@ -108,6 +109,7 @@ void Reactor::stop() {
 }
 
 void Reactor::work(std::size_t worker) {
+  const Unobserved unobserved;
   pthread_setname_np(pthread_self(), "verbena0");
   for (;;) {
     // One at a time, so that an idle worker takes the next.

@@ -1,10 +1,13 @@
 #include "device/os/settings.hpp"
 
+#include <dlfcn.h>
+
 #include <charconv>
 #include <cstdlib>
 #include <string>
 
 #include "device/os/addresses.hpp"
+#include "device/os/annotations.hpp"
 #include "device/os/diagnostics.hpp"
 #include "device/os/errors.hpp"
 
@@ -49,6 +52,16 @@ std::optional<SocketAddress> own_address() {
   return parsed;
 }
 
+bool stands_in_for_librdmacm() {
+  Dl_info first{};
+  Dl_info own{};
+  // RTLD_DEFAULT would look in this library first.
+  void* program = dlopen(nullptr, RTLD_LAZY);
+  return program != nullptr && dladdr(dlsym(program, "rdma_bind_addr"), &first) != 0 &&
+         dladdr(reinterpret_cast<void*>(&environment), &own) != 0 &&
+         first.dli_fbase == own.dli_fbase;
+}
+
 }  // namespace
 
 std::string_view environment(const char* name) {
@@ -57,10 +70,13 @@ std::string_view environment(const char* name) {
 }
 
 Settings Settings::read() {
+  is_auto("VERBENA_DISCOVERY", "off");  // The discovery preload has no way to complain.
   return {.rnr_grace = std::chrono::microseconds(
               number_setting("VERBENA_RNR_GRACE_US", 0, 0, 60'000'000, "from 0 to 60000000")),
           .allows_local_link = is_auto("VERBENA_LINK", "tcp"),
-          .allows_direct_copy = is_auto("VERBENA_DIRECT_COPY", "off"),
+          // Valgrind cannot see what another process writes, and would take it for uninitialised.
+          .allows_direct_copy = is_auto("VERBENA_DIRECT_COPY", "off") && !is_under_valgrind(),
+          .shares_ports = stands_in_for_librdmacm(),
           .port_shift = static_cast<std::uint16_t>(
               number_setting("VERBENA_PORT_SHIFT", 0, 0, UINT16_MAX, "a number from 0 to 65535")),
           .connect_timeout = std::chrono::seconds(number_setting(

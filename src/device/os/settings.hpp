@@ -20,6 +20,9 @@ struct Settings {
   std::chrono::microseconds rnr_grace;
   bool allows_local_link;
   bool allows_direct_copy;
+  // Whether an RDMA port may do without its TCP port. That is for programs that take the device for
+  // an adapter. One that has loaded it on purpose would rather hear that the port is in use.
+  bool shares_ports;
   std::uint16_t port_shift;
   std::chrono::seconds connect_timeout;
   std::optional<SocketAddress> address;

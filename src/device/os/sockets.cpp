@@ -72,8 +72,12 @@ void listen_tcp(int socket) {
   checked(listen(socket, kBacklog), "cannot listen on the TCP port");
 }
 
+PrivateFd hold_local_name(const std::string& name) {
+  return local_socket(name, bind, Reserve::kKeep);
+}
+
 PrivateFd listen_locally(const std::string& name) {
-  PrivateFd socket = local_socket(name, bind, Reserve::kKeep);
+  PrivateFd socket = hold_local_name(name);
   if (listen(socket.get(), kBacklog) != 0) return {};
   return socket;
 }

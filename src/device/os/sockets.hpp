@@ -27,6 +27,8 @@ void listen_tcp(int socket);
 // if there is no descriptor, and are empty on any other failure. The second uses the reserve.
 PrivateFd listen_locally(const std::string& name);
 PrivateFd connect_locally(const std::string& name);
+// Only keeps others from taking the name.
+PrivateFd hold_local_name(const std::string& name);
 
 // The peer's process id, which is 0 if it is in another PID namespace; nothing unless it was
 // `user` when it listened or connected.

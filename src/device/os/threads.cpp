@@ -15,15 +15,6 @@
 namespace verbena::device {
 namespace {
 
-// The start of a file in /proc; empty if it cannot be read.
-std::string start_of(const std::string& path) {
-  const PrivateFd file =
-      PrivateFd::using_reserve([&] { return open(path.c_str(), O_RDONLY | O_CLOEXEC); });
-  std::array<char, 128> text;
-  const ssize_t size = read(file.get(), text.data(), text.size());
-  return size > 0 ? std::string(text.data(), size) : std::string();
-}
-
 // The state follows the thread's name, which is in parentheses and may contain some.
 bool is_stopped_or_dead(std::string_view stat) {
   const std::size_t name_end = stat.rfind(") ");
@@ -47,6 +38,14 @@ bool is_frozen(std::string_view function) {
 
 }  // namespace
 
+std::string start_of_proc_file(const std::string& path) {
+  const PrivateFd file =
+      PrivateFd::using_reserve([&] { return open(path.c_str(), O_RDONLY | O_CLOEXEC); });
+  std::array<char, 128> text;
+  const ssize_t size = read(file.get(), text.data(), text.size());
+  return size > 0 ? std::string(text.data(), size) : std::string();
+}
+
 pid_t this_thread_id() {
   struct Known {
     Origin origin;
@@ -63,9 +62,9 @@ bool is_outside_system_call(pid_t process, pid_t thread, long number) {
   if (access(folder.c_str(), F_OK) != 0) {
     return errno == ENOENT && access(threads.c_str(), F_OK) == 0;
   }
-  return is_stopped_or_dead(start_of(folder + "/stat")) ||
-         is_blocked_elsewhere(start_of(folder + "/syscall"), number) ||
-         is_frozen(start_of(folder + "/wchan"));
+  return is_stopped_or_dead(start_of_proc_file(folder + "/stat")) ||
+         is_blocked_elsewhere(start_of_proc_file(folder + "/syscall"), number) ||
+         is_frozen(start_of_proc_file(folder + "/wchan"));
 }
 
 }  // namespace verbena::device

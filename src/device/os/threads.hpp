@@ -2,7 +2,12 @@
 
 #include <sys/types.h>
 
+#include <string>
+
 namespace verbena::device {
+
+// Empty if it cannot be read.
+std::string start_of_proc_file(const std::string& path);
 
 // As gettid, without the system call.
 pid_t this_thread_id();

@@ -94,6 +94,11 @@ class ConnectedTransport final : public StreamTransport {
 
   bool attach(const std::shared_ptr<Link>& link, const Peer& peer) override {
     if (owner_.can_receive() && !is_our_peer(peer)) return false;
+    // libfabric names one XRC queue pair in many connections. It stays on the link of the first.
+    if (owner_.can_receive() && managed_ && !managed_->link->is_closed() &&
+        managed_ == requester_.qp_link()) {
+      return false;
+    }
     const auto qp_link = QpLink::on(owner_, link, peer);
     if (!qp_link) return false;
     requester_.on_link_lost();
@@ -104,6 +109,12 @@ class ConnectedTransport final : public StreamTransport {
     requester_.set_qp_link(qp_link);
     responder_.set_qp_link(qp_link);
     expose();
+    return true;
+  }
+
+  bool adopt(const Link& link) override {
+    if (!managed_ || managed_->link.get() != &link || link.is_closed()) return false;
+    managed_->is_managed = false;
     return true;
   }
 

@@ -1,9 +1,8 @@
-// The connection manager on links. An RDMA port is a TCP port, and each exchange has a link of its
-// own, which the two queue pairs then use too. The manager's lock guards both classes.
+// The connection manager on links. Each exchange has a link of its own, which
+// the two queue pairs then use too. The manager's lock guards both classes.
 
-#include "device/os/sockets.hpp"
+#include "device/stream/bound_port.hpp"
 #include "device/stream/provider.hpp"
-#include "device/verbs/device.hpp"
 
 namespace verbena::device {
 namespace {
@@ -61,22 +60,23 @@ class LinkExchange final : public cm::Exchange,
   void confirm() override { link_->send(wire::Kind::kReady); }
   void disconnect() override {
     is_disconnecting_ = true;
-    link_->send(wire::Kind::kDisconnect);
+    keeps_link_ = attached_ && with_stream(*attached_, [this](StreamTransport&) {
+                    return attached_->can_receive();
+                  });
+    link_->send(wire::Kind::kDisconnect, wire::bytes_of(wire::Disconnect{keeps_link_}));
   }
 
   // The link reaches where the listener was bound, which the queue pair's own number may not.
   void finish_lookup() override {
-    handler_ = nullptr;
-    link_->close_at(kNever);
-    link_->set_handler(Link::Role::kControl, nullptr);
-    link_->flush();
+    leave_link();
     if (!std::exchange(attached_, nullptr)) link_->drop();
   }
 
   void close(bool was_announced) override {
-    handler_ = nullptr;
-    link_->flush();
+    leave_link();
     if (const auto queue_pair = std::exchange(attached_, nullptr)) {
+      const auto adopts = [this](StreamTransport& to) { return to.adopt(*link_); };
+      if (keeps_link_ && with_stream(*queue_pair, adopts)) return;
       with_stream(*queue_pair, [&](StreamTransport& to) {
         to.on_closed(*link_);
         if (!was_announced && queue_pair->can_receive()) queue_pair->enter_error();
@@ -99,6 +99,13 @@ class LinkExchange final : public cm::Exchange,
   }
 
  private:
+  void leave_link() {
+    handler_ = nullptr;
+    link_->close_at(kNever);
+    link_->set_handler(Link::Role::kControl, nullptr);
+    link_->flush();
+  }
+
   bool dispatch(wire::Kind kind, Bytes body) {
     if (kind == wire::Kind::kAccept) {
       const auto peer = wire::take<wire::ConnParams>(body);
@@ -114,7 +121,15 @@ class LinkExchange final : public cm::Exchange,
       return true;
     }
     if (kind != wire::Kind::kDisconnect || !handler_->on_disconnect()) return false;
-    link_->close();
+    const bool peer_keeps_link =
+        wire::take<wire::Disconnect>(body).value_or(wire::Disconnect()).keeps_queue_pair != 0;
+    if (peer_keeps_link && !is_disconnecting_) disconnect();
+    keeps_link_ = keeps_link_ && peer_keeps_link;
+    if (keeps_link_) {
+      handler_->on_ended(0);
+    } else {
+      link_->close();
+    }
     return true;
   }
 
@@ -122,14 +137,9 @@ class LinkExchange final : public cm::Exchange,
   cm::ExchangeHandler* handler_ = nullptr;  // Null once the exchange is over.
   std::shared_ptr<QueuePair> attached_;
   bool has_accepted_ = false;
+  bool keeps_link_ = false;        // For queue pairs that outlive the connection.
   bool is_disconnecting_ = false;  // What the peer sent before it knew is then no error.
 };
-
-SocketAddress tcp_address_of(const SocketAddress& address) {
-  if (address.port() == 0) return address;
-  return address.with_port(
-      static_cast<std::uint16_t>(address.port() + Device::instance().settings().port_shift));
-}
 
 bool take_request(const cm::Endpoint::RequestHandler& handler, const std::shared_ptr<Link>& link,
                   wire::Kind kind, Bytes body) {
@@ -148,42 +158,20 @@ bool take_request(const cm::Endpoint::RequestHandler& handler, const std::shared
 
 class StreamEndpoint final : public cm::Endpoint {
  public:
-  StreamEndpoint(const SocketAddress& address, bool ipv6_only) : ipv6_only_(ipv6_only) {
-    const std::uint16_t shift = Device::instance().settings().port_shift;
-    do {  // One of the TCP ports that the kernel may pick stands for no RDMA port.
-      socket_ = bind_tcp(tcp_address_of(address), ipv6_only);
-      const std::uint16_t tcp_port = SocketAddress::local_end_of(socket_.get())->port();
-      address_ = address.with_port(static_cast<std::uint16_t>(tcp_port - shift));
-    } while (address_.port() == 0);
-  }
+  StreamEndpoint(const SocketAddress& address, bool ipv6_only) : port_(address, ipv6_only) {}
 
-  [[nodiscard]] const SocketAddress& address() const override { return address_; }
+  [[nodiscard]] const SocketAddress& address() const override { return port_.address(); }
 
   void listen(const RequestHandler& handler) override {
-    const SocketAddress address = tcp_address_of(address_);
-    if (!socket_) socket_ = bind_tcp(address, ipv6_only_);
-    const Listener::Acceptor acceptor = std::bind_front(take_request, handler);
-    // The local names come first: whoever has seen the TCP port open then finds them too.
-    std::vector<Listener::Handle> listeners;
-    if (Device::instance().settings().allows_local_link) {
-      listeners.push_back(Listener::on_local(local_name(address), acceptor));
-      if (address.family() == AF_INET6 && address.is_any() && !ipv6_only_) {
-        const SocketAddress ipv4 = SocketAddress::any(AF_INET).with_port(address.port());
-        listeners.push_back(Listener::on_local(local_name(ipv4), acceptor));
-      }
-    }
-    listeners.push_back(Listener::on_tcp(std::move(socket_), acceptor));
-    listeners_ = std::move(listeners);
+    port_.listen(std::bind_front(take_request, handler));
   }
 
-  void stop_listening() override { listeners_.clear(); }
+  void stop_listening() override { port_.stop_listening(); }
 
   std::shared_ptr<cm::Exchange> connect(const cm::Request& request, bool is_shared,
                                         cm::ExchangeHandler& handler) override {
     const PendingSetup setup;
-    const auto link =
-        dial(tcp_address_of(request.destination),
-             socket_ && !is_shared ? std::move(socket_) : bind_tcp(address_.with_port(0)));
+    const auto link = dial(tcp_address_of(request.destination), port_.socket_to_dial(is_shared));
     const wire::Connect frame{.port_space = request.port_space,
                               .source_port = request.source.port(),
                               .destination = to_gid(request.destination),
@@ -201,10 +189,7 @@ class StreamEndpoint final : public cm::Endpoint {
   }
 
  private:
-  const bool ipv6_only_;
-  SocketAddress address_;
-  PrivateFd socket_;  // Until it listens or dials.
-  std::vector<Listener::Handle> listeners_;
+  BoundPort port_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/cm/provider.hpp"
+#include "device/stream/bound_port.hpp"
 #include "device/stream/multicast.hpp"
 #include "device/stream/qpn_table.hpp"
 #include "device/stream/remote_queue_pair.hpp"
@@ -39,6 +40,7 @@ class StreamProvider final : public Provider {
 
   // In endpoint.cpp.
   std::unique_ptr<cm::Endpoint> bind(const SocketAddress& address, bool ipv6_only) override;
+  bool yield_port(const SocketAddress& address) override { return BoundPort::yield(address); }
 
  private:
   QpnTable numbers_;

@@ -65,6 +65,9 @@ class StreamTransport : public Transport {
   virtual bool accept_link(const std::shared_ptr<Link>& link, const Peer& peer) = 0;
   virtual bool attach(const std::shared_ptr<Link>& link, const Peer& peer) = 0;
 
+  // The connection manager leaves an attached link to the queue pair. False if it is not wanted.
+  virtual bool adopt(const Link& /*link*/) { return false; }
+
   virtual bool on_frame(QpLink& qp_link, wire::Kind kind, Bytes body) = 0;
   virtual bool on_data(QpLink& /*qp_link*/, wire::Kind /*kind*/, Input& /*input*/) { return false; }
   virtual void on_idle() = 0;

@@ -46,7 +46,7 @@ ibv_ah* AddressHandle::create(ibv_pd* domain, const ibv_ah_attr& attributes) {
 
 ibv_grh network_header(const Path& path, std::size_t payload_size) {
   const auto inner_size = static_cast<std::uint16_t>(kInnerHeaders + (payload_size + 3) / 4 * 4);
-  if (to_address(path.source).family() == AF_INET && to_address(path.target).family() == AF_INET) {
+  if (path.is_ipv4()) {
     HeaderForIpv4 header{.ip = {.tos = path.traffic_class,
                                 .tot_len = htons(inner_size + sizeof(iphdr)),
                                 .frag_off = htons(IP_DF),

@@ -12,6 +12,10 @@ namespace verbena::device {
 struct Path {
   static Path from(const ibv_ah_attr& attributes);
 
+  [[nodiscard]] bool is_ipv4() const {
+    return to_address(source).family() == AF_INET && to_address(target).family() == AF_INET;
+  }
+
   Gid source;
   Gid target;
   std::uint32_t flow_label;

@@ -39,7 +39,7 @@ ibv_comp_channel* CompletionChannel::create(ibv_context* context) {
 }
 
 CompletionQueue* CompletionChannel::take_event() {
-  return events_.take([](CompletionQueue* queue) { queue->held_events().add(); }).value_or(nullptr);
+  return events_.take([](CompletionQueue* queue) { queue->on_event_taken(); }).value_or(nullptr);
 }
 
 ibv_cq_ex* CompletionQueue::create(ibv_context* context, const ibv_cq_init_attr_ex& wish) {
@@ -84,8 +84,9 @@ bool CompletionQueue::push(const Completion& completion) {
   if (count_ == capacity_ && ignores_overrun_) pop();
   if (has_overrun_ || count_ == capacity_) {
     if (!std::exchange(has_overrun_, true)) {
-      explain("a completion queue of ", capacity_, " overruns at a completion of queue pair ",
-              Hex{completion.wc.qp_num}, " (wr_id ", completion.wc.wr_id,
+      explain(name(), ": a completion queue of ", capacity_,
+              " overruns at a completion of queue pair ", Hex{completion.wc.qp_num}, " (wr_id ",
+              completion.wc.wr_id,
               "); poll it sooner, or make it as large as the queues that it serves");
       async_events_.raise(IBV_EVENT_CQ_ERR);
     }
@@ -138,6 +139,7 @@ void CompletionQueue::purge(std::uint32_t queue_pair) {
 
 bool CompletionQueue::has_completions() {
   if (count_ != 0) {
+    has_event_for_old_completion_.store(false, std::memory_order_relaxed);
     PendingSetup::yield_to_any();
     return true;
   }
@@ -183,11 +185,23 @@ void CompletionQueue::arm(bool solicited_only) {
   {
     const std::scoped_lock lock(mutex_);
     armed_for_ = std::max(armed_for_.load(), solicited_only ? Arming::kSolicited : Arming::kAny);
+    // The specification wants an event only for a new completion. Adapters raise one for any that
+    // has not been polled, and UCX sleeps forever without it.
+    for (std::uint32_t i = 0; i < count_ && is_armed(); ++i) notify(at(i));
+    has_event_for_old_completion_.store(!is_armed(), std::memory_order_relaxed);
     watches = channel_ && is_fed_locally_ && count_ == 0 && spin_policy_.should_spin();
   }
   if (watches) watch();
   idle_polls_.store(0, std::memory_order_relaxed);
   sources_.for_each(&PollSource::stop_polling);
+}
+
+void CompletionQueue::on_event_taken() {
+  held_events_.add();
+  if (!has_event_for_old_completion_.exchange(false)) return;
+  explain(name(),
+          " was armed while it held a completion, and then not polled. Most adapters raise "
+          "an event for that, but the specification promises none; poll after ibv_req_notify_cq");
 }
 
 // An event that comes by way of a worker costs two wake-ups, and one that comes now costs none.
@@ -216,8 +230,8 @@ void CompletionQueue::retire() {
 }
 
 void CompletionQueue::wait_for_acknowledgements() {
-  held_events_.wait_for_none(kKind.name, "ibv_ack_cq_events");
-  async_events_.held().wait_for_none(kKind.name, "ibv_ack_async_event");
+  held_events_.wait_for_none(name(), "ibv_ack_cq_events");
+  async_events_.held().wait_for_none(name(), "ibv_ack_async_event");
 }
 
 }  // namespace verbena::device

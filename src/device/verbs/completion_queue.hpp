@@ -72,6 +72,7 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   // For the program.
   int poll(std::span<ibv_wc> into);
   void arm(bool solicited_only);
+  void on_event_taken();
   void resize(int entries);
   UnacknowledgedEvents& held_events() { return held_events_; }
   AsyncEvents& async_events() { return async_events_; }
@@ -102,6 +103,7 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   PolledSources sources_;
   std::atomic<std::uint32_t> idle_polls_ = 0;  // Since it was last armed; a hint.
   std::atomic<unsigned> watchers_ = 0;
+  std::atomic<bool> has_event_for_old_completion_ = false;  // Until the next poll.
   std::atomic<bool> is_fed_locally_ = false;  // Otherwise a watch takes a core from the kernel.
 
   InlineMutex mutex_;  // Guards this group. The atomics are also read without it.

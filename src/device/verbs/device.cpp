@@ -60,7 +60,7 @@ ibv_device_attr_ex Device::attributes() {
                     .max_qp_rd_atom = limits::kReadDepth,
                     .max_res_rd_atom = limits::kReadDepth * limits::kQueuePairs,
                     .max_qp_init_rd_atom = limits::kReadDepth,
-                    .atomic_cap = IBV_ATOMIC_GLOB,
+                    .atomic_cap = IBV_ATOMIC_HCA,
                     .max_mw = limits::kWindows,
                     .max_mcast_grp = limits::kMulticastGroups,
                     .max_mcast_qp_attach = limits::kGroupMembers,

@@ -4,15 +4,28 @@
 #include <map>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 #include <vector>
 
 #include "base/concat.hpp"
+#include "device/os/diagnostics.hpp"
 #include "device/os/errors.hpp"
+
+namespace verbena::device {
+
+std::string Object::name() const {
+  return concat(kind_name_, " ", Hex{reinterpret_cast<std::uintptr_t>(pointer_)});
+}
+
+}  // namespace verbena::device
 
 namespace verbena::device::objects {
 namespace {
 
 constexpr std::uint32_t kLastHandle = (1 << 24) - 1;
+constexpr std::size_t kMostNames = 6;
+
+thread_local Subject* current_subject = nullptr;
 
 struct Record {
   Entry entry;
@@ -36,6 +49,7 @@ struct Registry {
       refuse(EINVAL,
              concat(Hex{reinterpret_cast<std::uintptr_t>(pointer)}, " is no live ", kind.name));
     }
+    Subject::note(pointer);
     Record& record = found->second;
     require(record.entry.handle == nullptr || *record.entry.handle == record.handle, ENOENT,
             "the object's handle was overwritten");
@@ -44,13 +58,23 @@ struct Registry {
 
   [[nodiscard]] std::string describe(auto matches) const {
     std::map<std::string_view, std::size_t> found;
+    std::map<std::uint32_t, const Object*> by_age;
     for (const auto& [pointer, record] : records) {
-      if (matches(record)) ++found[record.entry.kind->name];
+      if (!matches(record)) continue;
+      ++found[record.entry.kind->name];
+      by_age[record.handle] = record.entry.object.get();
     }
+    if (found.empty()) return {};
+
     std::string text;
     for (const auto& [name, count] : found)
       text += concat(text.empty() ? "" : ", ", count, " ", name);
-    return text;
+    std::size_t named = 0;
+    for (const auto& [handle, object] : by_age) {
+      if (named == kMostNames) return text + ", ...)";
+      text += concat(named++ == 0 ? " (" : ", ", object->name());
+    }
+    return text + ")";
   }
 
   std::shared_ptr<Object> remove(const void* pointer) {
@@ -75,7 +99,27 @@ std::unique_lock<std::mutex> lock_objects() {
 
 }  // namespace
 
+Subject::Subject() : outer_(std::exchange(current_subject, this)) {}
+
+Subject::~Subject() { current_subject = outer_; }
+
+void Subject::note(const void* pointer) {
+  if (current_subject != nullptr && current_subject->pointer_ == nullptr) {
+    current_subject->pointer_ = pointer;
+  }
+}
+
+std::string Subject::name() const noexcept try {
+  if (pointer_ == nullptr || !is_checking()) return {};
+  const auto lock = lock_objects();
+  const auto found = registry().records.find(pointer_);
+  return found != registry().records.end() ? found->second.entry.object->name() : "";
+} catch (const std::bad_alloc&) {
+  return {};
+}
+
 void add(Entry entry, std::initializer_list<const void*> uses) {
+  entry.object->set_name(*entry.kind, entry.pointer);
   const auto lock = lock_objects();
   Registry& all = registry();
   require(all.counts[entry.kind] < entry.kind->limit, ENOMEM, "too many objects of this kind");
@@ -112,10 +156,10 @@ void destroy(const void* pointer, const Object::Kind& kind) {
   auto lock = lock_objects();
   const Record& record = registry().find(pointer, kind);
   if (record.users != 0) {
-    refuse(EBUSY, concat("the ", kind.name, " is still used by ",
-                         registry().describe([pointer](const Record& other) {
-                           return std::ranges::count(other.uses, pointer) != 0;
-                         })));
+    refuse(EBUSY,
+           concat("it is still used by ", registry().describe([pointer](const Record& other) {
+             return std::ranges::count(other.uses, pointer) != 0;
+           })));
   }
   require(!record.entry.object->is_busy(), EBUSY,
           "a window, a multicast group or a queue pair still holds it");

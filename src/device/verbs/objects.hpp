@@ -25,14 +25,44 @@ class Object {
   Object& operator=(const Object&) = delete;
   virtual ~Object() = default;
 
+  // For the user: its type and the pointer that the program has.
+  [[nodiscard]] virtual std::string name() const;
+
   // Whether something other than a registered object still needs this one.
   [[nodiscard]] virtual bool is_busy() const { return false; }
   // The program has destroyed it. Whatever still shares it must leave the program alone.
   virtual void retire() {}
   virtual void wait_for_acknowledgements() {}
+
+  // The registry calls this once, before any other thread knows the object.
+  void set_name(const Kind& kind, const void* pointer) {
+    kind_name_ = kind.name;
+    pointer_ = pointer;
+  }
+
+ private:
+  const char* kind_name_ = "object";
+  const void* pointer_ = nullptr;
 };
 
 namespace objects {
+
+// Remembers the first object that this thread looks up while it exists.
+class Subject {
+ public:
+  Subject();
+  Subject(const Subject&) = delete;
+  Subject& operator=(const Subject&) = delete;
+  ~Subject();
+
+  static void note(const void* pointer);
+  // Empty if there was none, or it is gone, or nobody is checking.
+  [[nodiscard]] std::string name() const noexcept;
+
+ private:
+  Subject* const outer_;
+  mutable const void* pointer_ = nullptr;
+};
 
 struct Entry {
   const void* pointer;  // The one that the program gets.
@@ -51,7 +81,8 @@ void destroy_context(const void* context, const Object::Kind& kind);
 void replace_use(const void* user, const void* before, const void* after);
 // For one that the device made for itself, and keeps.
 void disown(const void* pointer);
-// Such as "2 ibv_mr, 1 ibv_pd"; empty if the program has destroyed all that this process made.
+// Their numbers by type, and the names of the first few. Empty if the program has destroyed all
+// that this process made.
 std::string describe_living();
 
 // T has a `kKind`, and a `c()` that gives the C structure.

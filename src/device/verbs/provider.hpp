@@ -85,6 +85,9 @@ class Provider {
 
   // Takes an address for the connection manager, or refuses. Port number zero takes a free one.
   virtual std::unique_ptr<cm::Endpoint> bind(const SocketAddress& address, bool ipv6_only) = 0;
+  // The program cannot bind a socket of its own to this address. True if the provider was in the
+  // way, and no longer is. The manager's lock is held.
+  virtual bool yield_port(const SocketAddress& address) = 0;
 };
 
 // The one that the settings ask for. It is in abi/providers.cpp, which alone knows them all.

@@ -3,6 +3,13 @@
 #include "device/verbs/queue_pair.hpp"
 
 namespace verbena::device {
+namespace {
+
+// On RoCE, mlx adapters report the kind of header in place of a service level. UCX reads it.
+constexpr std::uint8_t kOverIpv6 = 1;
+constexpr std::uint8_t kOverIpv4 = 2;
+
+}  // namespace
 
 void QueuePair::send_datagrams() {
   while (state() == IBV_QPS_RTS && !sends_.is_empty()) {
@@ -42,7 +49,8 @@ void QueuePair::receive_datagram(const Datagram& datagram, Bytes payload) {
               .byte_len = size,
               .imm_data = htonl(datagram.immediate.value_or(0)),
               .src_qp = datagram.source,
-              .wc_flags = IBV_WC_GRH | (datagram.immediate ? unsigned{IBV_WC_WITH_IMM} : 0)},
+              .wc_flags = IBV_WC_GRH | (datagram.immediate ? unsigned{IBV_WC_WITH_IMM} : 0),
+              .sl = datagram.path.is_ipv4() ? kOverIpv4 : kOverIpv6},
        .is_solicited = datagram.is_solicited});
   if (status == IBV_WC_LOC_PROT_ERR) enter_error();
 }

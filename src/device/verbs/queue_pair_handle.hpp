@@ -41,11 +41,14 @@ class QueuePairHandle final : public Object, public QueuePairUser, public ibv_qp
   bool leave_group(const Gid& group);
   void leave_all_groups();
 
+  [[nodiscard]] std::string name() const override {
+    return concat("queue pair ", Hex{qp_base.qp_num});
+  }
   void on_event(ibv_event_type event) override { async_events_.raise(event); }
   [[nodiscard]] bool is_busy() const override { return is_in_groups_; }
   void retire() override;
   void wait_for_acknowledgements() override {
-    async_events_.held().wait_for_none(kKind.name, "ibv_ack_async_event");
+    async_events_.held().wait_for_none(name(), "ibv_ack_async_event");
   }
 
  private:

@@ -32,7 +32,7 @@ class SharedReceiveQueue final : public Object, public ibv_srq {
 
   void retire() override;
   void wait_for_acknowledgements() override {
-    async_events_.held().wait_for_none(kKind.name, "ibv_ack_async_event");
+    async_events_.held().wait_for_none(name(), "ibv_ack_async_event");
   }
 
  private:

@@ -222,6 +222,34 @@ TEST(Manager, DestroyingAnIdDisconnectsItsPeer) {
   EXPECT_EQ(next_completion(connection.client->send_cq).status, IBV_WC_RETRY_EXC_ERR);
 }
 
+TEST(Manager, QueuePairsThatAreDetachedOutliveTheirIds) {
+  for (const bool disconnects : {true, false}) {
+    const Channel server_events;
+    const Channel client_events;
+    const Id listener = server_events.listen();
+    const auto queue = own(ibv_create_cq(listener->verbs, 8, nullptr, nullptr, 0), ibv_destroy_cq);
+    Id client = start_connecting(client_events, port_of(listener), queue.get());
+    Id server = accept_next(server_events, queue.get());
+    client_events.expect(RDMA_CM_EVENT_ESTABLISHED);
+    server_events.expect(RDMA_CM_EVENT_ESTABLISHED);
+
+    const std::array pairs{own(std::exchange(client->qp, nullptr), ibv_destroy_qp),
+                           own(std::exchange(server->qp, nullptr), ibv_destroy_qp)};
+    if (disconnects) must(rdma_disconnect(client.get()));
+    if (!disconnects) client.reset();
+    server_events.expect(RDMA_CM_EVENT_DISCONNECTED);
+    server.reset();
+    if (disconnects) client_events.expect(RDMA_CM_EVENT_DISCONNECTED);
+    client.reset();
+
+    for (const int from : {0, 1}) {
+      must(post_receive(pairs[1 - from].get(), {}) + post(pairs[from].get(), {}));
+      EXPECT_EQ(next_completion(queue.get()).status, IBV_WC_SUCCESS);
+      EXPECT_EQ(next_completion(queue.get()).status, IBV_WC_SUCCESS);
+    }
+  }
+}
+
 TEST(Manager, ServesSeveralListenersOnOneChannel) {
   const Channel server_events;
   const std::array listeners{server_events.listen(), server_events.listen()};

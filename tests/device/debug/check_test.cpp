@@ -207,7 +207,74 @@ TEST(Check, ListsWhatIsLeftAtExit) {
       checked([] {
         ibv_alloc_pd(ibv_open_device(*own(ibv_get_device_list(nullptr), ibv_free_device_list)));
       }),
-      HasSubstr("exits without destroying 1 ibv_context, 1 ibv_pd\n"));
+      ContainsRegex("exits without destroying 1 ibv_context, 1 ibv_pd "
+                    ".ibv_context 0x[0-9a-f]+, ibv_pd 0x[0-9a-f]+.\n"));
+}
+
+TEST(Check, NamesTheProcessTheCallAndTheObject) {
+  const auto misbehave = [] {
+    const Node node;
+    std::fprintf(stderr, "%s[%d] rank 3: ibv_dealloc_pd gives EBUSY: ibv_pd %p: \n",
+                 program_invocation_short_name, getpid(), static_cast<void*>(node.domain.get()));
+    EXPECT_EQ(ibv_dealloc_pd(node.domain.get()), EBUSY);
+    EXPECT_EQ(ibv_destroy_cq(node.sends.get()), EBUSY);
+    EXPECT_EQ(ibv_reg_mr(node.domain.get(), nullptr, 1, 0), nullptr);
+    ibv_gid_entry entry;
+    EXPECT_EQ(ibv_query_gid_ex(node.context.get(), 1, 9, &entry, 0), EINVAL);
+  };
+  const std::string said = in_own_process({{"VERBENA_CHECK", "1"}, {"PMI_RANK", "3"}}, misbehave);
+  EXPECT_THAT(said, AllOf(HasSubstr("verbena0: check: " + said.substr(0, said.find('\n'))),
+                          ContainsRegex(": ibv_destroy_cq gives EBUSY: ibv_cq 0x.*queue pair 0x"),
+                          HasSubstr(": ibv_reg_mr gives EFAULT: ibv_pd 0x"),
+                          HasSubstr(": ibv_query_gid_ex gives EINVAL: ibv_context 0x")));
+}
+
+TEST(Check, CountsRepeats) {
+  const std::string said = checked([] {
+    const Node node;
+    for (std::uint64_t id = 0; id < 1000; ++id) EXPECT_EQ(post(node.qp.get(), {.id = id}), EINVAL);
+    std::vector<std::shared_ptr<ibv_qp>> others;
+    for (int i = 0; i < 20; ++i) {
+      EXPECT_EQ(move_to(others.emplace_back(node.make_queue_pair()).get(), IBV_QPS_RTS), EINVAL);
+    }
+  });
+  EXPECT_THAT(said, AllOf(HasSubstr("repeated 999 more times, last as: ibv_post_send gives"),
+                          HasSubstr("repeated 12 more times, last as: ibv_modify_qp gives")));
+  EXPECT_EQ(std::ranges::count(said, '\n'), 1 + 1 + 8 + 1) << said;
+}
+
+TEST(Check, SeesAProgramRelyOnAnEventForAnOldCompletion) {
+  for (const bool polls : {false, true}) {
+    const std::string said = checked([polls] {
+      const Pair pair;
+      must(move_to(pair.a.qp.get(), IBV_QPS_ERR) + post(pair.a.qp.get(), {}));
+      must(ibv_req_notify_cq(pair.a.sends.get(), 0));
+      if (polls) next_completion(pair.a.sends.get());
+      ibv_cq* queue = nullptr;
+      void* context = nullptr;
+      must(ibv_get_cq_event(pair.a.channel.get(), &queue, &context));
+      ibv_ack_cq_events(queue, 1);
+    });
+    EXPECT_EQ(said.find("was armed while it held a completion") == std::string::npos, polls);
+  }
+}
+
+TEST(Check, AFaultCanBeLimitedToAProcessOrARank) {
+  const auto fires = [](const std::string& conditions) {
+    const std::string fault = "reg-fail," + conditions;
+    const Settings settings{{"VERBENA_FAULTS", fault.c_str()}, {"OMPI_COMM_WORLD_RANK", "0"}};
+    const std::string said = in_own_process(settings, [] {
+      const auto context = open_device();
+      ibv_reg_mr(ibv_alloc_pd(context.get()), nullptr, 0, 0);
+    });
+    return said.find("' fires at") != std::string::npos;
+  };
+  const std::string name = program_invocation_short_name;
+  EXPECT_TRUE(fires("rank=0"));
+  EXPECT_TRUE(fires("process=" + name));
+  EXPECT_FALSE(fires("rank=1"));
+  EXPECT_FALSE(fires("process=" + name + "2"));
+  EXPECT_FALSE(fires("rank=1,process=" + name));
 }
 
 }  // namespace

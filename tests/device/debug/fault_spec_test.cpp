@@ -23,6 +23,8 @@ TEST(FaultSpec, AMistakeIsPointedAtWithTheChoices) {
            {"lose,p=nan", "not a probability"},
            {"lose,on=read", "cannot happen on 'read'"},
            {"reject,qp=1", "no queue pair"},
+           {"cut,rank=-1", "not a rank"},
+           {"cut,process=/bin/rping", "without its folder"},
            {" ;", "is no fault"}}) {
     EXPECT_THAT(parse_faults(text).error().message, testing::HasSubstr(complaint));
   }
@@ -32,7 +34,9 @@ RC_GTEST_PROP(FaultSpec, WhatIsAcceptedIsAcceptedAgainAsItIsShown, ()) {
   const std::vector<std::string> starts{"cut", "delay=1ms", "fail=fatal-err",
                                         "rnr", "memlock=",  "x"};
   const std::vector<std::string> pieces{
-      ",nth=2", " p=1%", ",on=send+read", ",after=1s", ",for=2ms", ";lose", "=", ",", "9", "\xff"};
+      ",nth=2", " p=1%",     ",on=send+read", ",after=1s", ",for=2ms",
+      ",rank=", ",process=", ";lose",         "=",         ",",
+      "9",      "\xff"};
   std::string text = *rc::gen::elementOf(starts);
   for (int i = *rc::gen::inRange(0, 5); i != 0; --i) text += *rc::gen::elementOf(pieces);
   const auto faults = parse_faults(text);

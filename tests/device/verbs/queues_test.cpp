@@ -48,6 +48,31 @@ TEST(CompletionEvents, CanBeLimitedToSolicitedOnes) {
   ibv_ack_cq_events(take_completion_event(pair.b), 1);
 }
 
+TEST(CompletionEvents, ComeForACompletionThatWasThereAlready) {
+  const Pair pair;
+  deliver(pair);
+  must(ibv_req_notify_cq(pair.b.receives.get(), 1));
+  EXPECT_FALSE(is_readable(pair.b.channel->fd, kQuiet));
+  must(ibv_req_notify_cq(pair.b.receives.get(), 0));
+  ibv_ack_cq_events(take_completion_event(pair.b), 1);
+  // That has used up the request.
+  deliver(pair);
+  EXPECT_FALSE(is_readable(pair.b.channel->fd, kQuiet));
+}
+
+TEST(Datagrams, SayInTheServiceLevelThatTheyCameOverIpv4) {
+  const Datagrams pair;
+  pair.b.expect(0, 48);
+  must(pair.a.run(pair.datagram(8)));
+  EXPECT_EQ(pair.b.received().sl, 2);
+}
+
+TEST(Device, HasTheAtomicsOfAnAdapter) {
+  ibv_device_attr attributes{};
+  must(ibv_query_device(open_device().get(), &attributes));
+  EXPECT_EQ(attributes.atomic_cap, IBV_ATOMIC_HCA);
+}
+
 TEST(CompletionEvents, AreNotLostBetweenSpinningAndSleeping) {
   const Pair pair;
   for (int round = 0; round < 200; ++round) {

@@ -129,6 +129,12 @@ struct Reject {
   Be16 reason;  // As in cm/provider.hpp.
 };
 
+// The body of kDisconnect, which release 0.1 neither sends nor reads. On a fabric a queue pair can
+// outlive its id. If both ends say that theirs does, the link stays open for them.
+struct Disconnect {
+  std::uint8_t keeps_queue_pair;
+};
+
 struct DomainId {
   Be64 device;
   Be64 inode;

@@ -1,0 +1,40 @@
+#include "device/os/identity.hpp"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <charconv>
+
+#include "base/concat.hpp"
+#include "device/os/settings.hpp"
+#include "device/os/threads.hpp"
+
+namespace verbena::device {
+
+std::optional<std::uint32_t> process_rank() {
+  // A scheduler's number comes last: a launcher that it starts has one too, and passes it on.
+  for (const char* variable : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK",
+                               "MV2_COMM_WORLD_RANK", "RANK", "SLURM_PROCID"}) {
+    const std::string_view text = environment(variable);
+    std::uint32_t rank = 0;
+    if (std::from_chars(text.begin(), text.end(), rank).ec == std::errc()) return rank;
+  }
+  return std::nullopt;
+}
+
+bool process_is_named(std::string_view name) {
+  constexpr std::size_t kKeptByKernel = 15;
+  const std::string command = start_of_proc_file("/proc/self/comm");
+  const std::string_view program = program_invocation_short_name;
+  // The kernel's name is cut short, so it counts only where it is not the program's.
+  return name == program || (command != concat(program.substr(0, kKeptByKernel), "\n") &&
+                             command == concat(name.substr(0, kKeptByKernel), "\n"));
+}
+
+std::string process_label() {
+  const auto rank = process_rank();
+  return concat(program_invocation_short_name, "[", getpid(), "]",
+                rank ? concat(" rank ", *rank) : "");
+}
+
+}  // namespace verbena::device
