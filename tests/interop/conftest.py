@@ -1,6 +1,35 @@
-"""Ends `./dev interop` with a table of its checks."""
+"""Fetches current releases for `./dev interop`, and ends it with a table of its checks."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
+
+
+@pytest.fixture(scope="session")
+def conda():
+    """Installs packages where any user can run them, and returns their prefix."""
+    assert shutil.which("micromamba"), "install micromamba, which fetches the current stacks"
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o755)
+
+        def install(*packages):
+            prefix = Path(name, packages[0])
+            if not prefix.exists():
+                subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "--override-channels",
+                                "-c", "conda-forge", *packages, "ucx", "rdma-core"],
+                               check=True, timeout=1800, stdout=subprocess.DEVNULL)
+            return prefix
+
+        yield install
+
+
+@pytest.fixture
+def current(conda):
+    return conda("openmpi")
 
 
 @pytest.fixture

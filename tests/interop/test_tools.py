@@ -1,4 +1,4 @@
-"""Debian's unmodified RDMA programs under `verbena run`, as an unprivileged user."""
+"""Unmodified RDMA programs under `verbena run`, as an unprivileged user."""
 
 from dataclasses import dataclass
 
@@ -58,6 +58,7 @@ PAIRS = {
         same_plus_address("fi_pingpong -p verbs -e msg -d verbena0 -I 10 -S 4096", 47592),
     "fio": Pair(FIO + " --rw=read", FIO + " --hostname={A} --verb=write --rw=write", 8998),
 }
+OF_OTHER_PROJECTS = ("ib_", "qperf", "fi")
 
 
 @pytest.fixture
@@ -91,6 +92,14 @@ def test_ibv_devinfo(start, run):
 @pytest.mark.parametrize("name", PAIRS)
 def test_one_host(converse, two_hosts, name, link):
     side = (two_hosts[0], "--link", link)
+    converse(PAIRS[name], "127.0.0.1", side, side)
+
+
+@pytest.mark.parametrize("link", ["auto", "tcp"])
+@pytest.mark.parametrize("name", [it for it in PAIRS if not it.startswith(OF_OTHER_PROJECTS)])
+def test_the_newest_rdma_core(converse, new_host, current, monkeypatch, name, link):
+    monkeypatch.setenv("PATH", f"{current}/bin", prepend=":")
+    side = (new_host(), "--link", link)
     converse(PAIRS[name], "127.0.0.1", side, side)
 
 
