@@ -183,7 +183,11 @@ a number of bits as in 10Gbit. A time needs a unit, as in 30ms.
 	Repeats the faults' random choices from the run that printed this seed.
 
 *--check*
-	Explains why each request, call or connection fails.
+	Explains why each request, call or connection fails. The run ends with a line
+	of totals: processes, queue pairs, operations and bytes.
+
+*--require-use*
+	Fails the run if no process opened the device, and prints the same totals.
 
 *--trace* _file_
 	Writes a timeline that you can open in Perfetto.
@@ -213,6 +217,10 @@ exits with 126, and if it cannot find it, with 127.
 
 *NO_COLOR*
 	Turns colour off.
+
+*VERBENA_DISCOVERY*
+	With the value off, *run* does not show the device in /sys and /dev, or give
+	it to *dlopen*(3).
 
 *VERBENA_DEVICE_LIBRARY*
 	Gives the path of libverbena-device.so, if it is not where it was installed.

@@ -29,11 +29,11 @@ def script_of(page):
     """What is typed at `(qemu)` goes to the command before it."""
     script = "".join(blocks_of(page, "sh"))
     for block in blocks_of(page, "console"):
-        # The lines after a command are what it prints, but for the seed.
+        # The lines after a command are what it prints, but for the seed and the process id.
         for command, output in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
             script += f"{command} >printed 2>&1 || true\n"
-            script += "".join(f'grep -qF "{line}" printed\n' for line in output.splitlines()
-                              if "--seed" not in line)
+            script += "".join(f'grep -qF "{line.partition("[")[0]}" printed\n'
+                              for line in output.splitlines() if "--seed" not in line)
     return re.sub(r"\n((?:\(qemu\) .*\n)+)", r" <<'END'\n\1END\n", script).replace("(qemu) ", "")
 
 
