@@ -35,9 +35,9 @@ def ucx(request, note):
     return prefix
 
 
-UCX_TESTS = ["tag_lat", "tag_bw", "stream_lat", "stream_bw", "ucp_am_lat", "ucp_am_bw",
-             "ucp_put_lat", "ucp_put_bw", "ucp_get", "ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"]
-ATOMIC_TESTS = UCX_TESTS[-4:]
+TWO_SIDED_TESTS = ["tag_lat", "tag_bw", "stream_lat", "stream_bw", "ucp_am_lat", "ucp_am_bw"]
+ATOMIC_TESTS = ["ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"]
+UCX_TESTS = [*TWO_SIDED_TESTS, "ucp_put_lat", "ucp_put_bw", "ucp_get", *ATOMIC_TESTS]
 
 
 @pytest.mark.parametrize("manner", ["", "-E sleep", "-T 2 -M multi"])
@@ -45,12 +45,11 @@ ATOMIC_TESTS = UCX_TESTS[-4:]
 def test_ucx_perftest(start, inside, ucx, transport, manner):
     for test in UCX_TESTS:
         options = manner.split()
-        # The target of these waits for a WRITE, which raises no event. So it must not sleep, and
-        # -o keeps it awake. That also stops it from serving atomics, which UCX does in software.
-        if (transport, manner) == ("rc_verbs", "-E sleep"):
-            if test == "ucp_add":
+        # The target of a one-sided test would sleep forever, as docs/recipes.md explains.
+        if manner == "-E sleep" and test not in TWO_SIDED_TESTS:
+            if transport == "ud_verbs" or test in ATOMIC_TESTS:
                 continue
-            options += ["-o"] if test.startswith(("ucp_put", "ucp_get")) else []
+            options.append("-o")
         size = 8 if test in ATOMIC_TESTS else 100_000 if test.endswith(("bw", "get")) else 100
         command = [*inside, "env", f"UCX_TLS={UCX_TRANSPORTS[transport]}", ucx / "bin/ucx_perftest",
                    "-t", test, "-s", size, "-n", 100, "-w", 10, "-f", *options]
