@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import sys
 
 import pytest
 
@@ -66,7 +67,7 @@ def test_totals_span_processes_users_and_inner_runs(start, run, verbena, folder)
     script = f"ibv_devinfo && {shlex.join(UNPRIVILEGED)} ibv_devinfo && {verbena} run --check ibv_devinfo"
     used = start("env", f"TMPDIR={folder}", *run, "--require-use", "sh", "-c", script).exits()
     assert totals_of(used) == (3, 0, 0, 0)
-    assert not list(folder.iterdir())
+    assert "sent nothing" in used.stderr and not list(folder.iterdir())
 
 
 def test_totals_count_what_a_killed_process_did(start, run):
@@ -79,6 +80,19 @@ def test_totals_count_what_a_killed_process_did(start, run):
     server.signal(signal.SIGTERM)
     totals = totals_of(server.exits(-signal.SIGTERM))
     assert totals.operations in (19, 20) and totals.bytes >= 5 * 200
+
+
+def test_a_fault_can_name_a_script(start, run, folder):
+    (folder / "probe.py").write_text("""if True:
+        import ctypes
+        verbs, pointer = ctypes.CDLL("libibverbs.so.1"), ctypes.c_void_p
+        verbs.ibv_get_device_list.restype = ctypes.POINTER(pointer)
+        verbs.ibv_open_device.restype = verbs.ibv_alloc_pd.restype = pointer
+        context = verbs.ibv_open_device(pointer(verbs.ibv_get_device_list(None)[0]))
+        verbs.ibv_reg_mr(pointer(verbs.ibv_alloc_pd(pointer(context))), None, None, 0)""")
+    for name, outcome in [("probe.py", "fires"), ("other.py", "never fired")]:
+        start(*run, f"--fault=reg-fail,process={name}", sys.executable, "-B",
+              folder / "probe.py").exits().says(outcome)
 
 
 def test_only_require_use_needs_a_place_for_its_totals(start, run):

@@ -63,7 +63,8 @@ def test_ucx_perftest(start, inside, ucx, transport, manner):
 def test_ucx_perftest_on_a_bare_transport(start, inside, ucx, transport, tests):
     for test in tests.split():
         command = [*inside, ucx / "bin/ucx_perftest", "-t", test, "-x", transport, "-d",
-                   "verbena0:1", "-n", 100, "-w", 10, "-f", *(["-D", "zcopy"] * (test == "get"))]
+                   "verbena0:1", "-n", 100, "-w", 10, "-f",
+                   *(["-D", "zcopy", "-s", 4096] * (test == "get"))]
         assert totals_of(converse(start, command, UCX_PORT)[1]).operations >= 100, test
 
 

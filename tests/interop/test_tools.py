@@ -58,6 +58,8 @@ PAIRS = {
         same_plus_address("fi_pingpong -p verbs -e msg -d verbena0 -I 10 -S 4096", 47592),
     "fio": Pair(FIO + " --rw=read", FIO + " --hostname={A} --verb=write --rw=write", 8998),
 }
+CMTIME = "cmtime -b {A} -C {A} -p 7400 -c 10"
+NEWER_USAGE = {"cmtime": Pair(CMTIME + " -L", CMTIME, 7400)}
 OF_OTHER_PROJECTS = ("ib_", "qperf", "fi")
 
 
@@ -100,7 +102,7 @@ def test_one_host(converse, two_hosts, name, link):
 def test_the_newest_rdma_core(converse, new_host, current, monkeypatch, name, link):
     monkeypatch.setenv("PATH", f"{current}/bin", prepend=":")
     side = (new_host(), "--link", link)
-    converse(PAIRS[name], "127.0.0.1", side, side)
+    converse(NEWER_USAGE.get(name, PAIRS[name]), "127.0.0.1", side, side)
 
 
 @pytest.mark.parametrize(

@@ -108,11 +108,17 @@ int report(const RunCommand& command, const RunRecord& record, int status) {
         "no process opened the device; docs/recipes.md says how to make each stack use it");
     if (status == 0) status = W_EXITCODE(kExitFailed, 0);
   }
+  if (command.require_use && record.processes != 0 && record.operations == 0) {
+    console::note("verbena0: the device was opened, but these processes sent nothing through it");
+  }
   if (command.check || command.require_use) {
-    console::note(
-        fmt::format("verbena0: totals: {} processes, {} queue pairs, {} operations, {} bytes",
-                    record.processes.load(), record.queue_pairs.load(), record.operations.load(),
-                    record.bytes.load()));
+    const auto count = [](std::uint64_t number, const char* one, const char* ending = "s") {
+      return fmt::format("{} {}{}", number, one, number == 1 ? "" : ending);
+    };
+    console::note(fmt::format("verbena0: totals: {}, {}, {}, {}",
+                              count(record.processes, "process", "es"),
+                              count(record.queue_pairs, "queue pair"),
+                              count(record.operations, "operation"), count(record.bytes, "byte")));
   }
   return status;
 }

@@ -6,6 +6,7 @@
 #include "device/abi/private_options.hpp"
 #include "device/cm/address_info.hpp"
 #include "device/cm/connection.hpp"
+#include "device/debug/run_record.hpp"
 #include "device/verbs/device.hpp"
 
 using namespace verbena::device;
@@ -132,7 +133,10 @@ __be16 rdma_get_src_port(rdma_cm_id* id) { return port_in(id->route.addr.src_add
 __be16 rdma_get_dst_port(rdma_cm_id* id) { return port_in(id->route.addr.dst_addr); }
 
 int rdma_listen(rdma_cm_id* id, int /*backlog*/) {
-  return with(id, [](CmId& found) { found.listen(); });
+  return with(id, [](CmId& found) {
+    found.listen();
+    RunRecord::of_this_process();  // On the wildcard address, it has opened no context yet.
+  });
 }
 
 int rdma_connect(rdma_cm_id* id, rdma_conn_param* wish) {

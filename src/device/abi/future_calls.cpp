@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <malloc.h>
 
+#include <algorithm>
 #include <array>
 #include <span>
 #include <utility>
@@ -28,11 +29,18 @@ struct RealTable {
     void* library = dlmopen(LM_ID_BASE, "libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD);
     void* make = library != nullptr ? dlsym(library, "_verbs_init_and_alloc_context") : nullptr;
     if (make == nullptr || dladdr(make, &module) == 0) return;
-    using Make = verbs_context*(void* device, int fd, std::size_t size, void* offset, int driver);
-    context = reinterpret_cast<Make*>(make)(device.data(), -1, sizeof device, nullptr, 0);
-    if (context == nullptr) return;
-    entries = {reinterpret_cast<void**>(context->priv),
-               malloc_usable_size(context->priv) / sizeof(void*)};
+    using Make = void**(void* device, int fd, std::size_t size, void* offset, int driver);
+    made = reinterpret_cast<Make*>(make)(device.data(), -1, sizeof device, nullptr, 0);
+    if (made == nullptr) return;
+
+    // That structure grows at its front, and ends with the ibv_context, which names the device.
+    void** const end = made + device.size();
+    void** const context = std::find(made, end, device.data());
+    const verbs_context* verbs =
+        context != end ? verbs_get_ctx(reinterpret_cast<ibv_context*>(context)) : nullptr;
+    if (verbs == nullptr) return;
+    entries = {reinterpret_cast<void**>(verbs->priv),
+               malloc_usable_size(verbs->priv) / sizeof(void*)};
   }
 
   // Null unless the entry is a function of that library.
@@ -45,7 +53,7 @@ struct RealTable {
 
   std::array<Word, 1024> device{};  // The library counts its users in there.
   Dl_info module{};
-  verbs_context* context = nullptr;
+  void** made = nullptr;
   std::span<void*> entries;
 };
 

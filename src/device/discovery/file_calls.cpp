@@ -152,6 +152,8 @@ int match(const char* pattern, int flags, Glob* found, auto read, auto get_statu
                (int, int at, const char* path, struct stat##bits* out, int flags)) {              \
     return wrap_fstatat##bits(at, path, out, flags);                                              \
   }                                                                                               \
+  LOOKS(int, statfs##bits, (const char* path, void* out), AT_FDCWD, true, (real, out))            \
+  LOOKS(int, statvfs##bits, (const char* path, void* out), AT_FDCWD, true, (real, out))           \
   LOOKS(int, scandir##bits, (const char* path, void* out, void* filter, void* order), AT_FDCWD,   \
         true, (real, out, filter, order))                                                         \
   LOOKS(int, scandirat##bits, (int at, const char* path, void* out, void* filter, void* order),   \

@@ -42,11 +42,19 @@ void move_loopback_last(ifaddrs* list) {
   }
 }
 
-bool is_programs_tcp_socket(int socket) {
+// On an adapter, an RDMA port takes no TCP port. So if the device has the one that the program
+// needs, it must give it up. Leaves EADDRINUSE in errno.
+bool device_makes_way(int socket, const void* address, socklen_t size) {
   int protocol = 0;
-  socklen_t size = sizeof protocol;
-  return getsockopt(socket, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) == 0 &&
-         protocol == IPPROTO_TCP && fcntl(socket, F_GETSIG) != device::kOwnershipMark;
+  socklen_t protocol_size = sizeof protocol;
+  const bool has_made_way =
+      is_on() && rdma_set_option != nullptr &&
+      getsockopt(socket, SOL_SOCKET, SO_PROTOCOL, &protocol, &protocol_size) == 0 &&
+      protocol == IPPROTO_TCP && fcntl(socket, F_GETSIG) != device::kOwnershipMark &&
+      rdma_set_option(nullptr, device::kPrivateLevel, device::kYieldTcpPort,
+                      const_cast<void*>(address), size) == 0;
+  errno = EADDRINUSE;
+  return has_made_way;
 }
 
 }  // namespace
@@ -63,17 +71,20 @@ VERBENA_WRAP(int, getifaddrs, (ifaddrs * *list)) {
   return 0;
 }
 
-// On an adapter, an RDMA port takes no TCP port. So if the device has this one, it must give it up.
 VERBENA_WRAP(int, bind, (int socket, const sockaddr* address, socklen_t size)) {
   const int result = VERBENA_NEXT(bind)(socket, address, size);
+  if (result == 0 || errno != EADDRINUSE || !device_makes_way(socket, address, size)) return result;
+  return VERBENA_NEXT(bind)(socket, address, size);
+}
+
+// With SO_REUSEADDR, the clash may show only here.
+VERBENA_WRAP(int, listen, (int socket, int backlog)) {
+  const int result = VERBENA_NEXT(listen)(socket, backlog);
   if (result == 0 || errno != EADDRINUSE) return result;
-  if (is_on() && rdma_set_option != nullptr && is_programs_tcp_socket(socket) &&
-      rdma_set_option(nullptr, device::kPrivateLevel, device::kYieldTcpPort,
-                      const_cast<sockaddr*>(address), size) == 0) {
-    return VERBENA_NEXT(bind)(socket, address, size);
-  }
-  errno = EADDRINUSE;
-  return -1;
+  sockaddr_storage address{};
+  socklen_t size = sizeof address;
+  getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size);
+  return device_makes_way(socket, &address, size) ? VERBENA_NEXT(listen)(socket, backlog) : result;
 }
 
 }  // namespace verbena::discovery

@@ -23,12 +23,14 @@ std::optional<std::uint32_t> process_rank() {
 }
 
 bool process_is_named(std::string_view name) {
-  constexpr std::size_t kKeptByKernel = 15;
-  const std::string command = start_of_proc_file("/proc/self/comm");
-  const std::string_view program = program_invocation_short_name;
-  // The kernel's name is cut short, so it counts only where it is not the program's.
-  return name == program || (command != concat(program.substr(0, kKeptByKernel), "\n") &&
-                             command == concat(name.substr(0, kKeptByKernel), "\n"));
+  if (name == program_invocation_short_name) return true;
+  // An interpreter's first argument, past its options, is its script.
+  const std::string line = start_of_proc_file("/proc/self/cmdline");
+  for (std::size_t end = line.find('\0'); end < line.size(); end = line.find('\0', end + 1)) {
+    const std::string_view word = line.c_str() + end + 1;
+    if (!word.starts_with('-')) return word.substr(word.rfind('/') + 1) == name;
+  }
+  return false;
 }
 
 std::string process_label() {

@@ -41,7 +41,7 @@ bool is_frozen(std::string_view function) {
 std::string start_of_proc_file(const std::string& path) {
   const PrivateFd file =
       PrivateFd::using_reserve([&] { return open(path.c_str(), O_RDONLY | O_CLOEXEC); });
-  std::array<char, 128> text;
+  std::array<char, 1024> text;
   const ssize_t size = read(file.get(), text.data(), text.size());
   return size > 0 ? std::string(text.data(), size) : std::string();
 }

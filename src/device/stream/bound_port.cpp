@@ -104,14 +104,18 @@ void BoundPort::bind_or_share() {
     socket_ = bind_tcp(tcp_address, ipv6_only_);
   } catch (const VerbsError& failure) {
     if (failure.error != EADDRINUSE) throw;
-    const Settings& settings = Device::instance().settings();
-    if (!is_claimed) refuse(EADDRINUSE, concat("another process has RDMA port ", address_.port()));
-    if (!settings.allows_local_link || !settings.shares_ports) {
-      refuse(EADDRINUSE, concat("RDMA port ", address_.port(), " needs TCP port ",
-                                tcp_address.port(), ", which is in use; ", kPortRemedy));
-    }
-    share();
+    share_or_refuse(is_claimed);
   }
+}
+
+void BoundPort::share_or_refuse(bool is_claimed) {
+  const Settings& settings = Device::instance().settings();
+  if (!is_claimed) refuse(EADDRINUSE, concat("another process has RDMA port ", address_.port()));
+  if (!settings.allows_local_link || !settings.shares_ports) {
+    refuse(EADDRINUSE, concat("RDMA port ", address_.port(), " needs TCP port ",
+                              tcp_address_of(address_).port(), ", which is in use; ", kPortRemedy));
+  }
+  share();
 }
 
 void BoundPort::share() {
@@ -138,27 +142,32 @@ bool BoundPort::yield(const SocketAddress& tcp_address) {
     has_yielded = true;
   }
   if (!has_yielded && is_checking() && !hold_local_name(claim_name(tcp_address))) {
-    explain("bind gives EADDRINUSE: the device uses TCP port ", tcp_address.port(),
-            " for an RDMA port; ", kPortRemedy);
+    explain("a socket of the program gets EADDRINUSE: the device uses TCP port ",
+            tcp_address.port(), " for an RDMA port; ", kPortRemedy);
   }
   return has_yielded;
 }
 
 void BoundPort::listen(const Listener::Acceptor& acceptor) {
   if (!socket_ && !is_local_only_) bind_or_share();
-  if (claims_.empty()) claim();
+  const bool is_claimed = claim();
 
   // The local names come first: whoever has seen the TCP port open then finds them too.
   std::vector<Listener::Handle> listeners;
   if (Device::instance().settings().allows_local_link) {
     for (const SocketAddress& address : covered_addresses()) {
       listeners.push_back(Listener::on_local(local_name(unmapped(address)), acceptor));
-      if (is_local_only_ && !listeners.back()) {
-        refuse(EADDRINUSE, concat("another process listens on RDMA port ", address_.port()));
-      }
     }
   }
-  if (!is_local_only_) tcp_listener_ = Listener::on_tcp(std::move(socket_), acceptor);
+  try {
+    if (!is_local_only_) tcp_listener_ = Listener::on_tcp(std::move(socket_), acceptor);
+  } catch (const VerbsError& failure) {
+    if (failure.error != EADDRINUSE) throw;
+    share_or_refuse(is_claimed);
+  }
+  if (is_local_only_ && std::ranges::any_of(listeners, std::logical_not())) {
+    refuse(EADDRINUSE, concat("another process listens on RDMA port ", address_.port()));
+  }
   local_listeners_ = std::move(listeners);
 }
 

@@ -38,6 +38,7 @@ class BoundPort {
   [[nodiscard]] bool overlaps(const SocketAddress& tcp_address) const;
   bool claim();
   void bind_or_share();
+  void share_or_refuse(bool is_claimed);
   void share();
 
   const bool ipv6_only_;

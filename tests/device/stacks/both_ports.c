@@ -1,5 +1,6 @@
-// Listens on one port number with TCP and with RDMA, in the order of the letters given: "tr", "rt"
-// or one of them. It then serves rdma_client once, if it has an RDMA listener.
+// Takes one port number with TCP and with RDMA, in the order of the letters given: "t" and "r"
+// bind, "T" and "R" listen, and "u" sets SO_REUSEADDR. With an RDMA listener, it then serves
+// rdma_client.
 
 #include <arpa/inet.h>
 #include <stdio.h>
@@ -12,29 +13,26 @@ static void must(int result, const char* what) {
   if (result < 0) perror(what), exit(1);
 }
 
-static void listen_with_tcp(void) {
-  const struct sockaddr_in address = {AF_INET, htons(7471)};
-  const int listener = socket(AF_INET, SOCK_STREAM, 0);
-  must(bind(listener, (const struct sockaddr*)&address, sizeof address), "bind");
-  must(listen(listener, 1), "listen");
-}
-
-static struct rdma_cm_id* listen_with_rdma(void) {
+static struct rdma_cm_id* bind_with_rdma(void) {
   struct rdma_addrinfo hints = {.ai_flags = RAI_PASSIVE, .ai_port_space = RDMA_PS_TCP};
   struct rdma_addrinfo* address;
   struct ibv_qp_init_attr pattern = {.cap = {1, 1, 1, 1, 16}, .sq_sig_all = 1};
   struct rdma_cm_id* listener;
   must(rdma_getaddrinfo("0.0.0.0", "7471", &hints, &address), "rdma_getaddrinfo");
   must(rdma_create_ep(&listener, address, NULL, &pattern), "rdma_create_ep");
-  must(rdma_listen(listener, 1), "rdma_listen");
   return listener;
 }
 
 int main(int count, char** words) {
+  const struct sockaddr_in address = {AF_INET, htons(7471)};
+  const int tcp = socket(AF_INET, SOCK_STREAM, 0);
   struct rdma_cm_id* listener = NULL;
   for (const char* letter = words[count - 1]; *letter != '\0'; ++letter) {
-    if (*letter == 't') listen_with_tcp();
-    if (*letter == 'r') listener = listen_with_rdma();
+    if (*letter == 'u') setsockopt(tcp, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    if (*letter == 't') must(bind(tcp, (const struct sockaddr*)&address, sizeof address), "bind");
+    if (*letter == 'T') must(listen(tcp, 1), "listen");
+    if (*letter == 'r') listener = bind_with_rdma();
+    if (*letter == 'R') must(rdma_listen(listener, 1), "rdma_listen");
   }
   fputs("listening\n", stderr);
   if (listener == NULL) pause();

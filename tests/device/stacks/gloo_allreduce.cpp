@@ -7,6 +7,7 @@
 #include <gloo/transport/ibverbs/device.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -21,8 +22,10 @@ int main(int /*count*/, char** words) {
   std::vector<int> numbers(100'000, rank + 1);
   gloo::AllreduceRing<int> allreduce(context, {numbers.data()}, static_cast<int>(numbers.size()));
   allreduce.run();
-  // The ring does not wait for its last send, and aborts if it is destroyed before that completes.
-  gloo::BarrierAllToAll(context).run();
+  // Neither algorithm waits for its last send, and each aborts if it is destroyed before that has
+  // completed. So the ranks meet, and leave without destroying them.
+  gloo::BarrierAllToAll barrier(context);
+  barrier.run();
 
-  return std::ranges::count(numbers, ranks * (ranks + 1) / 2) == std::ssize(numbers) ? 0 : 1;
+  std::_Exit(std::ranges::count(numbers, ranks * (ranks + 1) / 2) == std::ssize(numbers) ? 0 : 1);
 }

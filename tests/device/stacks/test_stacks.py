@@ -23,22 +23,23 @@ def test_ucx_sends_its_bytes_through_the_device(start, inside):
         assert "WARN" not in end.stdout
 
 
-@pytest.mark.parametrize("order", ["tr", "rt"])
-def test_a_server_has_one_number_for_tcp_and_rdma(start, inside, build, order):
+@pytest.mark.parametrize("reuse", ["", "u"])
+@pytest.mark.parametrize("order", ["tTrR", "trTR", "trRT", "rtTR", "rtRT", "rRtT"])
+def test_a_server_has_one_number_for_tcp_and_rdma(start, inside, build, order, reuse):
     program = build("device/stacks/both_ports.c", *RDMA)
-    server = start(*inside, "--check", program, order)
+    server = start(*inside, "--check", program, reuse + order)
     server.says("(?s)RDMA port 7471 does without TCP port 7471.*VERBENA_PORT_SHIFT.*listening")
-    start(*inside, "--check", program, "r").exits(1).says("another process has RDMA port 7471")
+    start(*inside, "--check", program, "rR").exits(1).says("another process has RDMA port 7471")
     start(*inside, "rdma_client", "-s", "127.0.0.1").exits()
     server.exits()
 
 
 def test_two_ids_of_a_process_still_cannot_share_a_port(start, inside, build):
     program = build("device/stacks/both_ports.c", *RDMA)
-    start(*inside, program, "trr").exits(1).says("rdma_create_ep: Address already in use")
+    start(*inside, program, "tTrr").exits(1).says("rdma_create_ep: Address already in use")
 
 
-@pytest.mark.parametrize("order", ["tr", "rt"])
+@pytest.mark.parametrize("order", ["tTrR", "rRtT"])
 def test_a_clash_on_the_tcp_link_is_explained(start, inside, build, order):
     command = [*inside, "--check", "--link=tcp", "env"]
     program = build("device/stacks/both_ports.c", *RDMA)
@@ -48,8 +49,8 @@ def test_a_clash_on_the_tcp_link_is_explained(start, inside, build, order):
 
 def test_a_clash_with_another_process_is_explained(start, inside, build):
     program = build("device/stacks/both_ports.c", *RDMA)
-    start(*inside, program, "r").says("listening")
-    start(*inside, "--check", program, "t").exits(1).says("TCP port 7471.*VERBENA_PORT_SHIFT")
+    start(*inside, program, "rR").says("listening")
+    start(*inside, "--check", program, "tT").exits(1).says("TCP port 7471.*VERBENA_PORT_SHIFT")
 
 
 @pytest.mark.parametrize("link", ["auto", "tcp"])
