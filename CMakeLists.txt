@@ -30,7 +30,7 @@ find_path(VERBENA_RDMA_HEADERS rdma/rdma_cma.h REQUIRED)
 find_path(VERBENA_VALGRIND_HEADERS valgrind/valgrind.h REQUIRED)
 
 # Each folder depends only on those before it in this list; docs/architecture.md has the picture.
-foreach(layer base device crypto rdma memory stats session migration qemu api)
+foreach(layer base device crypto rdma memory stats session migration qemu tunnel api)
   add_subdirectory(src/${layer})
 endforeach()
 if(VERBENA_COMMAND)

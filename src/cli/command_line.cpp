@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <charconv>
 #include <filesystem>
 #include <iostream>
 
@@ -71,6 +72,14 @@ Parsed<std::chrono::microseconds> parse_grace(const std::string& text) {
   return time;
 }
 
+Parsed<std::uint16_t> parse_permissions(const std::string& text) {
+  std::uint16_t mode = 0;
+  const char* const end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, mode, 8);
+  if (error == std::errc() && stop == end && mode <= ACCESSPERMS) return mode;
+  return mistake(fmt::format("'{}' is not a mode in octal, such as 660", text));
+}
+
 void add_link(CLI::App& app, std::string& link) {
   add_choice(app, "--link", link, {{"auto", "auto"}, {"tcp", "tcp"}},
              "tcp forbids the device's same-host path");
@@ -80,16 +89,13 @@ void add_json(CLI::App& app, bool& json) {
   app.add_flag("--json", json, "Print the result as one JSON object");
 }
 
-void add_migration_options(CLI::App& app, MigrationSettings& settings) {
+// What a tunnel has in common with a migration.
+void add_session_options(CLI::App& app, MigrationSettings& settings) {
   SendOptions& options = settings.options;
   add_choice(app, "--device", options.device,
              {{"auto", Device::kAuto}, {"system", Device::kSystem}, {"soft", Device::kSoft}},
              "The system's RDMA stack or Verbena's; auto goes by the address");
   add_link(app, settings.link);
-  add_choice(app, "--mode", options.mode,
-             {{"auto", Mode::kAuto}, {"precopy", Mode::kPrecopy}, {"postcopy", Mode::kPostcopy}},
-             "auto is precopy while it gains, and then postcopy");
-  app.add_flag("--pin-all", options.pin_all, "Register all memory at the start");
   add_value(app, "--timeout", options.timeout, parse_timeout, "TIME",
             "Give up after this long without progress or convergence (30s)");
   CLI::Option* key_file =
@@ -101,8 +107,7 @@ void add_migration_options(CLI::App& app, MigrationSettings& settings) {
          "--no-encryption", [&options] { options.encrypt_pages = false; },
          "With a key, let pages travel plain; both ends must say so")
       ->needs(key_file);
-  app.add_flag("--insecure", options.insecure, "Go beyond loopback without a key")
-      ->excludes(key_file);
+  app.add_flag("--insecure", options.insecure, "Go beyond loopback without a key");
   add_json(app, settings.json);
   add_choice(app, "--progress", settings.progress,
              {{"auto", ProgressStyle::kAuto},
@@ -111,6 +116,15 @@ void add_migration_options(CLI::App& app, MigrationSettings& settings) {
              "A bar on a terminal, or JSON lines, on standard error");
   app.add_option("--report", settings.report_file, "Write the migration's story as an HTML page")
       ->type_name("FILE");
+}
+
+void add_migration_options(CLI::App& app, MigrationSettings& settings) {
+  add_choice(app, "--mode", settings.options.mode,
+             {{"auto", Mode::kAuto}, {"precopy", Mode::kPrecopy}, {"postcopy", Mode::kPostcopy}},
+             "auto is precopy while it gains, and then postcopy");
+  app.add_flag("--pin-all", settings.options.pin_all, "Register all memory at the start");
+  add_session_options(app, settings);
+  app.get_option("--insecure")->excludes("--key-file");
 }
 
 // The page replaces what is at its path, when all else is done.
@@ -194,13 +208,17 @@ void describe(CLI::App& app, DemoCommand& command) {
 }
 
 void describe(CLI::App& app, SendCommand& command) {
-  app.description("Send a file at rest, or start a saved guest in a waiting QEMU");
+  app.description("Send a file or a pipe, or start a saved guest in a waiting QEMU");
   app.footer(
       "Examples: verbena send guest.mem rdma:host-b:4444 --key-file migration.key\n"
       "          verbena send --qemu --mode postcopy guest.state rdma:host-b:4444 --insecure");
-  app.add_option("FILE", command.file, "The file to send")->type_name("")->required();
+  app.add_option("FILE", command.file, "The file to send, or - for standard input")
+      ->type_name("")
+      ->required();
   add_address(app, command.address, "rdma:HOST:PORT, where the receiver listens");
   app.add_flag("--qemu", command.qemu, "FILE is a saved guest, and the receiver a QEMU");
+  add_value(app, "--connect-wait", command.connect_wait, parse_time, "TIME",
+            "Keep trying for this long until a receiver listens (0s)");
   add_sending_options(app, command);
   app.parse_complete_callback([&command] {
     check_report_is_apart(command, command.file);
@@ -213,14 +231,51 @@ void describe(CLI::App& app, ReceiveCommand& command) {
   app.footer(
       "Example: verbena receive rdma:0.0.0.0:4444 --output guest.mem --key-file migration.key");
   add_address(app, command.address, "rdma:HOST:PORT to listen on; port 0 takes a free one");
-  app.add_option("-o,--output", command.output, "Appears whole and synced, or not at all")
-      ->type_name("FILE")
-      ->required();
+  CLI::Option* output =
+      app.add_option("-o,--output", command.output,
+                     "Appears whole and synced, or not at all; - is standard output")
+          ->type_name("FILE");
+  CLI::Option* folder = app.add_option("--output-dir", command.output_dir,
+                                       "Keep serving, with a new file for each sender")
+                            ->type_name("DIR")
+                            ->excludes(output);
   add_value(app, "--max-size", command.max_size, parse_size, "SIZE",
             "Refuse a file or a guest that is larger (16T)");
   add_migration_options(app, command);
-  app.parse_complete_callback([&command] {
+  folder->excludes("--report");
+  app.parse_complete_callback([&command, output] {
+    if (output->empty() && command.output_dir.empty()) throw CLI::RequiredError("--output");
+    if (command.output == "-" && command.json) {
+      throw CLI::ValidationError("--json", "would mix with the data; use --progress json");
+    }
     check_report_is_apart(command, command.output);
+    load_key(command);
+  });
+}
+
+void describe(CLI::App& app, TunnelCommand& command) {
+  app.description("Carry a socket's connections over RDMA, encrypted and across broken links");
+  app.footer(
+      "Examples: verbena tunnel rdma:0.0.0.0:4444 unix:incoming.sock --key-file key   (on host-b)\n"
+      "          verbena tunnel unix:outgoing.sock rdma:host-b:4444 --key-file key    (on host-a)");
+  app.add_option("FROM", command.from,
+                 "Where to listen: rdma:HOST:PORT, unix:PATH or tcp:HOST:PORT")
+      ->type_name("")
+      ->required();
+  app.add_option("TO", command.to, "Where to connect; exactly one of the two is rdma:")
+      ->type_name("")
+      ->required();
+  add_value(app, "--max-bandwidth", command.options.max_bandwidth, parse_rate, "RATE",
+            "For all connections together, in bytes a second or as in 10Gbit (no limit)");
+  add_value(app, "--socket-mode", command.socket_mode, parse_permissions, "MODE",
+            "The permissions of a unix socket to listen on (600)");
+  add_session_options(app, command);
+  app.get_option("--timeout")->description("Close a connection after an outage this long (30s)");
+  app.get_option("--json")->description("Print a JSON object for each connection that ends");
+  app.get_option("--report")->description("Write an HTML page whenever the last connection ends");
+  app.get_option("--insecure")->description("Go beyond loopback without a key, or with tcp:");
+  app.parse_complete_callback([&command] {
+    check_report_is_apart(command, "");
     load_key(command);
   });
 }
@@ -307,12 +362,14 @@ Command parse_command_line(int argc, char** argv) {
   DemoCommand demo{.words = words};
   SendCommand send;
   ReceiveCommand receive;
+  TunnelCommand tunnel;
   RunCommand run;
   DoctorCommand doctor;
   KeygenCommand keygen;
   add_command(app, "demo", demo, chosen);
   add_command(app, "send", send, chosen);
   add_command(app, "receive", receive, chosen);
+  add_command(app, "tunnel", tunnel, chosen);
   add_command(app, "run", run, chosen);
   add_command(app, "doctor", doctor, chosen);
   add_command(app, "keygen", keygen, chosen);

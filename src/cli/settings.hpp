@@ -52,12 +52,20 @@ struct SendCommand : MigrationSettings {
   std::string file;
   std::string address;
   bool qemu = false;
+  std::chrono::microseconds connect_wait{};
 };
 
 struct ReceiveCommand : MigrationSettings {
   std::string address;
-  std::string output;
+  std::string output;  // One of these two is empty.
+  std::string output_dir;
   std::uint64_t max_size = Destination().max_size;
+};
+
+struct TunnelCommand : MigrationSettings {
+  std::string from;
+  std::string to;
+  std::uint16_t socket_mode = 0600;
 };
 
 struct RunCommand {
@@ -81,14 +89,15 @@ struct DoctorCommand {
 };
 
 // An ExitStatus stands for a command line that has been answered already: help, or a mistake.
-using Command = std::variant<ExitStatus, DemoCommand, SendCommand, ReceiveCommand, RunCommand,
-                             DoctorCommand, KeygenCommand>;
+using Command = std::variant<ExitStatus, DemoCommand, SendCommand, ReceiveCommand, TunnelCommand,
+                             RunCommand, DoctorCommand, KeygenCommand>;
 
 Command parse_command_line(int argc, char** argv);
 
 ExitStatus execute(const DemoCommand& command);
 ExitStatus execute(const SendCommand& command);
 ExitStatus execute(const ReceiveCommand& command);
+ExitStatus execute(const TunnelCommand& command);
 ExitStatus execute(const RunCommand& command);
 ExitStatus execute(const DoctorCommand& command);
 ExitStatus execute(const KeygenCommand& command);

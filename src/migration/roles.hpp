@@ -10,7 +10,9 @@
 
 namespace verbena::migration {
 
-Report send(const Source& source, std::string_view address, const SendOptions& options);
+// A receiver that can take a label is told it.
+Report send(const Source& source, std::string_view address, const SendOptions& options,
+            std::string_view label = {});
 // `sender` was awaited with an Introduction.
 Report receive(session::Acceptor& acceptor, const rdma::Waiter& waiter,
                session::PendingConnection sender, const Destination& destination);

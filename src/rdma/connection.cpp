@@ -57,6 +57,7 @@ Expected<> Connection::connect(std::span<const std::byte> private_data, const Wa
 std::unique_ptr<Connection> Connection::adopt(ConnectionManager& manager, Request request) {
   auto connection = std::make_unique<Connection>(manager, std::move(request.id), request.peer);
   connection->peer_reads_served_ = request.reads_served;
+  connection->peer_reads_issued_ = request.reads_issued;
   return connection;
 }
 
@@ -67,17 +68,20 @@ Expected<> Connection::accept(std::span<const std::byte> private_data) {
   return {};
 }
 
-// Only the passive end issues READs. SENDs are never retried: each has a receive waiting.
+// SENDs are never retried: each has a receive waiting.
 rdma_conn_param Connection::parameters(std::span<const std::byte> private_data) const {
   const DeviceInfo& device = domain_->device();
   const bool is_active = state_ == State::kRouteResolved;
-  return {.private_data = private_data.data(),
-          .private_data_len = static_cast<std::uint8_t>(private_data.size()),
-          .responder_resources = is_active ? device.max_reads_served : std::uint8_t{0},
-          .initiator_depth =
-              is_active ? std::uint8_t{0} : std::min(device.max_reads_issued, peer_reads_served_),
-          .retry_count = kMostRetries,
-          .rnr_retry_count = 0};
+  return {
+      .private_data = private_data.data(),
+      .private_data_len = static_cast<std::uint8_t>(private_data.size()),
+      .responder_resources =
+          is_active ? device.max_reads_served
+                    : std::min({device.max_reads_served, active_read_depth_, peer_reads_issued_}),
+      .initiator_depth =
+          std::min(device.max_reads_issued, is_active ? active_read_depth_ : peer_reads_served_),
+      .retry_count = kMostRetries,
+      .rnr_retry_count = 0};
 }
 
 Expected<> Connection::create_queues(std::shared_ptr<ProtectionDomain> domain,

@@ -34,6 +34,11 @@ class Connection {
   // The passive end: `adopt`, `create_queues`, `accept`; later `is_established` turns true.
   static std::unique_ptr<Connection> adopt(ConnectionManager& manager, Request request);
   Expected<> accept(std::span<const std::byte> private_data = {});
+  // For the passive end: from now on, that manager is the one to poll.
+  Expected<> move_to(const ConnectionManager& manager) { return manager.take_over(*id_); }
+
+  // Otherwise only the passive end issues READs. Both ends must call it before they are connected.
+  void let_active_end_read(std::uint8_t depth) { active_read_depth_ = depth; }
 
   // With no `domain`, a new one is opened. Depths are cut to what the device allows.
   Expected<> create_queues(std::shared_ptr<ProtectionDomain> domain, std::uint32_t send_depth,
@@ -86,6 +91,8 @@ class Connection {
   std::vector<std::byte> request_;  // The private data of each.
   std::vector<std::byte> answer_;
   std::uint8_t peer_reads_served_ = UINT8_MAX;
+  std::uint8_t peer_reads_issued_ = 0;
+  std::uint8_t active_read_depth_ = 0;
   std::uint32_t send_depth_ = 0;
 
   // Members die bottom-up, so each goes before what it uses.

@@ -42,7 +42,23 @@ Expected<std::unique_ptr<ConnectionManager>> ConnectionManager::open(const Libra
   return std::make_unique<ConnectionManager>(library, std::move(channel));
 }
 
+Expected<> ConnectionManager::take_over(rdma_cm_id& id) const {
+  if (library_.migrate_id(&id, channel_.get()) == 0) return {};
+  return cannot("pass a connection to another thread");
+}
+
+void ConnectionManager::forward(Request request) {
+  const std::scoped_lock lock(mutex_);
+  if (forwarded_.size() < kBacklog && take_over(*request.id)) {
+    forwarded_.push_back(std::move(request));
+  }
+}
+
 void ConnectionManager::poll() {
+  {
+    const std::scoped_lock lock(mutex_);
+    std::ranges::move(std::exchange(forwarded_, {}), std::back_inserter(requests_));
+  }
   rdma_cm_event* event = nullptr;
   while (library_.get_cm_event(channel_.get(), &event) == 0) {
     if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST) {
@@ -50,7 +66,8 @@ void ConnectionManager::poll() {
           {.id = {event->id, {library_.destroy_id}},
            .peer = SocketAddress::from(rdma_get_peer_addr(event->id)).value_or(SocketAddress()),
            .private_data = private_data_of(*event),
-           .reads_served = event->param.conn.initiator_depth});
+           .reads_served = event->param.conn.initiator_depth,
+           .reads_issued = event->param.conn.responder_resources});
     } else if (auto* connection = static_cast<Connection*>(event->id->context)) {
       connection->handle_event(*event);
     }

@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -19,7 +20,8 @@ struct Request {
   Owned<rdma_cm_id> id;
   SocketAddress peer;
   std::vector<std::byte> private_data;
-  std::uint8_t reads_served = 0;  // The most READs that the peer answers at once.
+  std::uint8_t reads_served = 0;  // The most READs that the peer answers at once,
+  std::uint8_t reads_issued = 0;  // and that it wants to issue.
 };
 
 using RequestFilter = std::function<bool(const Request&)>;
@@ -48,11 +50,18 @@ class ConnectionManager {
   std::optional<Request> take_request(const RequestFilter& filter = {});
   void reject(Request request, std::span<const std::byte> private_data) const;
 
+  // Any thread may call these two, with what it has of another manager. The first has the id's
+  // events come here. After the second, `poll` queues the request, unless too many are waiting.
+  Expected<> take_over(rdma_cm_id& id) const;
+  void forward(Request request);
+
  private:
   const Library& library_;
   Owned<rdma_event_channel, void> channel_;
   Owned<rdma_cm_id> listener_;
   std::deque<Request> requests_;
+  std::mutex mutex_;  // Guards the last.
+  std::vector<Request> forwarded_;
 };
 
 std::vector<std::byte> private_data_of(const rdma_cm_event& event);

@@ -62,6 +62,7 @@ void bind_connection_manager(Binder& bind, Library& library) {
   bind(library.ack_cm_event, "rdma_ack_cm_event");
   bind(library.create_id, "rdma_create_id");
   bind(library.destroy_id, "rdma_destroy_id");
+  bind(library.migrate_id, "rdma_migrate_id");
   bind(library.bind_addr, "rdma_bind_addr");
   bind(library.listen, "rdma_listen");
   bind(library.resolve_addr, "rdma_resolve_addr");

@@ -38,6 +38,7 @@ struct Library {
   decltype(&::rdma_ack_cm_event) ack_cm_event;
   decltype(&::rdma_create_id) create_id;
   decltype(&::rdma_destroy_id) destroy_id;
+  decltype(&::rdma_migrate_id) migrate_id;
   decltype(&::rdma_bind_addr) bind_addr;
   decltype(&::rdma_listen) listen;
   decltype(&::rdma_resolve_addr) resolve_addr;

@@ -21,6 +21,7 @@ constexpr std::uint64_t kReadId = 1;  // A frame's is 0.
 Expected<std::unique_ptr<MessageChannel>> MessageChannel::create(
     std::unique_ptr<Connection> connection, std::shared_ptr<ProtectionDomain> domain) {
   VERBENA_TRY(connection->create_queues(std::move(domain), kWindow + kMaxReads, kWindow));
+  connection->let_active_end_read(kMaxReads);
   Buffer frames =
       VERBENA_TRY(Buffer::create(*connection->domain(), 2 * kWindow * kFrameSize, Access::kLocal));
   auto channel = std::make_unique<MessageChannel>(std::move(connection), std::move(frames));
@@ -192,6 +193,8 @@ Expected<> MessageChannel::flush() {
     for (const ibv_wc& completion : sent) {
       VERBENA_TRY(connection_->check(completion));
       ++(completion.wr_id == kReadId ? reads_done_ : completed_);
+      // On a slow link, the peer's heartbeats wait behind the data.
+      if (completion.wr_id == kReadId) last_heard_ = Clock::now();
     }
   }
   for (; !outbox_.empty() && can_post(kCreditsForMessage); outbox_.pop_front()) {

@@ -45,6 +45,7 @@ class MessageChannel {
   // Drops what is queued, sends `message`, and after it nothing: no heartbeat and no credit.
   void send_last(Bytes message);
   std::optional<Bytes> receive();
+  [[nodiscard]] bool has_message() const { return !inbox_.empty(); }
 
   // Starts an RDMA READ, of which at most `kMaxReads` may be under way. They end in order.
   void read(std::span<std::byte> target, std::uint32_t lkey, RemoteAddress source);

@@ -21,9 +21,11 @@ Waiter::Waiter(UniqueFd event, const std::stop_token& cancel)
 
 void Waiter::wake() const { eventfd_write(event_.get(), 1); }
 
-void Waiter::wait(std::span<const int> descriptors, Time until) const {
+void Waiter::wait(std::span<const int> descriptors, Time until,
+                  std::span<const pollfd> others) const {
   std::vector<pollfd> watched{{.fd = event_.get(), .events = POLLIN}};
   for (const int descriptor : descriptors) watched.push_back({.fd = descriptor, .events = POLLIN});
+  watched.insert(watched.end(), others.begin(), others.end());
   const Time now = Clock::now();
   const std::chrono::nanoseconds left = std::max(until, now) - now;
   const timespec limit{.tv_sec = left.count() / std::nano::den,

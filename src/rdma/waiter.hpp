@@ -1,5 +1,7 @@
 #pragma once
 
+#include <poll.h>
+
 #include <functional>
 #include <memory>
 #include <span>
@@ -19,7 +21,9 @@ class Waiter {
 
   void wake() const;
   // Returns when a descriptor is readable, `until` has passed, or it is woken; or for no reason.
-  void wait(std::span<const int> descriptors, Time until) const;
+  // `others` end the wait too, with events of their own.
+  void wait(std::span<const int> descriptors, Time until,
+            std::span<const pollfd> others = {}) const;
   // Fails once a stop has been requested.
   [[nodiscard]] Expected<> check_cancelled() const;
 

@@ -1,4 +1,4 @@
 verbena_layer(session
   SOURCES acceptor.cpp connection_group.cpp credentials.cpp incoming_session.cpp messages.cpp
-    outgoing_session.cpp session.cpp
+    outgoing_session.cpp server.cpp session.cpp
   USES verbena_rdma verbena_text)

@@ -15,7 +15,6 @@
 namespace verbena::session {
 namespace {
 
-// When more are pending, the one that has had the longest to introduce itself is dropped.
 constexpr std::size_t kMaxPending = 8;
 constexpr std::size_t kMaxRecords = 256;
 
@@ -68,6 +67,12 @@ Expected<bool> hear(PendingConnection& newcomer, std::chrono::milliseconds timeo
 
 }  // namespace
 
+void refuse(const PendingConnection& newcomer, std::string_view why) {
+  if (newcomer.handshake) return;
+  newcomer.control->send_last(
+      encode(Abort{Abort::Reason::kRefused, std::string(why.substr(0, kMaxErrorText))}));
+}
+
 Expected<> Acceptor::open(std::string_view address) {
   const auto listen_on = [&](const SocketAddress& local) -> Expected<> {
     VERBENA_TRY(rdma::check_exposure(local, options_, Protocol::kVerbena));
@@ -95,18 +100,43 @@ Expected<> Acceptor::check_room() {
   return {};
 }
 
-Expected<std::variant<PendingConnection, rdma::Request>> Acceptor::await_sender(
-    const rdma::Waiter& waiter, const Introduction& introduction,
-    const rdma::RequestFilter& is_wanted) {
+Expected<std::unique_ptr<Acceptor>> Acceptor::branch() const {
+  auto made = std::make_unique<Acceptor>(options_, support_);
+  made->manager_ = VERBENA_TRY(rdma::ConnectionManager::open(manager_->library()));
+  made->address_ = address_;
+  return made;
+}
+
+void Acceptor::take_records(Acceptor& branch) {
+  for (Record& record : std::exchange(branch.records_, {})) {
+    remember(record.session, record.credentials, std::move(record.responder));
+    records_.back().last_serial = record.last_serial;
+  }
+}
+
+Expected<Sender> Acceptor::await_sender(const rdma::Waiter& waiter,
+                                        const Introduction& introduction,
+                                        const rdma::RequestFilter& is_wanted) {
+  Lobby lobby{kMaxPending};
+  Expected<Sender> sender = await_next(lobby, waiter, introduction, is_wanted);
+  for (const PendingConnection& other : lobby.pending) {
+    if (sender) refuse(other, "it is busy with another migration");
+  }
+  return sender;
+}
+
+Expected<Sender> Acceptor::await_next(Lobby& lobby, const rdma::Waiter& waiter,
+                                      const Introduction& introduction,
+                                      const rdma::RequestFilter& is_wanted) {
   VERBENA_TRY(check_room());
-  std::deque<PendingConnection> pending;
+  std::deque<PendingConnection>& pending = lobby.pending;
   while (true) {
     VERBENA_TRY(waiter.check_cancelled());
     manager_->poll();
     // One request to a turn, so that a crowd cannot push a sender out before it is heard.
     std::optional<ConnectRequest> newcomer = next_request(std::not_fn(is_wanted));
     const bool had_request = newcomer.has_value();
-    if (had_request) admit(std::move(*newcomer), introduction, pending);
+    if (had_request) admit(std::move(*newcomer), introduction, lobby);
     if (std::optional<PendingConnection> sender = listen_to(pending)) return std::move(*sender);
     if (auto request = manager_->take_request(is_wanted)) return std::move(*request);
     if (had_request) continue;
@@ -124,25 +154,23 @@ std::optional<PendingConnection> Acceptor::listen_to(std::deque<PendingConnectio
     const Expected<bool> is_complete = hear(*newcomer, options_.timeout);
     if (!is_complete) {
       notice(newcomer->control->connection().peer(), is_complete.error().message);
+      if (is_complete.error().code == ErrorCode::kRefused) {
+        refuse(*newcomer, is_complete.error().message);
+      }
       newcomer = pending.erase(newcomer);
     } else if (!*is_complete) {
       ++newcomer;
     } else {
       PendingConnection sender = std::move(*newcomer);
       pending.erase(newcomer);
-      for (const PendingConnection& other : pending) {
-        if (other.handshake) continue;
-        other.control->send_last(
-            encode(Abort{Abort::Reason::kRefused, "it is busy with another migration"}));
-      }
       return sender;
     }
   }
   return std::nullopt;
 }
 
-void Acceptor::admit(ConnectRequest request, const Introduction& introduction,
-                     std::deque<PendingConnection>& pending) {
+void Acceptor::admit(ConnectRequest request, const Introduction& introduction, Lobby& lobby) {
+  std::deque<PendingConnection>& pending = lobby.pending;
   const Greeting greeting = request.greeting;
   // A record must never be begun again: it may have refused a commit.
   if (greeting.purpose != Purpose::kControl || find_record(greeting.session) != nullptr ||
@@ -154,7 +182,7 @@ void Acceptor::admit(ConnectRequest request, const Introduction& introduction,
     notice(request.request.peer, version_mismatch(greeting.support(), support_));
     return reject(std::move(request), Answer::kOtherVersion);
   }
-  if (pending.size() == kMaxPending) pending.pop_front();
+  if (pending.size() == lobby.capacity) pending.pop_front();
   const SocketAddress peer = request.request.peer;
   PendingConnection newcomer{.session = greeting.session,
                              .terms = *terms,

@@ -15,7 +15,7 @@
 namespace verbena::session {
 
 // Takes a sender's first messages, one at a time, and returns true once they are complete. Each
-// pending connection has a copy of its own.
+// pending connection has a copy of its own. The sender is shown an error of ErrorCode::kRefused.
 using Introduction = std::function<Expected<bool>(std::span<const std::byte> message)>;
 // Answers a question about a session, or a request to resume it, in place of a connection.
 using Responder = std::function<std::optional<Answer>(const Greeting& greeting)>;
@@ -30,6 +30,12 @@ struct PendingConnection {
   Credentials credentials;
   Introduction introduction;
 };
+
+// Tells it why it is not let in, if it is past its handshake.
+void refuse(const PendingConnection& newcomer, std::string_view why);
+
+// One of our own protocol, or a request of another.
+using Sender = std::variant<PendingConnection, rdma::Request>;
 
 // The listening address. It lets one sender in at a time, turns everyone else away, and answers
 // questions about recent sessions. Nothing that a stranger does makes it fail or wait.
@@ -58,9 +64,21 @@ class Acceptor {
   static Expected<> check_room();
   // A request that `is_wanted` recognises is handed over as it came. Fails only when cancelled, or
   // at once for lack of those.
-  Expected<std::variant<PendingConnection, rdma::Request>> await_sender(
-      const rdma::Waiter& waiter, const Introduction& introduction,
-      const rdma::RequestFilter& is_wanted);
+  Expected<Sender> await_sender(const rdma::Waiter& waiter, const Introduction& introduction,
+                                const rdma::RequestFilter& is_wanted);
+
+  // These three are for a Server. The first is as `await_sender`, but keeps the others waiting.
+  struct Lobby {
+    std::size_t capacity;  // Past it, the one that has had the longest to speak is dropped.
+    std::deque<PendingConnection> pending;
+  };
+  Expected<Sender> await_next(Lobby& lobby, const rdma::Waiter& waiter,
+                              const Introduction& introduction,
+                              const rdma::RequestFilter& is_wanted);
+  // An acceptor for another thread, which hears only the requests forwarded to its manager.
+  [[nodiscard]] Expected<std::unique_ptr<Acceptor>> branch() const;
+  // Answers from now on for the sessions that a branch has had.
+  void take_records(Acceptor& branch);
   // From now on `responder` answers for this session, also after its end, until many more have
   // come.
   void remember(const SessionId& id, const Credentials& credentials, Responder responder);
@@ -86,8 +104,7 @@ class Acceptor {
   bool is_repeated(const Greeting& greeting);
   std::optional<Answer> answer_to(const Greeting& greeting);
   Record* find_record(const SessionId& id);
-  void admit(ConnectRequest request, const Introduction& introduction,
-             std::deque<PendingConnection>& pending);
+  void admit(ConnectRequest request, const Introduction& introduction, Lobby& lobby);
   std::optional<PendingConnection> listen_to(std::deque<PendingConnection>& pending);
   const Credentials& credentials_for(const Greeting& greeting);
   Bytes reply_to(const Greeting& greeting, Answer answer);

@@ -98,8 +98,27 @@ Expected<std::optional<Bytes>> ConnectionGroup::receive(Time until) {
   }
   if (bytes) return bytes;
   VERBENA_TRY(check_health());
-  if (channels_.front()->backlog() == backlog_before) sleep(until);
+  if (channels_.front()->backlog() == backlog_before &&
+      channels_.front()->reads_done() == reads_reported_) {
+    sleep(until);
+  }
   return std::nullopt;
+}
+
+bool ConnectionGroup::has_message() {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(own_channels(), &rdma::MessageChannel::has_message);
+}
+
+void ConnectionGroup::read(std::span<std::byte> target, std::uint32_t lkey,
+                           rdma::RemoteAddress source) {
+  const std::scoped_lock lock(mutex_);
+  channels_.front()->read(target, lkey, source);
+}
+
+std::uint64_t ConnectionGroup::reads_done() {
+  const std::scoped_lock lock(mutex_);
+  return reads_reported_ = channels_.front()->reads_done();
 }
 
 Expected<> ConnectionGroup::await_event(Time until) {
@@ -157,7 +176,7 @@ void ConnectionGroup::sleep(Time until) {
   std::vector<int> descriptors{manager_.fd()};
   for (const auto& channel : own_channels())
     descriptors.push_back(channel->connection().completion_fd());
-  waiter_.wait(descriptors, std::min(until, Clock::now() + heartbeat_));
+  waiter_.wait(descriptors, std::min(until, Clock::now() + heartbeat_), watched_);
   manager_.poll();
 }
 

@@ -55,6 +55,16 @@ class ConnectionGroup {
   // As `receive`, but leaves messages for later.
   Expected<> await_event(Time until);
 
+  // Whether `receive` has a message at hand, and would make no system call.
+  [[nodiscard]] bool has_message();
+  // Until the next call, these end a sleep too.
+  void watch(std::vector<pollfd> descriptors) { watched_ = std::move(descriptors); }
+
+  // READs on the control channel, as in MessageChannel. `receive` does not sleep while more are
+  // done than `reads_done` last said.
+  void read(std::span<std::byte> target, std::uint32_t lkey, rdma::RemoteAddress source);
+  std::uint64_t reads_done();
+
   // Sends this end's last message.
   void send_last(Bytes message);
   // Gives that message a moment to arrive before the connections are closed.
@@ -93,6 +103,8 @@ class ConnectionGroup {
   const Clock::duration heartbeat_;
   const std::optional<DataKey> data_key_;
   bool has_peer_stopped_ = false;
+  std::vector<pollfd> watched_;
+  std::uint64_t reads_reported_ = 0;
   std::vector<std::unique_ptr<rdma::Connection>> lanes_;
 
   // Guards what is in the channels, and changes to their list. Held while the owner sleeps in

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "base/serialize.hpp"
@@ -70,6 +71,9 @@ struct Reply {
 };
 
 // A message's first byte is its type. All but these two belong to the protocol on the session.
+// Those of a migration count from 1, and those of a stream from here.
+constexpr std::uint8_t kFirstStreamType = 64;
+
 struct Close {
   static constexpr std::uint8_t kType = 12;
   VERBENA_FIELDS()
@@ -97,5 +101,36 @@ std::optional<Abort> decode_abort(std::span<const std::byte> bytes);
 std::string version_mismatch(const Support& peer, const Support& own);
 // The failure for a peer that has sent `what`.
 tl::unexpected<Failure> violation(std::string_view what);
+
+// For a protocol whose messages are a variant, and whose types are their places in it.
+template <class Message>
+Bytes encode_variant(const Message& message, std::uint8_t first_type) {
+  Serializer out;
+  out.put(static_cast<std::uint8_t>(message.index() + first_type));
+  std::visit([&](const auto& body) { out.put(body); }, message);
+  return std::move(out).take();
+}
+
+template <class Message, std::size_t Index = 0>
+Expected<Message> decode_variant(std::span<const std::byte> bytes, std::uint8_t first_type,
+                                 const auto& is_within_limits) {
+  if constexpr (Index == std::variant_size_v<Message>) {
+    return violation("a message of an unknown type");
+  } else {
+    if (bytes.empty()) return violation("an empty message");
+    if (std::to_integer<std::size_t>(bytes.front()) != Index + first_type) {
+      return decode_variant<Message, Index + 1>(bytes, first_type, is_within_limits);
+    }
+    Deserializer in(bytes.subspan(1));
+    std::variant_alternative_t<Index, Message> body;
+    if (!in.get(body) || !in.is_at_end()) return violation("a malformed message");
+    if (!is_within_limits(body)) return violation("a message beyond the limits");
+    return Message(std::move(body));
+  }
+}
+
+inline bool is_of_a_stream(std::span<const std::byte> message) {
+  return !message.empty() && std::to_integer<int>(message.front()) >= kFirstStreamType;
+}
 
 }  // namespace verbena::session

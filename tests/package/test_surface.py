@@ -9,12 +9,13 @@ from harness.process import exports_of, output_of
 
 # Each folder may include from those before it.
 ENGINE = ["base", "errors", "crypto", "rdma", "memory", "stats", "session", "migration", "qemu",
-          "api", "cli"]
+          "tunnel",          "api", "cli"]
 # Except that the first of each pair, with all that is in it, may include none of the rest.
 APART = [
     ("memory", "rdma"),
     ("session", "memory", "stats"),
     ("qemu", "session", "migration"),
+    ("tunnel", "migration", "qemu"),
     ("qemu/format", "rdma", "qemu/rdma", "qemu/save", "qemu/restore"),
     ("qemu/rdma", "qemu/save", "qemu/restore"),
     ("qemu/save", "qemu/restore"),

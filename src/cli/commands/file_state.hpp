@@ -16,6 +16,11 @@ namespace verbena::cli {
 
 constexpr std::string_view kFileRegion = "file";
 
+// A receiver that writes to a pipe refuses a region with these words, since pages arrive in any
+// order. The sender knows them, and sends the file as a stream.
+constexpr std::string_view kNeedsStream =
+    "the receiver writes to a pipe, which needs a newer `verbena send`";
+
 struct FileState {
   static constexpr std::uint16_t kVersion = 1;
   static constexpr mode_t kPermissionBits = 0777;  // Never set-user-ID, whatever the peer says.

@@ -1,92 +1,155 @@
-// `verbena receive`: waits for a `verbena send` or a QEMU, and stores what it sends.
+// `verbena receive`: waits for one sender or serves many, and stores what they send.
 
-#include <sys/stat.h>
-
+#include <fmt/chrono.h>
 #include <fmt/format.h>
 
 #include "base/text.hpp"
 #include "base/try.hpp"
-#include "cli/commands/file_state.hpp"
+#include "cli/commands/interrupt.hpp"
+#include "cli/commands/receive_file.hpp"
 #include "cli/commands/reporting.hpp"
 #include "cli/output/console.hpp"
-#include "cli/output/output_file.hpp"
 #include "cli/process.hpp"
-#include "migration/destination/commit_refusal.hpp"
-#include "verbena/destination.hpp"
+#include "qemu/roles.hpp"
+#include "session/server.hpp"
 
 namespace verbena::cli {
 namespace {
 
-// Room for the state of a later version, which then gets the better message.
-constexpr std::size_t kMaxStateSize = 64 << 10;
+constexpr std::size_t kMostSenders = 16;
 
-Result<std::vector<DestinationRegion>> place_in(OutputFile& output,
-                                                std::span<const RegionInfo> regions) {
-  if (regions.size() != 1 || regions.front().name != kFileRegion) {
-    return fail(ErrorCode::kRefused,
-                "the regions do not match: `verbena receive` takes one file from `verbena send`, "
-                "not a workload's memory");
-  }
-  const FileRange range{output.fd(), 0, regions.front().size};
-  return output.resize(range.size).map([&] {
-    return std::vector<DestinationRegion>{{.file = range, .zeroed = true}};
-  });
+Expected<> listen(session::Acceptor& acceptor, const std::string& address) {
+  VERBENA_TRY(acceptor.open(address));
+  console::note("Listening on rdma:" + acceptor.address().text());
+  return {};
 }
 
-Report receive_file(const ReceiveCommand& command, Options options) {
-  OutputFile output(command.output);
-  if (const Result<> opened = output.open(); !opened) return failure_report(opened.error());
+rdma::RequestFilter welcome_qemus(const Options& options) {
+  return
+      [&options](const rdma::Request& request) { return !options.key && qemu::is_qemu(request); };
+}
 
-  options.on_progress = [&, show = options.on_progress](const Progress& progress) {
-    show(progress);
-    output.start_writeback();
-  };
-  Result<Receiver> receiver = Receiver::listen(command.address, options);
-  if (!receiver) return failure_report(receiver.error());
-  console::note("Listening on rdma:" + receiver->address());
+void tell_of(const Outcome& outcome, const OutputFile* output) {
+  if (outcome.report.status != Status::kCompleted) return;
+  console::success(
+      output != nullptr
+          ? fmt::format("Received {} ({})", output->path(), size_text(output->size()))
+          : fmt::format("Received {} to standard output", size_text(outcome.report.bytes.payload)));
+  summarize(outcome.report);
+}
 
-  // The file takes its name between the commit and the confirmation. A sender that has failed has
-  // thus replaced nothing, even if this process is killed, and one that succeeds has its file.
-  const auto publish = [&] {
-    if (const Result<> done = output.publish(); !done) throw migration::CommitRefusal{done.error()};
-  };
-  const auto keep_guest = [&]() -> Result<> {
-    // A guest's memory holds its secrets, so only the owner may read a new file.
-    VERBENA_TRY(output.seal(S_IRUSR | S_IWUSR));
-    // QEMU may have said "completed", and been quit.
-    return output.publish().map_error([&](Error error) {
-      if (const auto draft = output.keep_draft()) error.message += "; the data is in " + *draft;
-      return error;
-    });
-  };
-  Report report = receiver->receive({
-      .place = [&](std::span<const RegionInfo> regions) { return place_in(output, regions); },
-      .load_state =
-          [&](std::span<const std::byte> state) {
-            return decode_file_state(state).and_then(
-                [&](mode_t mode) { return output.seal(mode); });
-          },
-      .resume = publish,
-      .max_size = command.max_size,
-      .max_state_size = kMaxStateSize,
-      .qemu = QemuFile{output.fd(), keep_guest},
-  });
-  if (report.status == Status::kCompleted) {
-    console::success(fmt::format("Received {} ({})", command.output, size_text(output.size())));
-    summarize(report);
-  } else if (report.status == Status::kCancelled) {
+Expected<Outcome> await_and_receive(const ReceiveCommand& command, Options options) {
+  std::optional<OutputFile> file;
+  if (command.output != "-") {
+    VERBENA_TRY(file.emplace(command.output).open());
+    options.on_progress = [&, show = options.on_progress](const Progress& progress) {
+      show(progress);
+      file->start_writeback();
+    };
+  } else if (isatty(STDOUT_FILENO) != 0) {
+    return fail(ErrorCode::kInvalidArgument,
+                "standard output is a terminal; send it to a pipe or a file");
+  }
+  OutputFile* const output = file ? &*file : nullptr;
+
+  session::Acceptor acceptor(options);
+  VERBENA_TRY(listen(acceptor, command.address));
+  const auto waiter = VERBENA_TRY(rdma::Waiter::create(options.cancel));
+  const Transfer transfer{acceptor, *waiter, command.max_size, output, [&] { acceptor.serve({}); }};
+  while (true) {
+    session::Sender sender = VERBENA_TRY(acceptor.await_sender(
+        *waiter, FileIntroduction{.takes_only_streams = !file}, welcome_qemus(options)));
+    if (!file && std::holds_alternative<rdma::Request>(sender)) {
+      console::note("turned away a QEMU: its pages come in any order, so --output must be a file");
+    } else if (std::optional<Outcome> outcome = receive_file(transfer, std::move(sender))) {
+      tell_of(*outcome, output);
+      return std::move(*outcome);
+    }
+  }
+}
+
+Outcome receive_one(const ReceiveCommand& command, const Options& options) {
+  Expected<Outcome> received = await_and_receive(command, options);
+  Outcome outcome = received ? std::move(*received) : Outcome{failure_report(received.error())};
+  if (outcome.report.status == Status::kCancelled && command.output != "-") {
     console::note(fmt::format("Nothing was written to {}; a sender still owns what it was sending",
                               command.output));
   }
-  return report;
+  return outcome;
+}
+
+// The time comes first, so a sender chooses neither the folder nor the whole of the name.
+std::function<std::string(unsigned)> paths_in(const std::string& folder, std::string name) {
+  constexpr std::size_t kLongest = 200;
+  const bool is_text = name.size() <= kLongest && printable(name) == name;
+  name.resize(std::min(name.size(), kLongest));
+  for (char& letter : name) {
+    const auto code = static_cast<unsigned char>(letter);
+    if (code >= 0x80 ? !is_text : std::isalnum(code) == 0 && letter != '.' && letter != '-') {
+      letter = '_';
+    }
+  }
+  const std::string time = fmt::format("{:%Y%m%dT%H%M%SZ}", fmt::gmtime(std::time(nullptr)));
+  return [=](unsigned number) -> std::string {
+    return std::filesystem::path(folder) / (number == 1
+                                                ? fmt::format("{}-{}", time, name)
+                                                : fmt::format("{}.{}-{}", time, number, name));
+  };
+}
+
+void receive_into_folder(const ReceiveCommand& command, session::Server::Seat& seat,
+                         session::Sender sender) {
+  OutputFile output(paths_in(command.output_dir, name_given_by(sender)));
+  Options options = seat.acceptor->options();
+  options.on_progress = [&](const Progress& progress) {
+    // Several senders cannot share one bar.
+    if (command.progress == ProgressStyle::kJson) show(progress, command.progress);
+    output.start_writeback();
+  };
+  seat.acceptor->exchange_options(options);
+
+  std::optional<Outcome> outcome;
+  if (const Result<> opened = output.open(); !opened) {
+    if (const auto* connection = std::get_if<session::PendingConnection>(&sender)) {
+      session::refuse(*connection, opened.error().message);
+    }
+    outcome = {failure_report(opened.error())};
+  } else {
+    const auto turn_others_away = [&seat] {
+      seat.expects_requests = false;
+      seat.acceptor->serve({});
+    };
+    outcome =
+        receive_file({*seat.acceptor, *seat.waiter, command.max_size, &output, turn_others_away},
+                     std::move(sender));
+  }
+  if (!outcome) return;
+  if (outcome->report.status == Status::kCompleted) outcome->output = output.path();
+  tell_of(*outcome, &output);
+  conclude(*outcome, command);
+}
+
+Expected<> serve_folder(const ReceiveCommand& command) {
+  const Interrupt interrupt;
+  VERBENA_TRY(OutputFile(paths_in(command.output_dir, "file")).open());
+  Options options = command.options;
+  options.cancel = interrupt.token();
+  options.on_log = [](const std::string& line) { console::note(with_option_names(line)); };
+  session::Acceptor acceptor(options);
+  VERBENA_TRY(listen(acceptor, command.address));
+  return session::Server(acceptor, kMostSenders, std::bind_front(receive_into_folder, command))
+      .run(FileIntroduction(), welcome_qemus(options));
 }
 
 }  // namespace
 
 ExitStatus execute(const ReceiveCommand& command) {
   choose_link(command.link);
-  return run_and_report(
-      command, [&](const auto& options) { return Outcome{receive_file(command, options)}; });
+  if (command.output_dir.empty()) {
+    return run_and_report(command, std::bind_front(receive_one, command));
+  }
+  const Expected<> served = serve_folder(command);
+  return served ? kExitDone : conclude({failure_report(served.error())}, command);
 }
 
 }  // namespace verbena::cli

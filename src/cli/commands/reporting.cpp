@@ -15,9 +15,7 @@
 #include "memory/file.hpp"
 
 namespace verbena::cli {
-namespace {
 
-// The library's messages name its fields, and the command's name the options that set them.
 std::string with_option_names(std::string text) {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 6> kOptions{
       {{"`key`", "--key-file"},
@@ -51,15 +49,13 @@ Result<> write_page(OutputFile& file, const std::string& html) {
 
 ExitStatus conclude(const Outcome& outcome, const MigrationSettings& settings) {
   const Report& report = outcome.report;
-  if (report.error) console::error(report.error->message);
+  if (report.error) console::error(with_option_names(report.error->message));
   const bool printed = !settings.json || console::result(json_text(outcome));
 
   if (report.status == Status::kInDoubt) return kExitInDoubt;
   if (!report.error) return printed ? kExitDone : kExitFailed;
   return report.error->code == ErrorCode::kInvalidArgument ? kExitUsage : kExitFailed;
 }
-
-}  // namespace
 
 Report failure_report(Error error) {
   const bool cancelled = error.code == ErrorCode::kCancelled;
@@ -75,9 +71,11 @@ void summarize(const Report& report) {
   console::note(fmt::format("  moved   {} in {} ({}/s) on {}, {} link{}",
                             size_text(report.bytes.total()), duration_text(report.total),
                             size_text(rate), report.device, report.link, security));
-  console::note(fmt::format("  pages   {} with data and {} zero, in {} round{}",
-                            report.pages.normal, report.pages.zero, report.rounds,
-                            report.rounds == 1 ? "" : "s"));
+  if (report.rounds != 0) {
+    console::note(fmt::format("  pages   {} with data and {} zero, in {} round{}",
+                              report.pages.normal, report.pages.zero, report.rounds,
+                              report.rounds == 1 ? "" : "s"));
+  }
   if (report.mode == Mode::kPostcopy && report.protocol == Protocol::kQemu) {
     console::note(fmt::format("  started {} after the connection, and asked for {} pages",
                               duration_text(report.total - report.phases.postcopy),

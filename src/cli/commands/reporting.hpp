@@ -2,10 +2,20 @@
 
 #include <functional>
 
+#include "cli/output/output_file.hpp"
 #include "cli/output/results.hpp"
 #include "cli/settings.hpp"
 
 namespace verbena::cli {
+
+// The library's messages name its fields, and the command's name the options that set them.
+std::string with_option_names(std::string text);
+
+void show(const Progress& progress, ProgressStyle style);
+// `file` has been opened.
+Result<> write_page(OutputFile& file, const std::string& html);
+// Prints its error, if there is one, and the JSON object, if that is wanted.
+ExitStatus conclude(const Outcome& outcome, const MigrationSettings& settings);
 
 // For a failure outside the engine.
 Report failure_report(Error error);

@@ -6,18 +6,21 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
+#include <mutex>
 #include <utility>
 
 #include <fmt/format.h>
 
 #include "base/system_error.hpp"
 #include "base/text.hpp"
+#include "cli/output/results.hpp"
 
 namespace verbena::cli::console {
 namespace {
 
 constexpr std::string_view kEraseLine = "\r\x1b[K";
 
+std::mutex writing;  // Guards the two streams and the next.
 bool bar_is_shown = false;
 
 std::string_view variable(const char* name) {
@@ -43,11 +46,15 @@ bool write_all(int stream, std::string_view text) {
 
 // One write, so that lines of several processes do not mix.
 void print_line(std::string_view line) {
+  const std::scoped_lock lock(writing);
   const bool erase = std::exchange(bar_is_shown, false);
   write_all(STDERR_FILENO, fmt::format("{}{}\n", erase ? kEraseLine : "", line));
 }
 
 std::string progress_line(const Progress& progress, std::size_t width) {
+  if (is_of_a_stream(progress)) {
+    return fmt::format("{} at {}/s", size_text(progress.payload), size_text(progress.rate));
+  }
   const double share =
       progress.round_done >= progress.round_size
           ? 1.0
@@ -87,12 +94,15 @@ void error(std::string_view text) {
 
 void progress(const Progress& progress) {
   if (!is_terminal(STDERR_FILENO)) return;
+  const std::scoped_lock lock(writing);
   bar_is_shown = true;
   write_all(STDERR_FILENO, std::string(kEraseLine) + progress_line(progress, terminal_width()));
 }
 
 bool result(std::string_view text) {
-  if (write_all(STDOUT_FILENO, fmt::format("{}\n", text))) return true;
+  if (const std::scoped_lock lock(writing); write_all(STDOUT_FILENO, fmt::format("{}\n", text))) {
+    return true;
+  }
   error("cannot write to standard output: " + error_text());
   return false;
 }

@@ -6,7 +6,7 @@
 #include "verbena/report.hpp"
 
 // What the user sees: results on standard output, all else on standard error.
-// One thread at a time may call it.
+// Any thread may call it.
 namespace verbena::cli::console {
 
 enum class Colour { kRed = 31, kGreen = 32, kYellow = 33 };

@@ -59,8 +59,9 @@ const char* name_of(Security security) {
 }
 
 std::string json_text(const Progress& progress) {
+  const char* const phase = progress.is_postcopy ? "postcopy" : "precopy";
   return dump({{"version", kFormatVersion},
-               {"phase", progress.is_postcopy ? "postcopy" : "precopy"},
+               {"phase", is_of_a_stream(progress) ? "stream" : phase},
                {"elapsed_ms", milliseconds(progress.elapsed)},
                {"payload", progress.payload},
                {"round", progress.round},
@@ -124,7 +125,27 @@ std::string json_text(const Outcome& outcome) {
   }
   if (outcome.verified) json["verified"] = *outcome.verified;
   if (outcome.source_intact) json["source_intact"] = *outcome.source_intact;
+  if (outcome.output) json["output"] = *outcome.output;
   return dump(json);
+}
+
+std::string json_text(const ConnectionOutcome& outcome) {
+  const Report& report = outcome.report;
+  return dump({{"version", kFormatVersion},
+               {"connection", outcome.number},
+               {"status", name_of(report.status)},
+               {"error", report.error ? Json(report.error->message) : Json()},
+               {"peer", text_or_null(outcome.peer)},
+               {"security", name_of(report.security)},
+               {"device", text_or_null(report.device)},
+               {"link", text_or_null(report.link)},
+               {"total_ms", milliseconds(report.total)},
+               {"bytes",
+                {{"sent", outcome.sent},
+                 {"received", outcome.received},
+                 {"total", report.bytes.total()},
+                 {"resent", report.bytes.resent}}},
+               {"reconnections", report.reconnections}});
 }
 
 std::string json_text(std::span<const Finding> findings, bool usable) {

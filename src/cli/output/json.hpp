@@ -10,6 +10,7 @@ namespace verbena::cli {
 // Each is one object on one line. docs/command.md lists the fields.
 std::string json_text(const Outcome& outcome);
 std::string json_text(std::span<const Finding> findings, bool usable);
+std::string json_text(const ConnectionOutcome& outcome);
 std::string json_text(const Progress& progress);
 std::string last_update_text(const Report& report);
 

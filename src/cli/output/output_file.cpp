@@ -20,6 +20,13 @@ namespace fs = std::filesystem;
 
 constexpr mode_t kPrivate = 0600;
 
+// It can be read only by setting it, so that is done before there are threads.
+const mode_t kUmask = [] {
+  const mode_t mask = umask(0);
+  umask(mask);
+  return mask;
+}();
+
 // Also follows a link to a file that does not exist yet, as the shell's `>` does.
 fs::path follow_links(const std::string& given) {
   std::error_code error;
@@ -67,9 +74,8 @@ OutputFile::~OutputFile() {
 }
 
 Result<> OutputFile::open() {
-  umask_ = umask(0);
-  umask(umask_);
-  target_ = follow_links(path_);
+  std::error_code ignored;
+  target_ = numbered_path_ ? fs::absolute(path_, ignored) : follow_links(path_);
   if (const Result<> usable = check_target(); !usable) return usable;
 
   // With no name, the file vanishes however this process ends. It is named later through /proc.
@@ -108,20 +114,39 @@ Result<> OutputFile::seal(mode_t permissions) {
 
 Result<> OutputFile::set_owner_and_mode(mode_t permissions) {
   struct stat replaced{};
-  const bool replaces = stat(target_.c_str(), &replaced) == 0;
-  if (!replaces && errno != ENOENT) return cannot_write(error_text());
+  const bool replaces = !numbered_path_ && stat(target_.c_str(), &replaced) == 0;
+  if (!replaces && !numbered_path_ && errno != ENOENT) return cannot_write(error_text());
   // Neither call is possible for every user and file system, and the data is no worse for that.
   if (replaces && fchown(fd(), replaced.st_uid, replaced.st_gid) != 0 && !is_unsupported(errno)) {
     return cannot_write("setting its owner: " + error_text());
   }
-  const mode_t mode = replaces ? replaced.st_mode & ACCESSPERMS : permissions & ~umask_;
+  const mode_t mode = replaces ? replaced.st_mode & ACCESSPERMS : permissions & ~kUmask;
   if (fchmod(fd(), mode) != 0 && !is_unsupported(errno)) {
     return cannot_write("setting its permissions: " + error_text());
   }
   return {};
 }
 
+Result<> OutputFile::publish_as_new() {
+  const auto take_name = [this] {
+    const char* name = path_.c_str();
+    if (renameat2(AT_FDCWD, draft_.c_str(), AT_FDCWD, name, RENAME_NOREPLACE) == 0) return true;
+    // NFS lacks that flag.
+    if (errno != EINVAL || link(draft_.c_str(), name) != 0) return false;
+    unlink(draft_.c_str());
+    return true;
+  };
+  for (unsigned number = 2; !take_name(); ++number) {
+    if (errno != EEXIST) return cannot_write(error_text());
+    path_ = numbered_path_(number);
+  }
+  if (sync_folder()) return draft_.clear(), Result<>();
+  draft_ = path_;
+  return cannot_write("syncing its folder: " + error_text());
+}
+
 Result<> OutputFile::publish() {
+  if (numbered_path_) return publish_as_new();
   VERBENA_TRY(check_target());
   // An exchange keeps the old file, so that it can be put back. Not every file system has one.
   const bool is_new = access(target_.c_str(), F_OK) != 0 && errno == ENOENT;
@@ -157,6 +182,7 @@ bool OutputFile::sync_folder() const {
 }
 
 Result<> OutputFile::check_target() const {
+  if (numbered_path_) return {};
   if (!target_.has_filename()) return cannot_write("that is not the name of a file");
   struct stat existing{};
   if (stat(path_.c_str(), &existing) != 0) {

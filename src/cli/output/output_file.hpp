@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -17,6 +18,10 @@ namespace verbena::cli {
 class OutputFile {
  public:
   explicit OutputFile(std::string path) : path_(std::move(path)) {}
+  // One that replaces nothing. It takes the first free path of those numbered 1, 2 and so on, which
+  // are all in one folder.
+  explicit OutputFile(std::function<std::string(unsigned)> numbered_path)
+      : path_(numbered_path(1)), numbered_path_(std::move(numbered_path)) {}
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
@@ -35,6 +40,7 @@ class OutputFile {
   // After `publish` has failed: leaves the data under its temporary name, if it still has one.
   std::optional<std::string> keep_draft();
 
+  [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] int fd() const { return file_.get(); }
   [[nodiscard]] std::uint64_t size() const;
 
@@ -42,15 +48,16 @@ class OutputFile {
   Result<> check_target() const;
   Result<> set_owner_and_mode(mode_t permissions);
   Result<> give_draft_name();
+  Result<> publish_as_new();
   [[nodiscard]] bool sync_folder() const;
   [[nodiscard]] std::string unnamed_path() const;
   [[nodiscard]] tl::unexpected<Error> cannot_write(std::string_view why) const;
 
-  std::string path_;              // As the user gave it.
+  std::string path_;  // As the user gave it.
+  std::function<std::string(unsigned)> numbered_path_;
   std::filesystem::path target_;  // With symbolic links followed.
   std::filesystem::path draft_;   // A name beside the target, which is to be removed.
   UniqueFd file_;
-  mode_t umask_ = 0;
 };
 
 }  // namespace verbena::cli

@@ -44,11 +44,14 @@ std::string figures(const Outcome& outcome) {
     list += fmt::format("<div><dt>{}<dd>{}</div>", name, html_escaped(value));
   };
   add("Total", duration_text(report.total));
-  add("Pause", duration_text(report.downtime));
   add("Moved", size_text(report.bytes.total()));
-  add("Pages", fmt::format("{} with data, {} zero", report.pages.normal, report.pages.zero));
-  add("Mode", fmt::format("{}, {} round{}", report.mode == Mode::kPostcopy ? "postcopy" : "precopy",
-                          report.rounds, report.rounds == 1 ? "" : "s"));
+  if (!outcome.is_stream) {
+    add("Pause", duration_text(report.downtime));
+    add("Pages", fmt::format("{} with data, {} zero", report.pages.normal, report.pages.zero));
+    add("Mode",
+        fmt::format("{}, {} round{}", report.mode == Mode::kPostcopy ? "postcopy" : "precopy",
+                    report.rounds, report.rounds == 1 ? "" : "s"));
+  }
   if (!report.device.empty()) add("Device", fmt::format("{}, {} link", report.device, report.link));
   add("Security", name_of(report.security));
   if (report.reconnections != 0) add("Reconnections", std::to_string(report.reconnections));
@@ -154,6 +157,12 @@ std::string page_text(const Outcome& outcome, const Timeline& timeline) {
   if (report.error) {
     page +=
         fmt::format("<p class=\"error\">{}</p>\n", html_escaped(printable(report.error->message)));
+  }
+  if (outcome.is_stream) {
+    Timeline::Points points = timeline.points();
+    points[{}] = 0;
+    points[report.total] = report.bytes.payload;
+    return page + figures(outcome) + throughput(report, points).html();
   }
   page += figures(outcome) + phases(report.phases) + throughput(report, timeline.points()).html() +
           dirty_memory(report).html();

@@ -15,7 +15,20 @@ struct Outcome {
   // Only the demo has these.
   std::optional<bool> verified;       // The destination found every byte right.
   std::optional<bool> source_intact;  // After a failure, so did the source.
+  bool is_stream = false;             // A pipe or a tunnel, which has no pages or rounds.
+  std::optional<std::string> output;  // The new file, with --output-dir.
 };
+
+// How one of a tunnel's connections ended.
+struct ConnectionOutcome {
+  std::uint64_t number = 0;
+  Report report;
+  std::string peer;
+  std::uint64_t sent = 0;
+  std::uint64_t received = 0;
+};
+
+inline bool is_of_a_stream(const Progress& progress) { return progress.round == 0; }
 
 // One thing that `doctor` looked at.
 struct Finding {

@@ -5,7 +5,14 @@
 namespace verbena::migration {
 
 Expected<bool> Introduction::operator()(std::span<const std::byte> bytes) {
+  if (session::is_of_a_stream(bytes)) {
+    return fail(ErrorCode::kRefused, "the receiver takes a workload, and not a pipe or a tunnel");
+  }
   const Message message = VERBENA_TRY(decode(bytes));
+  if (const auto* name = std::get_if<Label>(&message); name != nullptr && !label && !hello) {
+    label = *name;
+    return false;
+  }
   if (const auto* first = std::get_if<Hello>(&message); first != nullptr && !hello) {
     hello = *first;
     return hello->region_count == 0;

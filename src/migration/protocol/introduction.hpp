@@ -10,6 +10,7 @@ namespace verbena::migration {
 
 // What a source says before it is let in: Hello, and then its regions.
 struct Introduction {
+  std::optional<Label> label;
   std::optional<Hello> hello;
   std::vector<RegionEntry> regions;
   std::uint64_t total_size = 0;

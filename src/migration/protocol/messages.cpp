@@ -38,36 +38,19 @@ bool is_within_limits(const Hint& hint) { return is_sound(hint.range.pages); }
 bool is_within_limits(const Complete& complete) { return complete.faults.size() <= kMaxBuckets; }
 bool is_within_limits(const Ack& ack) { return ack.offers.size() <= kMaxOffersInFlight; }
 bool is_within_limits(const StatePart& part) { return part.bytes.size() <= kMaxStatePart; }
+bool is_within_limits(const Label& label) { return label.name.size() <= kMaxNameSize; }
 bool is_within_limits(const Abort& abort) { return abort.text.size() <= kMaxErrorText; }
 bool is_within_limits(const auto& /*message*/) { return true; }
-
-template <std::size_t Index = 0>
-Expected<Message> decode_body(std::uint8_t type, Deserializer& in) {
-  if constexpr (Index == std::variant_size_v<Message>) {
-    return violation("a message of an unknown type");
-  } else {
-    if (type != Index + 1) return decode_body<Index + 1>(type, in);
-    std::variant_alternative_t<Index, Message> body;
-    if (!in.get(body) || !in.is_at_end()) return violation("a malformed message");
-    if (!is_within_limits(body)) return violation("a message beyond the limits");
-    return Message(std::move(body));
-  }
-}
 
 }  // namespace
 
 std::vector<std::byte> encode(const Message& message) {
-  Serializer out;
-  out.put(static_cast<std::uint8_t>(message.index() + 1));
-  std::visit([&](const auto& body) { out.put(body); }, message);
-  return std::move(out).take();
+  return session::encode_variant(message, 1);
 }
 
 Expected<Message> decode(std::span<const std::byte> bytes) {
-  Deserializer in(bytes);
-  std::uint8_t type = 0;
-  if (!in.get(type)) return violation("an empty message");
-  return decode_body(type, in);
+  return session::decode_variant<Message>(bytes, 1,
+                                          [](const auto& body) { return is_within_limits(body); });
 }
 
 Expected<std::optional<Message>> decode_received(

@@ -5,7 +5,7 @@
 //
 //   source                                    destination
 //     (with a key: a TLS handshake, after which every frame is sealed)
-//     Hello, Regions...              ->
+//     (Label,) Hello, Regions...     ->
 //                                    <-       Welcome
 //     (connects the return path and the lanes)
 //     Round, Offer...                ->       READs on the lanes       } each round, and once
@@ -220,10 +220,16 @@ struct Complete {
   VERBENA_FIELDS(pages.normal, pages.zero, pages.requested, payload, blocked_nanoseconds, faults)
 };
 
+// With session::kKnowsLabels: what the sender calls the whole, such as a file's name.
+struct Label {
+  std::string name;
+  VERBENA_FIELDS(name)
+};
+
 // A message's first byte is its place in this list, counted from 1.
 using Message = std::variant<Hello, Regions, Welcome, Round, Offer, Ack, StatePart, Finish, Ready,
                              Commit, Confirm, Close, Abort, Stale, Switch, Switched, RemoteKeys,
-                             Request, Hint, Complete>;
+                             Request, Hint, Complete, Label>;
 // The session reads these two itself.
 static_assert(std::same_as<std::variant_alternative_t<Close::kType - 1, Message>, Close>);
 static_assert(std::same_as<std::variant_alternative_t<Abort::kType - 1, Message>, Abort>);

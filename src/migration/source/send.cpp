@@ -20,8 +20,8 @@ namespace {
 
 class SourceRole {
  public:
-  SourceRole(const Source& source, SendOptions options)
-      : source_(source), options_(std::move(options)) {}
+  SourceRole(const Source& source, SendOptions options, std::string_view label)
+      : source_(source), options_(std::move(options)), label_(label) {}
 
   Report run(std::string_view address) {
     return conclude(guarded([&] { return migrate(address); }));
@@ -80,6 +80,9 @@ class SourceRole {
 
   void introduce() {
     using enum Hello::Postcopy;
+    if (!label_.empty() && (session_->terms().capabilities & session::kKnowsLabels) != 0) {
+      tell(Label{std::string(label_.substr(0, kMaxNameSize))});
+    }
     tell(Hello{.page_size = static_cast<std::uint32_t>(memory::page_size()),
                .region_count = static_cast<std::uint32_t>(regions_.size()),
                .pin_all = options_.pin_all,
@@ -297,6 +300,7 @@ class SourceRole {
 
   const Source& source_;
   const SendOptions options_;
+  const std::string_view label_;
   Stats stats_{options_};
   Handover handover_;
   Plan plan_ = options_.mode == Mode::kPrecopy ? Plan::kPrecopy
@@ -318,8 +322,9 @@ class SourceRole {
 
 }  // namespace
 
-Report send(const Source& source, std::string_view address, const SendOptions& options) {
-  return SourceRole(source, options).run(address);
+Report send(const Source& source, std::string_view address, const SendOptions& options,
+            std::string_view label) {
+  return SourceRole(source, options, label).run(address);
 }
 
 }  // namespace verbena::migration
