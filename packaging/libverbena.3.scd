@@ -27,8 +27,11 @@ region goes, load the state, and start the workload. Then call
 The header describes every structure and field. Fill each structure with zeros,
 which are the defaults, and set its *struct_size*.
 
-Only one thread at a time may use a handle, except to cancel a migration. The
-library prints nothing, and installs no signal handler.
+A region is memory or, with *has_file*, a range of an open file. A destination
+with *accepts_qemu* also takes the guest of a QEMU, and saves it in a file.
+
+Only one thread at a time may use a receiver or a migration, except to cancel
+the migration. The library prints nothing, and installs no signal handler.
 
 # FUNCTIONS
 
@@ -40,6 +43,15 @@ library prints nothing, and installs no signal handler.
 	These migrate, and block until the outcome is known. The hooks of the source
 	or the destination run on the calling thread. During postcopy, a receiver's
 	hooks for progress and for the log run on another thread.
+
+*verbena_send_to_qemu*()
+	This starts a saved guest in a QEMU that waits for an incoming migration,
+	and blocks until the outcome is known.
+
+*verbena_last_report*()
+	This returns the report of the last of those three blocking calls on this
+	thread, or NULL if there was none. The report lasts until the next such call
+	returns, or until the thread ends.
 
 *verbena_start_send*(), *verbena_start_receive*()
 	These begin a migration, and return a handle for it at once.
@@ -55,6 +67,36 @@ library prints nothing, and installs no signal handler.
 
 *verbena_migration_report*(), *verbena_migration_free*()
 	These give the figures of a migration that has ended, and free its handle.
+
+*verbena_steering_create*(), *verbena_steering_free*()
+	These make and free a steering. Put it in the options of a migration, and
+	any thread or hook can then use the calls below. What they ask for stays in
+	force, so make a new steering for each migration. Creating one fails with
+	*VERBENA_ERROR_INVALID_ARGUMENT* if its argument is NULL, and with
+	*VERBENA_ERROR_SYSTEM* for lack of memory.
+
+*verbena_steering_cancel*()
+	This cancels the migration, even one that runs in a blocking call. If the
+	steering was given to *verbena_listen*(), it cancels every migration of that
+	receiver, including later ones.
+
+*verbena_steering_set_max_bandwidth*(), *verbena_steering_set_max_downtime*()
+	These replace the source's limits, in bytes a second and in microseconds.
+	Zero is the default: no limit on the bandwidth, and 30 ms of downtime. The
+	bandwidth changes at once, and the downtime from the end of the current
+	round. A restore to QEMU follows only the bandwidth limit.
+
+*verbena_steering_start_postcopy*()
+	This cuts the current round short, and switches to postcopy. The call is the
+	source's consent, whatever its mode, but the destination's mode must allow
+	postcopy too. If postcopy is not possible, the log says why, and precopy
+	goes on.
+
+*verbena_key_generate*()
+	This writes the text of a new shared key into a buffer, for which
+	*VERBENA_KEY_TEXT_SIZE* bytes are enough. It fails with
+	*VERBENA_ERROR_INVALID_ARGUMENT* if the buffer is NULL or too small, and
+	with *VERBENA_ERROR_SYSTEM* if the system gives no random bytes.
 
 *verbena_last_error*(), *verbena_last_code*()
 	These return the message and the code of the latest failure on this thread.

@@ -35,7 +35,8 @@ class Migration {
   [[nodiscard]] std::optional<Report> poll();
   // Polls until the end. The other end must not need this thread meanwhile.
   [[nodiscard]] Report wait();
-  // As `Options::cancel`. Any thread may call it, and so may a hook.
+  // As `Options::cancel`. Any thread may call it, and so may a hook. To change a migration in
+  // other ways, see `SendOptions::steering`.
   void cancel() const;
 
  private:

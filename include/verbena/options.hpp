@@ -9,6 +9,7 @@
 
 #include "verbena/key.hpp"
 #include "verbena/report.hpp"
+#include "verbena/steering.hpp"
 
 namespace verbena {
 
@@ -32,7 +33,8 @@ struct Outage {
 struct Options {
   Device device = Device::kAuto;
   // Postcopy needs the consent of both ends, because losing the source then loses the workload.
-  // At the destination, kAuto and kPostcopy both give it.
+  // At the destination, kAuto and kPostcopy both give it. At the source,
+  // `Steering::start_postcopy` does too.
   Mode mode = Mode::kPrecopy;
   // With a key, each end proves to the other that it holds it, and all that travels is encrypted.
   std::optional<Key> key;
@@ -69,6 +71,8 @@ struct SendOptions : Options {
   // Compares the paused memory with a checksum of each page as it was sent, and sends again what
   // differs. This finds writes that no tracker sees, but the pause grows by a read of all the data.
   bool verify = false;
+  // Lets any thread change the two limits, or switch to postcopy, while the migration runs.
+  std::optional<Steering> steering;
 };
 
 }  // namespace verbena

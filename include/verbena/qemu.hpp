@@ -22,7 +22,8 @@ struct QemuFile {
 // `address`. With Mode::kPostcopy the guest starts at once, and its memory follows; the other modes
 // send the memory first. The file must not change meanwhile. Blocks until the outcome is known,
 // and calls the hooks of `options` on this thread; failures are in the report. After postcopy it
-// waits, up to the time-out, for QEMU to hang up: 7.2 aborts if it is left first.
+// waits, up to the time-out, for QEMU to hang up: 7.2 aborts if it is left first. Of
+// `options.steering`, only the bandwidth limit applies.
 [[nodiscard]] Report send_to_qemu(int fd, std::string_view address,
                                   const SendOptions& options = {});
 

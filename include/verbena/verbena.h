@@ -6,8 +6,8 @@
  *
  * A call that fails leaves its cause for verbena_last_error on the calling thread. Structures and
  * strings are copied, but regions and `user` must last as long as the migration or receiver. One
- * thread at a time may use a handle. Later releases may add error codes, but no status. The library
- * prints nothing and installs no signal handler.
+ * thread at a time may use a receiver or a migration. Later releases may add error codes, but no
+ * status. The library prints nothing and installs no signal handler.
  */
 #ifndef VERBENA_VERBENA_H
 #define VERBENA_VERBENA_H
@@ -17,7 +17,10 @@
 #include <stdint.h>
 
 /* Rises whenever a function or a field is added. */
-#define VERBENA_API_LEVEL 2
+#define VERBENA_API_LEVEL 3
+
+/* Room for the text of a key, with its NUL. */
+#define VERBENA_KEY_TEXT_SIZE 128
 
 #ifdef __cplusplus
 extern "C" {
@@ -74,7 +77,16 @@ typedef enum verbena_security {
   VERBENA_SECURITY_ENCRYPTED = 2
 } verbena_security;
 
-/* The library fills these two in, and owns them. */
+typedef enum verbena_protocol {
+  VERBENA_PROTOCOL_VERBENA = 0,
+  VERBENA_PROTOCOL_QEMU = 1
+} verbena_protocol;
+
+typedef struct verbena_receiver verbena_receiver;
+typedef struct verbena_migration verbena_migration;
+typedef struct verbena_steering verbena_steering;
+
+/* The library fills these four in, and owns them. */
 typedef struct verbena_progress {
   size_t struct_size;
   bool is_postcopy;
@@ -87,6 +99,22 @@ typedef struct verbena_progress {
   uint64_t elapsed_ns;
   uint64_t payload_bytes;
 } verbena_progress;
+
+/* One round. Postcopy counts as one. */
+typedef struct verbena_pass {
+  size_t struct_size;
+  uint64_t began_ns; /* From the connection on. */
+  uint64_t duration_ns;
+  uint64_t dirty_bytes;   /* The memory that it covered, */
+  uint64_t payload_bytes; /* and of that the part that was not zeros. */
+} verbena_pass;
+
+/* This many waits for a page were shorter than `below_ns`, and too long for the bucket before. It
+ * will never gain a field. */
+typedef struct verbena_fault_bucket {
+  uint64_t below_ns;
+  uint64_t count;
+} verbena_fault_bucket;
 
 typedef struct verbena_report {
   size_t struct_size;
@@ -110,13 +138,29 @@ typedef struct verbena_report {
   /* From level 2. At the source: the pages that were verified, and those that were sent again. */
   uint64_t compared_pages;
   uint64_t mismatched_pages;
+
+  /* From level 3. */
+  verbena_protocol protocol;
+  uint32_t page_size;
+  const char* tracker;   /* How written pages were found; empty at the destination. */
+  uint64_t resent_bytes; /* Payload in flight when the link broke. */
+  uint64_t setup_ns;     /* These four phases add up to `total_ns`. */
+  uint64_t precopy_ns;
+  uint64_t handover_ns;
+  uint64_t postcopy_ns;
+  const verbena_pass* const* history; /* Of the first 1,000 rounds. */
+  size_t history_count;
+  const verbena_fault_bucket* fault_histogram; /* The buckets that are not empty, shortest first. */
+  size_t fault_bucket_count;
+  uint64_t fault_blocked_ns; /* The sum of all waits. */
 } verbena_report;
 
 typedef struct verbena_options {
   size_t struct_size;
   verbena_device device;
   verbena_mode mode;
-  /* At most one of these: a file from `verbena keygen`, or its text. */
+  /* At most one of these: a file from `verbena keygen`, or its text, as verbena_key_generate
+   * gives it. */
   const char* key_file;
   const char* key;
   bool no_encryption; /* With a key, lets pages travel plain. Both ends must say so. */
@@ -140,6 +184,10 @@ typedef struct verbena_options {
   /* From level 2, for the source. If not zero, the paused memory is compared with a checksum of
    * each page as it was sent, and what differs is sent again. */
   uint64_t verify;
+
+  /* From level 3. Lets any thread cancel or change the migration. Given to verbena_listen, it can
+   * only cancel, and does so for every migration of that receiver. */
+  verbena_steering* steering;
 } verbena_options;
 
 typedef struct verbena_region {
@@ -148,10 +196,18 @@ typedef struct verbena_region {
   bool zeroed; /* At the destination: it holds only zeros, so zero pages need not be written. */
   void* memory;
   uint64_t size;
+
+  /* From level 3. If `has_file` is not zero and `memory` is NULL, the region is the `size` bytes at
+   * `file_offset` in the open file `fd`, which at the source must not change. With `memory` too,
+   * the file is the one behind that memory, so that the source can find its holes. */
+  uint32_t has_file;
+  int fd;
+  uint64_t file_offset;
 } verbena_region;
 
-/* Hooks may be NULL, but for `place`. One that returns text gives NULL for success, and otherwise a
- * message, which is copied at once and reaches both ends. None may unwind or longjmp. */
+/* Hooks may be NULL, but a destination needs `place` or `accepts_qemu`. A hook that returns text
+ * gives NULL for success, and otherwise a message, which is copied at once and reaches both ends.
+ * None may unwind or longjmp. */
 typedef struct verbena_source {
   size_t struct_size;
   const verbena_region* regions;
@@ -183,22 +239,51 @@ typedef struct verbena_destination {
   uint64_t max_state_size;        /* The default is 4 GiB. */
 
   void* user;
-  /* Sets `memory` in each region, which has the sender's name and size. Check both. */
+  /* Sets `memory`, or the file, in each region, which has the sender's name and size. Check both.
+   */
   const char* (*place)(void* user, verbena_region* const* regions, size_t count);
   /* The workload must not run yet; this may be called again with a later state. */
   const char* (*load_state)(void* user, const void* bytes, size_t size);
   /* The source has given the workload up. It now runs here. */
   void (*resume)(void* user);
-} verbena_destination;
 
-typedef struct verbena_receiver verbena_receiver;
-typedef struct verbena_migration verbena_migration;
+  /* From level 3. If `accepts_qemu` is not zero, and there is no key, a QEMU may be the sender. Its
+   * guest is written to `qemu_fd` as an ordinary migration file, from the descriptor's position on,
+   * and synced. No hook above is called. */
+  uint32_t accepts_qemu;
+  int qemu_fd;
+  /* Called when that file is whole, for instance to give it its name. If QEMU has a return path, a
+   * failure here leaves its guest running. */
+  const char* (*keep_qemu_file)(void* user);
+} verbena_destination;
 
 /* Any thread may call these three. The version is such as "0.1.0". The other two give the latest
  * failure on this thread: one line that names the cause and the remedy, valid until the next. */
 const char* verbena_version(void);
 const char* verbena_last_error(void);
 verbena_code verbena_last_code(void);
+
+/* Writes a new shared key as one line with no newline, for `verbena_options.key` or a key file.
+ * `size` is the room at `text`; VERBENA_KEY_TEXT_SIZE is enough. Fails with INVALID_ARGUMENT or
+ * SYSTEM, and then writes nothing. Any thread may call it. */
+verbena_code verbena_key_generate(char* text, size_t size);
+
+/* A steering cancels or changes the migration whose options name it, blocking or not. Any thread or
+ * hook may use one, but no signal handler. What it is told stays in force, also in a migration that
+ * starts later, so make a new one for each. Creating fails with INVALID_ARGUMENT or SYSTEM, and
+ * then gives NULL, with which the other calls do nothing. */
+verbena_code verbena_steering_create(verbena_steering** steering);
+/* As verbena_migration_cancel. */
+void verbena_steering_cancel(verbena_steering* steering);
+/* These replace the options of the same names, and zero is again the default. The bandwidth changes
+ * at once, and the downtime from the end of the current round. */
+void verbena_steering_set_max_bandwidth(verbena_steering* steering, uint64_t bytes_per_second);
+void verbena_steering_set_max_downtime(verbena_steering* steering, uint64_t microseconds);
+/* Cuts the current round short and switches to postcopy. The call is the source's consent, whatever
+ * its mode. If postcopy is not possible, the log says why, and precopy goes on. */
+void verbena_steering_start_postcopy(verbena_steering* steering);
+/* A migration or receiver that has already taken it from its options goes on. */
+void verbena_steering_free(verbena_steering* steering);
 
 /* Addresses are "rdma:HOST:PORT", "HOST:PORT" or "[IPv6]:PORT"; port 0 takes a free one. `options`
  * may be NULL. Fails with INVALID_ARGUMENT, UNREACHABLE or UNSUPPORTED, and then gives NULL. */
@@ -214,6 +299,13 @@ void verbena_receiver_free(verbena_receiver* receiver);
 verbena_status verbena_send(const verbena_source* source, const char* address,
                             const verbena_options* options);
 verbena_status verbena_receive(verbena_receiver* receiver, const verbena_destination* destination);
+/* Starts the guest of the migration file `fd` in the QEMU that waits with `-incoming rdma:` at
+ * `address`. With VERBENA_MODE_POSTCOPY the guest starts at once, and its memory follows. A
+ * steering can cancel it, or change its bandwidth limit. */
+verbena_status verbena_send_to_qemu(int fd, const char* address, const verbena_options* options);
+/* The report of the last of those three calls to return on this thread, even if it failed; NULL
+ * before the first. It lasts until the next one returns, or the thread ends. */
+const verbena_report* verbena_last_report(void);
 
 /* These return at once, with a migration that can be watched, cancelled and asked for its figures.
  * Its hooks run inside poll, wait and free, none of which a hook may call. They fail with

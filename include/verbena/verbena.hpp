@@ -8,3 +8,4 @@
 #include "verbena/migration.hpp"
 #include "verbena/qemu.hpp"
 #include "verbena/source.hpp"
+#include "verbena/steering.hpp"

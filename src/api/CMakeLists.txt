@@ -1,4 +1,4 @@
-verbena_layer(api SOURCES api.cpp c_functions.cpp c_structures.cpp migration.cpp
+verbena_layer(api SOURCES api.cpp c_functions.cpp c_report.cpp c_structures.cpp migration.cpp
   USES verbena_migration verbena_qemu)
 target_compile_definitions(verbena_api PRIVATE VERBENA_VERSION="${PROJECT_VERSION}")
 

@@ -9,12 +9,9 @@ namespace verbena::c {
 namespace {
 
 // The two APIs number their enumerations alike.
-static_assert(VERBENA_ERROR_APPLICATION == static_cast<int>(ErrorCode::kApplication) + 1);
-static_assert(VERBENA_INCOMPLETE == static_cast<int>(Status::kIncomplete));
 static_assert(VERBENA_DEVICE_SOFT == static_cast<int>(Device::kSoft));
 static_assert(VERBENA_MODE_AUTO == static_cast<int>(Mode::kAuto));
 static_assert(VERBENA_TRACKING_NONE == static_cast<int>(Tracking::kNone));
-static_assert(VERBENA_SECURITY_ENCRYPTED == static_cast<int>(Security::kEncrypted));
 
 // The sizes of the first release, which never change. A structure must not end in padding, nor gain
 // any: it could not be told from a field.
@@ -124,8 +121,31 @@ void add_hooks(Source& source, const verbena_source& given) {
 }
 
 Result<std::span<std::byte>> memory_of(const verbena_region& region) {
-  if (region.memory == nullptr && region.size != 0) return invalid("a region's memory is NULL");
-  return std::span(static_cast<std::byte*>(region.memory), region.size);
+  if (region.memory != nullptr)
+    return std::span(static_cast<std::byte*>(region.memory), region.size);
+  if (region.has_file != 0 || region.size == 0) return std::span<std::byte>();
+  return invalid("a region's memory is NULL; set it, or set has_file and fd");
+}
+
+// Zero is a descriptor like any other, so a flag says whether one is meant.
+Result<std::optional<int>> descriptor_of(std::uint32_t is_given, int fd, const std::string& name,
+                                         const std::string& flag) {
+  if (is_given == 0 && fd != 0 && fd != -1)
+    return invalid(name + " is set, but " + flag + " is not; set both");
+  if (is_given != 0 && fd < 0)
+    return invalid(name + " is negative; give an open file, or clear " + flag);
+  return is_given != 0 ? std::optional(fd) : std::nullopt;
+}
+
+Result<FileRange> file_of(const verbena_region& region) {
+  const std::optional<int> fd =
+      VERBENA_TRY(descriptor_of(region.has_file, region.fd, "a region's fd", "has_file"));
+  return fd ? FileRange{*fd, region.file_offset, region.size} : FileRange{};
+}
+
+template <class Time>
+Time time_or(std::uint64_t count, Time otherwise) {
+  return count != 0 ? Time(std::min<std::uint64_t>(count, INT64_MAX)) : otherwise;
 }
 
 Result<std::vector<DestinationRegion>> place(const verbena_destination& given,
@@ -139,6 +159,7 @@ Result<std::vector<DestinationRegion>> place(const verbena_destination& given,
   VERBENA_TRY(verdict_of(given.place(given.user, pointers.data(), pointers.size())));
   std::vector<DestinationRegion> places(regions.size());
   for (std::size_t i = 0; i < regions.size(); ++i) {
+    places[i].file = VERBENA_TRY(file_of(regions[i]));
     places[i].memory = VERBENA_TRY(memory_of(regions[i]));
     places[i].zeroed = regions[i].zeroed;
   }
@@ -146,6 +167,10 @@ Result<std::vector<DestinationRegion>> place(const verbena_destination& given,
 }
 
 }  // namespace
+
+std::chrono::microseconds max_downtime_from(std::uint64_t microseconds) {
+  return time_or(microseconds, SendOptions().max_downtime);
+}
 
 Result<SendOptions> options_from(const verbena_options* given) {
   SendOptions options;
@@ -160,13 +185,14 @@ Result<SendOptions> options_from(const verbena_options* given) {
   options.encrypt_pages = !wish.no_encryption;
   options.insecure = wish.insecure;
   options.pin_all = wish.pin_all;
-  const auto set = []<class Time>(Time& time, std::uint64_t count) {
-    if (count != 0) time = Time(std::min<std::uint64_t>(count, INT64_MAX));
-  };
-  set(options.timeout, wish.timeout_ms);
-  set(options.max_downtime, wish.max_downtime_us);
+  options.timeout = time_or(wish.timeout_ms, options.timeout);
+  options.max_downtime = max_downtime_from(wish.max_downtime_us);
   options.max_bandwidth = wish.max_bandwidth;
   options.verify = wish.verify != 0;
+  if (wish.steering != nullptr) {
+    options.steering = wish.steering->steering;
+    options.cancel = wish.steering->stop.get_token();
+  }
   add_hooks(options, wish);
   return options;
 }
@@ -179,8 +205,9 @@ Result<Source> source_from(const verbena_source* given) {
   // The caller's elements may be of another size than ours.
   for (const verbena_region* next = wish.regions; source.regions.size() < wish.region_count;) {
     const verbena_region region = VERBENA_TRY(read(next, "verbena_region"));
+    const FileRange file = VERBENA_TRY(file_of(region));
     const std::span<std::byte> memory = VERBENA_TRY(memory_of(region));
-    source.regions.push_back({region.name != nullptr ? region.name : "", memory});
+    source.regions.push_back({region.name != nullptr ? region.name : "", memory, file});
     next = reinterpret_cast<const verbena_region*>(reinterpret_cast<const std::byte*>(next) +
                                                    region.struct_size);
   }
@@ -190,9 +217,17 @@ Result<Source> source_from(const verbena_source* given) {
 
 Result<Destination> destination_from(const verbena_destination* given) {
   const verbena_destination wish = VERBENA_TRY(read(given, "verbena_destination"));
-  if (wish.place == nullptr) return invalid("the destination's place is NULL");
-  Destination destination{.place = std::bind_front(place, wish),
-                          .touches_only_in_user_mode = wish.touches_only_in_user_mode};
+  const std::optional<int> qemu_fd = VERBENA_TRY(
+      descriptor_of(wish.accepts_qemu, wish.qemu_fd, "the destination's qemu_fd", "accepts_qemu"));
+  if (wish.place == nullptr && !qemu_fd) {
+    return invalid("the destination's place is NULL; set it, or set accepts_qemu and qemu_fd");
+  }
+  Destination destination{.touches_only_in_user_mode = wish.touches_only_in_user_mode};
+  if (wish.place != nullptr) destination.place = std::bind_front(place, wish);
+  if (qemu_fd) destination.qemu = QemuFile{*qemu_fd};
+  if (qemu_fd && wish.keep_qemu_file != nullptr) {
+    destination.qemu->keep = [wish] { return verdict_of(wish.keep_qemu_file(wish.user)); };
+  }
   if (wish.max_size != 0) destination.max_size = wish.max_size;
   if (wish.max_state_size != 0) destination.max_state_size = wish.max_state_size;
   if (wish.resume != nullptr) destination.resume = std::bind_front(wish.resume, wish.user);
@@ -202,33 +237,6 @@ Result<Destination> destination_from(const verbena_destination* given) {
     };
   }
   return destination;
-}
-
-verbena_code code_of(ErrorCode code) {
-  return static_cast<verbena_code>(static_cast<int>(code) + 1);
-}
-
-verbena_report view_of(const Report& report) {
-  return {.struct_size = sizeof(verbena_report),
-          .status = static_cast<verbena_status>(report.status),
-          .code = report.error ? code_of(report.error->code) : VERBENA_OK,
-          .error = report.error ? report.error->message.c_str() : "",
-          .mode = static_cast<verbena_mode>(report.mode),
-          .security = static_cast<verbena_security>(report.security),
-          .device = report.device.c_str(),
-          .link = report.link.c_str(),
-          .total_ns = static_cast<std::uint64_t>(report.total.count()),
-          .downtime_ns = static_cast<std::uint64_t>(report.downtime.count()),
-          .rounds = report.rounds,
-          .reconnections = report.reconnections,
-          .normal_pages = report.pages.normal,
-          .zero_pages = report.pages.zero,
-          .requested_pages = report.pages.requested,
-          .missing_pages = report.pages.missing,
-          .payload_bytes = report.bytes.payload,
-          .control_bytes = report.bytes.control,
-          .compared_pages = report.verification.compared,
-          .mismatched_pages = report.verification.mismatched};
 }
 
 }  // namespace verbena::c

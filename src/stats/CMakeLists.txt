@@ -1,1 +1,1 @@
-verbena_layer(stats SOURCES stats.cpp USES verbena_memory verbena_rdma verbena_text)
+verbena_layer(stats SOURCES limits.cpp stats.cpp USES verbena_memory verbena_rdma verbena_text)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <utility>
 
 namespace verbena {
 
@@ -23,6 +24,19 @@ class RateLimiter {
                                              static_cast<double>(rate_));
     const Time start = paid_until_ == Time() ? now : std::max(paid_until_, now - kCatchUp);
     paid_until_ = start + std::chrono::ceil<Time::duration>(cost);
+    return paid_until_;
+  }
+
+  [[nodiscard]] std::uint64_t rate() const { return rate_; }
+  // Returns when the bytes that were scheduled last may now leave. A higher rate brings that
+  // forward. A lower one does not put it back: they may be many, having been cut for the old rate.
+  [[nodiscard]] Time set_rate(std::uint64_t bytes_per_second, Time now) {
+    const std::uint64_t old_rate = std::exchange(rate_, bytes_per_second);
+    if (paid_until_ > now && (rate_ == 0 || rate_ > old_rate)) {
+      const double share =
+          rate_ == 0 ? 0 : static_cast<double>(old_rate) / static_cast<double>(rate_);
+      paid_until_ = now + std::chrono::ceil<Time::duration>((paid_until_ - now) * share);
+    }
     return paid_until_;
   }
 

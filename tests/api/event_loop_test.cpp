@@ -76,6 +76,21 @@ TEST_F(EventLoop, HooksProgressAndTheLogComeOnItsThread) {
   EXPECT_EQ(sending.wait().status, Status::kCompleted);
 }
 
+TEST_F(EventLoop, ItsHooksCanSteer) {
+  const Steering steering;
+  std::stop_source cancel;
+  SendOptions options{{.cancel = cancel.get_token(), .on_progress = [&](const Progress& progress) {
+                         steering.set_max_bandwidth(0);
+                         if (progress.elapsed > std::chrono::minutes(2)) cancel.request_stop();
+                       }}};
+  options.max_bandwidth = 1;
+  options.steering = steering;
+  Migration receiving = Migration::receive(receiver, destination).value();
+  Migration sending = Migration::send(source, receiver.address(), options).value();
+  EXPECT_EQ(run(sending, receiving).first.status, Status::kCompleted);
+  EXPECT_EQ(to, from);
+}
+
 TEST_F(EventLoop, ACancelledReceiverCanBeUsedAgain) {
   Migration receiving = Migration::receive(receiver, destination).value();
   EXPECT_FALSE(receiving.poll());
@@ -98,7 +113,7 @@ TEST_F(EventLoop, ItOutlivesItsReceiver) {
 TEST(CppLayout, IsThatOfItsSymbolVersion) {
   EXPECT_EQ((std::array{sizeof(SendOptions), sizeof(Source), sizeof(Destination), sizeof(Report),
                         sizeof(Progress), sizeof(SourceRegion), sizeof(DestinationRegion)}),
-            (std::array<std::size_t, 7>{184, 200, 168, 368, 72, 72, 48}));
+            (std::array<std::size_t, 7>{208, 200, 168, 368, 72, 72, 48}));
 }
 
 TEST_F(EventLoop, DestroyingItResumesAPausedWorkload) {

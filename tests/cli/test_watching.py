@@ -1,8 +1,10 @@
 """`--progress` and `--report`."""
 
 import json
+import math
 import re
 import signal
+from decimal import Decimal
 
 from harness import MIB
 from harness.files import write_noise
@@ -28,6 +30,28 @@ def test_the_page_has_every_chart_and_needs_nothing_else(start, verbena, folder,
     assert charts["Fault"].count("<rect") == len(result["fault_us"]["histogram"]) > 0
     assert "<rect" in charts["Throughput"] and "handover" in charts["Phases"]
     assert not re.search(r"<script|src=|href=|url\(|\bnan\b|\binf\b", page)
+
+
+def test_the_charts_have_round_ticks_and_natural_units(start, verbena, folder, userfaultfd):
+    start(verbena, *SLOW, "--dirty-rate=1G", "--report=page.html").exits()
+    page = (folder / "page.html").read_text()
+    charts = dict(re.findall(r"<h2>(\w+).*?</h2>(.*)", page))
+
+    def step_of(chart, anchor, units):
+        zero, *ticks = re.findall(rf'text-anchor="{anchor}">([^<]*)', charts[chart])
+        numbers, names = zip(*(tick.partition(" ")[::2] for tick in ticks))
+        assert zero == "0" and len(set(names)) == 1 and names[0] in units and len(ticks) <= 6
+        step = Decimal(numbers[0])
+        assert [Decimal(it) for it in numbers] == [step * (n + 1) for n in range(len(ticks))]
+        return step
+
+    assert math.log2(step_of("Throughput", "end", ["KiB/s", "MiB/s", "GiB/s"])).is_integer()
+    assert step_of("Dirty", "end", ["MiB"]) == 4
+    for step in step_of("Throughput", "middle", ["ms", "s"]), step_of("Fault", "end", [""]):
+        assert str(step).strip("0.") in ("1", "2", "5")
+    assert re.findall(r'"middle">([^<]*)', charts["Fault"])[:2] == ["1 µs", "10 µs"]
+    assert not re.search(r"under 0\.|\d\.\d{3}", re.sub(r"<[^>]*>", " ", page))
+    assert all(float(top) >= 12 for top in re.findall(r'<rect[^>]* y="([^"]*)"', page))
 
 
 def test_a_failure_gets_a_page_in_which_text_stays_text(start, verbena, folder):

@@ -129,6 +129,34 @@ TEST(Convergence, WithPostcopyOnlyAShortOrSmallRestIsPausedFor) {
   EXPECT_EQ(long_scan.handle_round({3'000'000, 3'000'000, 1ms, 15ms}, {}), Verdict::kPause);
 }
 
+TEST(Convergence, OnlyRaisingALimitStartsTheTimeOutAnew) {
+  const Convergence::Time start;
+  const auto deadline_after = [&](Seconds downtime, std::uint64_t bandwidth) {
+    SendOptions options;
+    options.max_bandwidth = 1'000'000;
+    Convergence convergence(options);
+    convergence.start({});
+    EXPECT_EQ(convergence.handle_round({5'000'000, 5'000'000, 5s}, start), Verdict::kAnotherRound);
+    convergence.set_limits(downtime, bandwidth, start + 20s);
+    return convergence.deadline() - start;
+  };
+  EXPECT_EQ(deadline_after(30ms, 1'000'000), 30s);
+  EXPECT_EQ(deadline_after(20ms, 500'000), 30s);
+  EXPECT_EQ(deadline_after(40ms, 1'000'000), 50s);
+  EXPECT_EQ(deadline_after(30ms, 2'000'000), 50s);
+  EXPECT_EQ(deadline_after(30ms, 0), 50s);
+}
+
+TEST(RateLimiter, ANewRateShortensAWaitButNeverLengthensIt) {
+  const RateLimiter::Time now(1h);
+  RateLimiter limiter(100);
+  EXPECT_EQ(limiter.schedule(1000, now), now + 10s);
+  EXPECT_EQ(limiter.set_rate(400, now + 2s), now + 4s);
+  EXPECT_EQ(limiter.set_rate(1, now + 3s), now + 4s);
+  EXPECT_EQ(limiter.schedule(5, now + 4s), now + 9s);
+  EXPECT_EQ(limiter.set_rate(0, now + 5s), now + 5s);
+}
+
 TEST(RateLimiter, NoStretchOfTimeCarriesMoreThanItsShare) {
   EXPECT_TRUE(rc::check([](const std::vector<std::pair<std::uint16_t, std::uint8_t>>& sends) {
     constexpr double kRate = 1e6;

@@ -9,7 +9,7 @@ from harness.process import exports_of, output_of
 
 # Each folder may include from those before it.
 ENGINE = ["base", "errors", "crypto", "rdma", "memory", "stats", "session", "migration", "qemu",
-          "tunnel",          "api", "cli"]
+          "tunnel", "api", "cli"]
 # Except that the first of each pair, with all that is in it, may include none of the rest.
 APART = [
     ("memory", "rdma"),
@@ -34,7 +34,11 @@ CHOOSES_THE_PROVIDER = ("device", "abi", "providers.cpp")
 # `verbena run` prepares what these describe, for the device to use.
 SHARED_WITH_THE_COMMAND = {"device/debug/fault_spec.hpp", "device/debug/run_record.hpp",
                            "device/debug/trace_file.hpp"}
-CPP_API = {"Key", "Migration", "Receiver", "send", "send_to_qemu"}
+FIRST_C_API = {f"verbena_{name}" for name in """
+    last_code last_error listen migration_cancel migration_fd migration_free migration_poll
+    migration_report migration_wait receive receiver_address receiver_free send start_receive
+    start_send version""".split()}
+CPP_API = {"Key", "Migration", "Receiver", "Steering", "send", "send_to_qemu"}
 
 
 def may_include(folder, header):
@@ -102,8 +106,10 @@ def c_functions(prefix):
 def test_the_library_exports_the_two_apis_and_nothing_else(prefix):
     library = prefix / "lib" / "libverbena.so"
     exports = exports_of(library)
+    later_c_api = c_functions(prefix) - FIRST_C_API
     in_cpp = {name for name in exports if name.endswith("@@VERBENA_CXX_2")}
-    assert exports - in_cpp == {f"{name}@@VERBENA_1" for name in c_functions(prefix)}
+    assert exports - in_cpp == ({f"{name}@@VERBENA_1" for name in FIRST_C_API} |
+                                {f"{name}@@VERBENA_3" for name in later_c_api})
     readable = output_of("c++filt", *(name.partition("@")[0] for name in in_cpp)).splitlines()
     function_or_method = re.compile(r"verbena::(\w+)(::[^:(]+(\[abi:cxx11\])?)?\(")
     assert {function_or_method.match(name)[1] for name in readable} == CPP_API

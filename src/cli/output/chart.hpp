@@ -1,9 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "cli/output/axis.hpp"
 
 namespace verbena::cli {
 
@@ -19,16 +20,12 @@ struct Chart {
     std::string style;  // A class of the page's.
     std::string tip;
   };
-  struct Label {
-    double place = 0;
-    std::string text;
-  };
 
   std::string title;
   double width = 1;
   std::vector<Bar> bars;
-  std::vector<Label> labels;
-  std::function<std::string(double)> height_text;
+  std::vector<Tick> labels;  // Along that axis.
+  Measure height_measure = Measure::kCount;
 
   // A heading and an SVG element; nothing if there is no bar.
   [[nodiscard]] std::string html() const;

@@ -16,6 +16,7 @@ using std::chrono::nanoseconds;
 using Seconds = std::chrono::duration<double>;
 
 constexpr std::size_t kMostPoints = 512;
+constexpr std::size_t kMostLabelledRounds = 8;  // With more, their sizes would overlap.
 
 constexpr const char* kHead = R"(<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -43,10 +44,10 @@ std::string figures(const Outcome& outcome) {
   const auto add = [&](std::string_view name, const std::string& value) {
     list += fmt::format("<div><dt>{}<dd>{}</div>", name, html_escaped(value));
   };
-  add("Total", duration_text(report.total));
+  add("Total", time_text(report.total));
   add("Moved", size_text(report.bytes.total()));
   if (!outcome.is_stream) {
-    add("Pause", duration_text(report.downtime));
+    add("Pause", time_text(report.downtime));
     add("Pages", fmt::format("{} with data, {} zero", report.pages.normal, report.pages.zero));
     add("Mode",
         fmt::format("{}, {} round{}", report.mode == Mode::kPostcopy ? "postcopy" : "precopy",
@@ -69,7 +70,7 @@ std::string phases(const PhaseTimes& times) {
     if (time <= nanoseconds(0)) continue;
     bar += fmt::format(R"(<div class="{}" style="flex: {}"></div>)", name, time.count() / 1000 + 1);
     key += fmt::format(R"(<span class="key"><i class="{0}"></i>{0} {1}</span>)", name,
-                       duration_text(time));
+                       time_text(time));
   }
   return bar.empty() ? "" : R"(<h2>Phases</h2><div class="phases">)" + bar + "</div>" + key + "\n";
 }
@@ -80,8 +81,9 @@ Chart throughput(const Report& report, Timeline::Points points) {
     points[pass.began] = payload;
     points[pass.began + pass.duration] = payload += pass.payload;
   }
-  Chart chart{
-      .title = "Throughput", .width = Seconds(report.total).count(), .height_text = rate_text};
+  Chart chart{.title = "Throughput",
+              .width = Seconds(report.total).count(),
+              .height_measure = Measure::kBytesPerSecond};
   if (points.empty() || chart.width <= 0) return chart;
   // Pages land in batches, so a very short stretch would show a rate that never was.
   const nanoseconds shortest = report.total / 100;
@@ -96,9 +98,7 @@ Chart throughput(const Report& report, Timeline::Points points) {
                           is_postcopy ? "postcopy" : "precopy", rate_text(rate)});
     from = to;
   }
-  for (const double share : {0.0, 0.25, 0.5, 0.75, 1.0}) {
-    chart.labels.push_back({share * chart.width, duration_text(Seconds(share * chart.width))});
-  }
+  chart.labels = ticks_within(chart.width, Measure::kSeconds);
   return chart;
 }
 
@@ -106,7 +106,7 @@ Chart dirty_memory(const Report& report) {
   const std::size_t count = report.history.size();
   Chart chart{.title = "Dirty memory by round",
               .width = std::max(static_cast<double>(count), 6.0),
-              .height_text = [](double bytes) { return size_text(bytes); }};
+              .height_measure = Measure::kBytes};
   for (std::size_t round = 0; round < count; ++round) {
     const Pass& pass = report.history[round];
     const auto place = static_cast<double>(round);
@@ -114,11 +114,13 @@ Chart dirty_memory(const Report& report) {
     chart.bars.push_back(
         {place + 0.1, place + 0.9, static_cast<double>(pass.dirty),
          is_postcopy ? "postcopy" : "precopy",
-         fmt::format("{} in {}", size_text(pass.dirty), duration_text(pass.duration))});
-    if (round % (count / 16 + 1) != 0) continue;
-    chart.labels.push_back(
-        {place + 0.5, count <= 8 ? fmt::format("{}: {}", round + 1, size_text(pass.dirty))
-                                 : std::to_string(round + 1)});
+         fmt::format("{} in {}", size_text(pass.dirty), time_text(pass.duration))});
+    if (count > kMostLabelledRounds) continue;
+    chart.labels.push_back({place + 0.5, fmt::format("{}: {}", round + 1, size_text(pass.dirty))});
+  }
+  if (count <= kMostLabelledRounds) return chart;
+  for (const Tick& round : ticks_within(chart.width, Measure::kCount)) {
+    if (round.place != 0) chart.labels.push_back({round.place - 0.5, round.text});
   }
   return chart;
 }
@@ -126,17 +128,17 @@ Chart dirty_memory(const Report& report) {
 // Each doubling of the time takes the same width.
 Chart fault_latency(const Faults& faults) {
   Chart chart{.title = fmt::format("Fault latency: {} faults, half under {} and 99% under {}",
-                                   faults.count(), duration_text(faults.percentile(0.5)),
-                                   duration_text(faults.percentile(0.99))),
-              .height_text = [](double count) { return fmt::format("{:.0f}", count); }};
+                                   faults.count(), time_text(faults.percentile(0.5)),
+                                   time_text(faults.percentile(0.99))),
+              .height_measure = Measure::kCount};
   for (const auto& [below, count] : faults.histogram) {
     const double place = std::log2(std::max(static_cast<double>(below.count()) / 1000, 1.125));
     chart.bars.push_back({place - 0.09, place, static_cast<double>(count), "postcopy",
-                          fmt::format("{} under {}", count, duration_text(below))});
+                          fmt::format("{} under {}", count, time_text(below))});
     chart.width = std::max(chart.width, place + 0.5);
   }
   for (std::int64_t micros = 1; std::log2(micros) < chart.width; micros *= 10) {
-    chart.labels.push_back({std::log2(micros), duration_text(std::chrono::microseconds(micros))});
+    chart.labels.push_back({std::log2(micros), time_text(std::chrono::microseconds(micros))});
   }
   return chart;
 }

@@ -39,6 +39,18 @@ void Convergence::start(Remedies remedies) {
   deadline_ = Time::max();
 }
 
+void Convergence::set_limits(Seconds max_downtime, std::uint64_t max_bandwidth, Time now) {
+  const auto bandwidth = static_cast<double>(max_bandwidth);
+  const bool has_more_bandwidth =
+      max_bandwidth_ != 0 && (bandwidth == 0 || bandwidth > max_bandwidth_);
+  if (has_more_bandwidth || max_downtime > max_downtime_) {
+    last_gain_ = now;
+    deadline_ = std::max(deadline_, now + timeout_);
+  }
+  max_downtime_ = max_downtime;
+  max_bandwidth_ = bandwidth;
+}
+
 bool Convergence::wants_latency() const {
   return latency_samples_ == 0 || (latency_samples_ < kRoundsToBeSure && latency_ > kNegligible);
 }

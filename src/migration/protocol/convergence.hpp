@@ -42,6 +42,9 @@ class Convergence {
 
   // Before the first round on each link.
   void start(Remedies remedies);
+  // Raising a limit starts the time-out anew, so that the new limit gets its chance.
+  void set_limits(Seconds max_downtime, std::uint64_t max_bandwidth, Time now);
+  [[nodiscard]] Seconds max_downtime() const { return max_downtime_; }
   // Whether the next round should send one page alone, and how long that took to be acknowledged.
   [[nodiscard]] bool wants_latency() const;
   void handle_latency(Seconds latency);

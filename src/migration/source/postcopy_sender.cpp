@@ -19,12 +19,12 @@ constexpr std::size_t kKeysAtOnce = 32;
 
 PostcopySender::PostcopySender(session::ConnectionGroup& connections, Stats& stats,
                                memory::Tracker& tracker, std::span<const memory::Region> regions,
-                               std::uint64_t max_bandwidth)
+                               const SendOptions& options)
     : connections_(connections),
       stats_(stats),
       tracker_(tracker),
       regions_(regions),
-      window_(connections, stats, tracker, regions, max_bandwidth) {
+      window_(connections, stats, tracker, regions, options) {
   builder_.trust_all();
 }
 

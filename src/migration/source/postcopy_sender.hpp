@@ -13,7 +13,7 @@ namespace verbena::migration {
 class PostcopySender {
  public:
   PostcopySender(session::ConnectionGroup& connections, Stats& stats, memory::Tracker& tracker,
-                 std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
+                 std::span<const memory::Region> regions, const SendOptions& options);
 
   // Gets all that it will need. The first time, that is before the pause, so that a shortage
   // cannot cost the workload.

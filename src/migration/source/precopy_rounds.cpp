@@ -52,14 +52,17 @@ Expected<> PrecopyRounds::look_for_pins() {
   return {};
 }
 
-Expected<bool> PrecopyRounds::converge(PrecopySender& precopy_sender, bool may_switch) {
-  convergence_.start({.throttle = source_.throttle != nullptr, .postcopy = may_switch});
+Expected<bool> PrecopyRounds::converge(PrecopySender& precopy_sender,
+                                       const std::optional<std::string>& postcopy_obstacle) {
+  postcopy_obstacle_ = postcopy_obstacle;
+  convergence_.start({.throttle = source_.throttle != nullptr,
+                      .postcopy = options_.mode == Mode::kAuto && !postcopy_obstacle});
   left_by_last_round_ = 0;
   Expected<Verdict> verdict = Verdict::kAnotherRound;
   while (verdict == Verdict::kAnotherRound || verdict == Verdict::kThrottle) {
     if (verdict == Verdict::kThrottle) source_.throttle(convergence_.share());
-    precopy_sender.set_deadline(convergence_.deadline());
-    verdict = run_round(precopy_sender);
+    follow_steering(precopy_sender);
+    verdict = is_told_to_switch_ ? Verdict::kSwitch : run_round(precopy_sender);
   }
   precopy_sender.set_deadline(Time::max());
   if (verdict == Verdict::kPause) warn_of_long_pause();
@@ -68,6 +71,16 @@ Expected<bool> PrecopyRounds::converge(PrecopySender& precopy_sender, bool may_s
     return tl::unexpected(verdict.error());
   }
   return tl::unexpected(VERBENA_TRY(explain_divergence(precopy_sender)));
+}
+
+void PrecopyRounds::follow_steering(PrecopySender& precopy_sender) {
+  convergence_.set_limits(limits_.max_downtime(), limits_.max_bandwidth(), Clock::now());
+  const bool is_asked = limits_.wants_postcopy();
+  is_told_to_switch_ = is_asked && !postcopy_obstacle_;
+  precopy_sender.set_deadline(is_told_to_switch_ ? Time::max() : convergence_.deadline());
+  if (is_asked && postcopy_obstacle_ && !std::exchange(has_declined_switch_, true)) {
+    stats_.notice("cannot switch to postcopy, so precopy goes on: " + *postcopy_obstacle_);
+  }
 }
 
 void PrecopyRounds::lift_throttle() {
@@ -82,15 +95,13 @@ Expected<Verdict> PrecopyRounds::run_round(PrecopySender& precopy_sender) {
   // It goes last, when all that is slow only at first has happened.
   const std::optional<PageRange> probe =
       tracker_.expects_writes() && convergence_.wants_latency() ? last_dirty_page() : std::nullopt;
-  for (std::uint32_t region = 0; region < regions_.size(); ++region) {
-    PageRun rest = regions_[region].grid.all();
-    if (probe && probe->region == region) {
-      VERBENA_TRY(precopy_sender.offer(region, {0, probe->pages.first}));
-      rest = PageRun::between(probe->pages.end(), rest.end());
-    }
-    VERBENA_TRY(precopy_sender.offer(region, rest));
-  }
+  VERBENA_TRY(offer_dirty(precopy_sender, probe));
   VERBENA_TRY(precopy_sender.drain());
+  if (is_told_to_switch_) {
+    // What is found now is dropped at the destination before the pause, and not during it.
+    if (tracker_.expects_writes()) VERBENA_TRY(tracker_.collect());
+    return Verdict::kSwitch;
+  }
   const Seconds moving = Clock::now() - start;
   if (probe) VERBENA_TRY(time_one_page(precopy_sender, *probe));
   VERBENA_TRY(precopy_sender.end_round());
@@ -104,12 +115,36 @@ Expected<Verdict> PrecopyRounds::run_round(PrecopySender& precopy_sender) {
   left_by_last_round_ = dirty_data_bytes();
   const Time now = Clock::now();
   const bool was_probe_alone = probe && moved <= memory::page_size();
-  return convergence_.handle_round({.moved = moved,
-                                    .remaining = left_by_last_round_,
-                                    .moving = was_probe_alone ? landed - start : moving,
-                                    .scanning = now - landed,
-                                    .verifying = tracker_.checksums().time_to_compare()},
-                                   now);
+  follow_steering(precopy_sender);
+  const Verdict verdict =
+      convergence_.handle_round({.moved = moved,
+                                 .remaining = left_by_last_round_,
+                                 .moving = was_probe_alone ? landed - start : moving,
+                                 .scanning = now - landed,
+                                 .verifying = tracker_.checksums().time_to_compare()},
+                                now);
+  return is_told_to_switch_ && verdict != Verdict::kPause ? Verdict::kSwitch : verdict;
+}
+
+// Offers every dirty page but the probe, unless it is told to switch on the way.
+Expected<> PrecopyRounds::offer_dirty(PrecopySender& precopy_sender,
+                                      const std::optional<PageRange>& probe) {
+  const auto offer = [&](std::uint32_t region, PageRun part) -> Expected<> {
+    if (is_told_to_switch_) return {};
+    return precopy_sender.offer(region, part, [&] {
+      follow_steering(precopy_sender);
+      return is_told_to_switch_;
+    });
+  };
+  for (std::uint32_t region = 0; region < regions_.size(); ++region) {
+    PageRun rest = regions_[region].grid.all();
+    if (probe && probe->region == region) {
+      VERBENA_TRY(offer(region, {0, probe->pages.first}));
+      rest = PageRun::between(probe->pages.end(), rest.end());
+    }
+    VERBENA_TRY(offer(region, rest));
+  }
+  return {};
 }
 
 std::optional<PageRange> PrecopyRounds::last_dirty_page() const {
@@ -137,11 +172,11 @@ Expected<> PrecopyRounds::time_one_page(PrecopySender& precopy_sender, const Pag
 
 void PrecopyRounds::warn_of_long_pause() const {
   const Convergence::Pause& pause = convergence_.expected_pause();
-  if (pause.total() <= options_.max_downtime) return;
+  if (pause.total() <= convergence_.max_downtime()) return;
   stats_.notice(fmt::format(
       "the pause will take about {}, not {}, and further rounds cannot shorten it: {} go to round "
       "trips, {} to the scan for dirty pages, and {} to verification",
-      duration_text(pause.total()), duration_text(options_.max_downtime),
+      duration_text(pause.total()), duration_text(convergence_.max_downtime()),
       duration_text(pause.round_trips), duration_text(pause.scanning),
       duration_text(pause.verifying)));
 }
@@ -187,7 +222,7 @@ Expected<Failure> PrecopyRounds::explain_divergence(PrecopySender& precopy_sende
           "downtime, more bandwidth or postcopy",
           duration_text(options_.timeout), size_text(std::max(sampled, convergence_.dirty_rate())),
           size_text(convergence_.bandwidth()), duration_text(convergence_.expected_pause().total()),
-          duration_text(options_.max_downtime))};
+          duration_text(convergence_.max_downtime()))};
 }
 
 std::uint64_t PrecopyRounds::dirty_bytes() const {

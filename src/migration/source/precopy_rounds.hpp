@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "migration/protocol/convergence.hpp"
 #include "migration/source/precopy_sender.hpp"
@@ -18,14 +19,17 @@ class PrecopyRounds {
   // Has the tracker verify the pages that may be written through a pin, and logs why.
   Expected<> look_for_pins();
   // Runs rounds beside the workload. True when it is time to pause it, and false when it is time
-  // for postcopy.
-  Expected<bool> converge(PrecopySender& precopy_sender, bool may_switch);
+  // for postcopy, which it never is if there is an obstacle.
+  Expected<bool> converge(PrecopySender& precopy_sender,
+                          const std::optional<std::string>& postcopy_obstacle);
   // With the workload paused: offers the rest, and does not wait for it to land.
   Expected<> offer_rest(PrecopySender& precopy_sender);
   void lift_throttle();
 
  private:
+  void follow_steering(PrecopySender& precopy_sender);
   Expected<Convergence::Verdict> run_round(PrecopySender& precopy_sender);
+  Expected<> offer_dirty(PrecopySender& precopy_sender, const std::optional<PageRange>& probe);
   [[nodiscard]] std::optional<PageRange> last_dirty_page() const;
   Expected<> time_one_page(PrecopySender& precopy_sender, const PageRange& page);
   void warn_of_long_pause() const;
@@ -39,7 +43,11 @@ class PrecopyRounds {
   Stats& stats_;
   const Source& source_;
   const SendOptions& options_;
+  const Limits limits_{options_};
   Convergence convergence_;
+  std::optional<std::string> postcopy_obstacle_;
+  bool is_told_to_switch_ = false;  // By the Steering, and nothing stands in the way.
+  bool has_declined_switch_ = false;
   std::uint64_t left_by_last_round_ = 0;
 };
 

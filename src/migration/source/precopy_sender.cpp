@@ -10,18 +10,20 @@ using memory::PageRun;
 
 PrecopySender::PrecopySender(session::ConnectionGroup& connections, Stats& stats,
                              memory::Tracker& tracker, std::span<const memory::Region> regions,
-                             std::uint64_t max_bandwidth)
+                             const SendOptions& options)
     : connections_(connections),
       stats_(stats),
       tracker_(tracker),
-      window_(connections, stats, tracker, regions, max_bandwidth) {}
+      window_(connections, stats, tracker, regions, options) {}
 
 void PrecopySender::begin_round(const Round& round) {
+  window_.follow_limit();  // A hook may just have changed it.
   stats_.begin_round(round.size, round.dirty_rate);
   connections_.send(encode(round));
 }
 
-Expected<> PrecopySender::offer(std::uint32_t region, PageRun part) {
+Expected<> PrecopySender::offer(std::uint32_t region, PageRun part,
+                                const std::function<bool()>& should_stop) {
   memory::PageSet& dirty = tracker_.dirty(region);
   for (PageRun run = dirty.first_run(part); !run.empty(); run = dirty.first_run(part)) {
     part = PageRun::between(run.end(), part.end());
@@ -30,7 +32,9 @@ Expected<> PrecopySender::offer(std::uint32_t region, PageRun part) {
       const std::uint64_t first = run.first;
       VERBENA_TRY(builder_.add(region, run));
       dirty.remove(PageRun::between(first, run.first));
-      if (builder_.is_full()) VERBENA_TRY(flush());
+      if (!builder_.is_full()) continue;
+      VERBENA_TRY(flush());
+      if (should_stop && should_stop()) return {};
     }
   }
   return {};
@@ -65,7 +69,12 @@ Expected<> PrecopySender::send_state(std::span<const std::byte> state) {
   VERBENA_TRY(wait_for([&] { return !window_.has_unsent(); }));
   while (!state.empty()) {
     const std::span<const std::byte> part = state.first(std::min(state.size(), kMaxStatePart));
-    VERBENA_TRY(sleep_until(window_.schedule(part.size())));
+    window_.follow_limit();
+    window_.schedule(part.size());
+    // A new limit moves the time.
+    for (Time due = window_.due(); Clock::now() < due; due = window_.due()) {
+      if (VERBENA_TRY(step(due))) return out_of_turn();
+    }
     VERBENA_TRY(send(StatePart{{part.begin(), part.end()}}));
     state = state.subspan(part.size());
   }

@@ -14,15 +14,17 @@ namespace verbena::migration {
 class PrecopySender {
  public:
   PrecopySender(session::ConnectionGroup& connections, Stats& stats, memory::Tracker& tracker,
-                std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
+                std::span<const memory::Region> regions, const SendOptions& options);
 
   Expected<> prepare(bool pin_all) { return window_.prepare(pin_all); }
   // Past it, calls fail with ErrorCode::kNotConverging.
   void set_deadline(Time deadline) { deadline_ = deadline; }
 
   void begin_round(const Round& round);
-  // Moves the dirty pages of `part` into offers, and sends those that fill up.
-  Expected<> offer(std::uint32_t region, memory::PageRun part);
+  // Moves the dirty pages of `part` into offers, and sends those that fill up. It asks
+  // `should_stop` after each of those; if that says so, the other pages stay dirty.
+  Expected<> offer(std::uint32_t region, memory::PageRun part,
+                   const std::function<bool()>& should_stop = {});
   // Sends the offer that is being made, full or not.
   Expected<> flush();
   // Both return once every page that was offered has landed.

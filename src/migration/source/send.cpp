@@ -29,7 +29,8 @@ class SourceRole {
 
  private:
   using Handover = SourceHandover;
-  // kAuto turns into kPrecopy if either end cannot do postcopy, or into kSwitch for good.
+  // kAuto turns into kPrecopy if either end cannot do postcopy, or into kSwitch for good. In
+  // Mode::kPrecopy, it is only for a Steering that asks for the switch.
   enum class Plan { kPrecopy, kAuto, kSwitch, kPostcopy };
 
   Expected<> migrate(std::string_view address) {
@@ -75,7 +76,8 @@ class SourceRole {
 
   void keep_to_precopy(std::string_view why) {
     plan_ = Plan::kPrecopy;
-    stats_.notice(fmt::format("keeping to precopy: {}", printable(why)));
+    postcopy_obstacle_ = printable(why);
+    if (options_.mode == Mode::kAuto) stats_.notice("keeping to precopy: " + *postcopy_obstacle_);
   }
 
   void introduce() {
@@ -132,7 +134,7 @@ class SourceRole {
     if (plan_ != Plan::kPostcopy) VERBENA_TRY(tracker_->collect());
     if (!ends_in_postcopy()) {
       VERBENA_TRY(precopy_sender_->prepare(pin_all));
-      if (!VERBENA_TRY(rounds_->converge(*precopy_sender_, plan_ == Plan::kAuto)))
+      if (!VERBENA_TRY(rounds_->converge(*precopy_sender_, postcopy_obstacle_)))
         plan_ = Plan::kSwitch;
     }
     std::optional<Switchover> switchover;
@@ -158,13 +160,11 @@ class SourceRole {
   }
 
   void make_precopy_sender() {
-    precopy_sender_.emplace(connections(), stats_, *tracker_, regions_, options_.max_bandwidth);
+    precopy_sender_.emplace(connections(), stats_, *tracker_, regions_, options_);
   }
 
   Expected<> make_postcopy_sender() {
-    return postcopy_sender_
-        .emplace(connections(), stats_, *tracker_, regions_, options_.max_bandwidth)
-        .prepare();
+    return postcopy_sender_.emplace(connections(), stats_, *tracker_, regions_, options_).prepare();
   }
 
   Expected<> pause() {
@@ -303,9 +303,10 @@ class SourceRole {
   const std::string_view label_;
   Stats stats_{options_};
   Handover handover_;
-  Plan plan_ = options_.mode == Mode::kPrecopy ? Plan::kPrecopy
-               : options_.mode == Mode::kAuto  ? Plan::kAuto
-                                               : Plan::kPostcopy;
+  Plan plan_ = options_.mode == Mode::kPostcopy                    ? Plan::kPostcopy
+               : options_.mode == Mode::kAuto || options_.steering ? Plan::kAuto
+                                                                   : Plan::kPrecopy;
+  std::optional<std::string> postcopy_obstacle_;  // Why kAuto turned into kPrecopy.
   Time last_connected_ = Clock::now();
   std::uint64_t least_owed_ = UINT64_MAX;  // At any break.
 

@@ -15,21 +15,21 @@ constexpr std::uint64_t kMostExamined = 64 << 20;
 // Under a bandwidth limit, offers are small enough to leave this often.
 constexpr std::uint64_t kOffersPerSecond = 100;
 
-// An offer carries at least one page all the same.
-std::uint64_t largest_payload(std::uint64_t max_bandwidth) {
-  if (max_bandwidth == 0) return kStretch;
-  return std::clamp<std::uint64_t>(max_bandwidth / kOffersPerSecond, 1, kStretch);
-}
-
 }  // namespace
 
 OfferBuilder::OfferBuilder(const session::ConnectionGroup& connections, memory::Tracker& tracker,
-                           std::span<const memory::Region> regions, std::uint64_t max_bandwidth)
+                           std::span<const memory::Region> regions)
     : domain_(*connections.domain()),
       codec_(PageCodec::create(connections.data_key())),
       tracker_(tracker),
-      regions_(regions),
-      largest_payload_(largest_payload(max_bandwidth)) {}
+      regions_(regions) {}
+
+// An offer carries at least one page all the same.
+void OfferBuilder::set_max_bandwidth(std::uint64_t bytes_per_second) {
+  largest_payload_ = bytes_per_second == 0 ? kStretch
+                                           : std::clamp<std::uint64_t>(
+                                                 bytes_per_second / kOffersPerSecond, 1, kStretch);
+}
 
 Expected<> OfferBuilder::prepare(bool pin_all) {
   // First, while the locked-memory limit has room. A whole huge page in one offer can stay huge.

@@ -31,12 +31,14 @@ class OfferBuilder {
   };
 
   OfferBuilder(const session::ConnectionGroup& connections, memory::Tracker& tracker,
-               std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
+               std::span<const memory::Region> regions);
 
   [[nodiscard]] const PageCodec& codec() const { return *codec_; }
 
   // Call it once writes are watched: a page discarded before that would be pinned and stale.
   Expected<> prepare(bool pin_all);
+  // Call it between offers. Under a bandwidth limit, offers are smaller.
+  void set_max_bandwidth(std::uint64_t bytes_per_second);
   void end_round() { ++round_; }
   // For postcopy: the pages will not change again, so none needs a checksum.
   void trust_all() { is_trusting_ = true; }
@@ -79,7 +81,7 @@ class OfferBuilder {
   memory::ZeroScanner zeros_{tracker_.reader()};
   const bool pins_ = domain_.device().pins;
   const std::span<const memory::Region> regions_;
-  const std::uint64_t largest_payload_;
+  std::uint64_t largest_payload_ = kStretch;
   bool pin_all_ = false;
   bool is_trusting_ = false;
   std::uint32_t round_ = 0;

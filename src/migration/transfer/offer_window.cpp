@@ -9,13 +9,23 @@ namespace verbena::migration {
 
 OfferWindow::OfferWindow(session::ConnectionGroup& connections, Stats& stats,
                          memory::Tracker& tracker, std::span<const memory::Region> regions,
-                         std::uint64_t max_bandwidth)
+                         const SendOptions& options)
     : connections_(connections),
       stats_(stats),
       tracker_(tracker),
       regions_(regions),
-      rate_limiter_(max_bandwidth),
-      builder_(connections, tracker, regions, max_bandwidth) {}
+      limits_(options, [&waiter = connections.waiter()] { waiter.wake(); }),
+      builder_(connections, tracker, regions) {
+  follow_limit();
+}
+
+bool OfferWindow::follow_limit() {
+  const std::uint64_t limit = limits_.max_bandwidth();
+  if (limit == rate_limiter_.rate()) return false;
+  due_ = rate_limiter_.set_rate(limit, Clock::now());
+  builder_.set_max_bandwidth(limit);
+  return true;
+}
 
 Expected<> OfferWindow::prepare(bool pin_all) {
   VERBENA_TRY(builder_.prepare(pin_all));
@@ -33,8 +43,10 @@ EncoderPool::Job OfferWindow::take_draft() {
 }
 
 Expected<> OfferWindow::submit() {
-  unsent_.push_back({builder_.next_number(), schedule(builder_.payload())});
+  unsent_.push_back(builder_.next_number());
+  schedule(builder_.payload());
   EncoderPool::Job job = take_draft();
+  follow_limit();
   if (encoders_) encoders_->submit(std::move(job));
   VERBENA_TRY(send_due());
   return {};
@@ -50,21 +62,22 @@ Expected<> OfferWindow::send_urgently() {
 // Returns when to look again. The encoders wake this thread themselves.
 Expected<Time> OfferWindow::send_due() {
   for (; !unsent_.empty(); unsent_.pop_front()) {
-    if (Clock::now() < unsent_.front().due) return unsent_.front().due;
-    const std::optional<Offer> offer = encoders_ ? VERBENA_TRY(encoders_->take_encoded())
-                                                 : in_flight_[unsent_.front().number].offer;
+    if (unsent_.size() == 1 && is_held()) return due_;
+    const std::optional<Offer> offer =
+        encoders_ ? VERBENA_TRY(encoders_->take_encoded()) : in_flight_[unsent_.front()].offer;
     if (!offer) break;
     connections_.send(encode(*offer));
   }
-  return is_held() ? unsent_.back().due : Time::max();
+  return is_held() ? due_ : Time::max();
 }
 
 Expected<std::optional<Message>> OfferWindow::receive(Time until) {
   const std::size_t unsent_before = unsent_.size();
+  const bool has_new_limit = builder_.is_empty() && follow_limit();
   const Time next_due = VERBENA_TRY(send_due());
   until = std::min({until, next_due, stats_.show_progress()});
-  // The caller may have been waiting for those to leave.
-  if (unsent_.size() != unsent_before) until = Time();
+  // The caller may have been waiting for those to leave, or for the old limit.
+  if (unsent_.size() != unsent_before || has_new_limit) until = Time();
   std::optional<Message> message = VERBENA_TRY(decode_received(connections_.receive(until)));
   VERBENA_TRY(send_due());
   const Ack* ack = message ? std::get_if<Ack>(&*message) : nullptr;
@@ -74,7 +87,7 @@ Expected<std::optional<Message>> OfferWindow::receive(Time until) {
 }
 
 Expected<> OfferWindow::acknowledge(std::uint64_t number) {
-  if (!in_flight_.contains(number) || std::ranges::count(unsent_, number, &Unsent::number) != 0) {
+  if (!in_flight_.contains(number) || std::ranges::count(unsent_, number) != 0) {
     return violation("an acknowledgement of no offer");
   }
   const auto entry = in_flight_.extract(number);

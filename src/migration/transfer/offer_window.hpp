@@ -6,6 +6,7 @@
 
 #include "migration/transfer/encoder_pool.hpp"
 #include "migration/transfer/offer_builder.hpp"
+#include "stats/limits.hpp"
 #include "stats/rate_limiter.hpp"
 #include "stats/stats.hpp"
 
@@ -17,7 +18,7 @@ namespace verbena::migration {
 class OfferWindow {
  public:
   OfferWindow(session::ConnectionGroup& connections, Stats& stats, memory::Tracker& tracker,
-              std::span<const memory::Region> regions, std::uint64_t max_bandwidth);
+              std::span<const memory::Region> regions, const SendOptions& options);
 
   // As OfferBuilder::prepare.
   Expected<> prepare(bool pin_all);
@@ -31,14 +32,16 @@ class OfferWindow {
   Expected<> submit();
   // Ends it too, but for a fault: it leaves at once, on the return path, and whatever the limit.
   Expected<> send_urgently();
-  // When other bytes, which count towards the limit too, may leave.
-  [[nodiscard]] Time schedule(std::uint64_t size) {
-    return rate_limiter_.schedule(size, Clock::now());
-  }
-  // Whether the limit holds the latest offer back.
-  [[nodiscard]] bool is_held() const {
-    return !unsent_.empty() && Clock::now() < unsent_.back().due;
-  }
+  // Takes up a new bandwidth limit, and says whether there was one. `submit` and `receive` do so
+  // too. Call it only between offers: one that was filled for a high limit could wait for minutes
+  // under a low one.
+  bool follow_limit();
+  // Counts other bytes towards the limit. Call it only while no offer is unsent.
+  void schedule(std::uint64_t size) { due_ = rate_limiter_.schedule(size, Clock::now()); }
+  // Whether the limit holds back the latest offer, or those bytes, and until when. Nothing more may
+  // be submitted or scheduled meanwhile.
+  [[nodiscard]] bool is_held() const { return Clock::now() < due_; }
+  [[nodiscard]] Time due() const { return due_; }
   [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
   [[nodiscard]] bool is_idle() const { return in_flight_.empty(); }
 
@@ -48,11 +51,6 @@ class OfferWindow {
   std::uint64_t take_back();
 
  private:
-  struct Unsent {
-    std::uint64_t number = 0;
-    Time due;
-  };
-
   EncoderPool::Job take_draft();
   Expected<Time> send_due();
   Expected<> acknowledge(std::uint64_t number);
@@ -61,10 +59,12 @@ class OfferWindow {
   Stats& stats_;
   memory::Tracker& tracker_;
   const std::span<const memory::Region> regions_;
-  RateLimiter rate_limiter_;
+  const Limits limits_;
+  RateLimiter rate_limiter_{0};
+  Time due_;
   OfferBuilder builder_;
   std::map<std::uint64_t, OfferBuilder::Draft> in_flight_;
-  std::deque<Unsent> unsent_;            // Of those, the ones that have not left yet.
+  std::deque<std::uint64_t> unsent_;     // Of those, the ones that have not left yet.
   std::optional<EncoderPool> encoders_;  // Unless pages travel plain.
 };
 

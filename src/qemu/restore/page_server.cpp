@@ -36,8 +36,7 @@ Expected<> PageServer::run() {
     if (verdict_) return fail(ErrorCode::kPeerFailed, "it reported an error");
     if (!main.is_peer_ready()) continue;
     if (requests_.empty() && Clock::now() < stream_.next_turn()) {
-      VERBENA_TRY(
-          peer_.sleep_until(stream_.next_turn(), [&] { return return_path.has_message(); }));
+      VERBENA_TRY(stream_.await_turn([&] { return return_path.has_message(); }));
       continue;
     }
     // A section for each message, since QEMU holds a lock for as long as one lasts.

@@ -105,7 +105,7 @@ Expected<rdma::RemoteAddress> RamWriter::grant_for(std::uint64_t number) {
 
 Expected<> RamWriter::write_chunk(std::uint64_t number) {
   const rdma::RemoteAddress block = VERBENA_TRY(grant_for(number));
-  VERBENA_TRY(peer_.sleep_until(stream_.next_turn()));
+  VERBENA_TRY(stream_.await_turn());
   VERBENA_TRY(peer_.await([&] {
     release_buffers();
     return read_ahead_->is_settled(number);

@@ -78,7 +78,7 @@ class Restore {
     guest_ = VERBENA_TRY(SavedGuest::index(fd, [&] { return waiter_->check_cancelled(); }));
     stats_.report().page_size = outline().page_size;
     VERBENA_TRY(connect(peers.front()));
-    stream_.emplace(*peer_, *guest_, stats_, options_.max_bandwidth);
+    stream_.emplace(*peer_, *guest_, stats_, options_);
     VERBENA_TRY(introduce());
     return is_lazy() ? start_then_fill() : fill_then_start();
   }

@@ -7,11 +7,13 @@ namespace verbena::qemu {
 using memory::PageRun;
 
 StreamWriter::StreamWriter(Peer& peer, const SavedGuest& guest, Stats& stats,
-                           std::uint64_t max_bandwidth)
+                           const SendOptions& options)
     : peer_(peer),
       guest_(guest),
       stats_(stats),
-      rate_limiter_(max_bandwidth),
+      limits_(options, [&peer] { peer.wake(); }),
+      must_decline_postcopy_(options.mode != Mode::kPostcopy),
+      rate_limiter_(limits_.max_bandwidth()),
       out_(guest.outline()) {
   for (std::size_t block = 0; block < guest.outline().blocks.size(); ++block) {
     sent_.emplace_back(guest.outline().pages_in(block));
@@ -32,6 +34,27 @@ Expected<> StreamWriter::flush() {
 Expected<> StreamWriter::flush_and_confirm() {
   VERBENA_TRY(flush());
   return peer_.await([&] { return peer_.main().is_peer_ready(); });
+}
+
+Time StreamWriter::next_turn() {
+  if (limits_.wants_postcopy() && std::exchange(must_decline_postcopy_, false)) {
+    stats_.notice(
+        "cannot switch to postcopy, so precopy goes on: QEMU must be told of postcopy at the "
+        "start; for a lazy restore, set the mode to postcopy");
+  }
+  if (const std::uint64_t limit = limits_.max_bandwidth(); limit != rate_limiter_.rate()) {
+    next_turn_ = rate_limiter_.set_rate(limit, Clock::now());
+  }
+  return next_turn_;
+}
+
+Expected<> StreamWriter::await_turn(const std::function<bool()>& is_disturbed) {
+  while (true) {
+    const Time turn = next_turn();
+    VERBENA_TRY(peer_.sleep_until(
+        turn, [&] { return next_turn() != turn || (is_disturbed && is_disturbed()); }));
+    if (next_turn_ == turn) return {};
+  }
 }
 
 void StreamWriter::mark_sent(std::size_t block, SavedGuest::Stretch stretch, bool is_requested) {

@@ -2,6 +2,7 @@
 
 #include "qemu/format/saved_guest.hpp"
 #include "qemu/rdma/peer.hpp"
+#include "stats/limits.hpp"
 #include "stats/rate_limiter.hpp"
 
 namespace verbena::qemu {
@@ -9,7 +10,7 @@ namespace verbena::qemu {
 // The stream that a QEMU destination reads, and the account of the pages that it has been sent.
 class StreamWriter {
  public:
-  StreamWriter(Peer& peer, const SavedGuest& guest, Stats& stats, std::uint64_t max_bandwidth);
+  StreamWriter(Peer& peer, const SavedGuest& guest, Stats& stats, const SendOptions& options);
 
   [[nodiscard]] Peer& peer() const { return peer_; }
   [[nodiscard]] const SavedGuest& guest() const { return guest_; }
@@ -24,7 +25,9 @@ class StreamWriter {
   [[nodiscard]] const memory::PageSet& sent(std::size_t block) const { return sent_[block]; }
   void mark_sent(std::size_t block, SavedGuest::Stretch stretch, bool is_requested = false);
   // When the bandwidth limit allows more.
-  [[nodiscard]] Time next_turn() const { return next_turn_; }
+  [[nodiscard]] Time next_turn();
+  // Sleeps until then, even if the limit changes meanwhile, or until `is_disturbed` says so.
+  Expected<> await_turn(const std::function<bool()>& is_disturbed = {});
   // Of the pages that travelled inside messages.
   [[nodiscard]] std::uint64_t payload_in_stream() const { return payload_in_stream_; }
 
@@ -39,6 +42,8 @@ class StreamWriter {
   Peer& peer_;
   const SavedGuest& guest_;
   Stats& stats_;
+  const Limits limits_;
+  bool must_decline_postcopy_;
   RateLimiter rate_limiter_;
   Time next_turn_;
   Encoder out_;
