@@ -37,6 +37,6 @@ function(verbena_python_test name file)
     COMMAND ${VERBENA_PYTHON} -m pytest -q ${CMAKE_CURRENT_SOURCE_DIR}/${file})
 endfunction()
 
-foreach(layer base device rdma memory session migration qemu api cli fuzz package)
+foreach(layer base device rdma memory session migration qemu tunnel api cli fuzz package)
   add_subdirectory(${layer})
 endforeach()

@@ -1,1 +1,1 @@
-pytest_plugins = ["harness.fixtures", "harness.qemu"]
+pytest_plugins = ["harness.fixtures", "harness.qemu", "harness.tunnel"]

@@ -6,9 +6,11 @@ verbena_layer(cli SOURCES demo/workload.cpp output/json.cpp
   USES verbena_api nlohmann_json::nlohmann_json)
 
 add_executable(verbena command_line.cpp main.cpp
-  commands/child.cpp commands/doctor.cpp commands/host_checks.cpp commands/interrupt.cpp
+  commands/child.cpp commands/connect_wait.cpp commands/doctor.cpp commands/host_checks.cpp
+  commands/interrupt.cpp
   commands/keygen.cpp commands/receive.cpp commands/reporting.cpp commands/run.cpp
-  commands/receive_file.cpp commands/send.cpp commands/supervisor.cpp commands/tunnel.cpp
+  commands/receive_file.cpp commands/send.cpp commands/send_stream.cpp commands/supervisor.cpp
+  commands/tunnel.cpp
   output/axis.cpp output/chart.cpp output/console.cpp output/output_file.cpp output/report_page.cpp
   demo/demo.cpp demo/destination.cpp demo/destination_process.cpp demo/memory.cpp demo/source.cpp)
 target_link_libraries(verbena PRIVATE verbena_cli verbena_tunnel verbena_fault_spec CLI11::CLI11)

@@ -85,8 +85,8 @@ bool StreamReceiver::write_rest(std::span<const std::byte> rest, Wait& wait) {
       break;
     }
     if (size < 0) {
-      output_health_ = fail(ErrorCode::kApplication,
-                            fmt::format("cannot write to {}: {}", end_.name, error_text()));
+      output_health_ = Expected<>(fail(
+          ErrorCode::kApplication, fmt::format("cannot write to {}: {}", end_.name, error_text())));
       break;
     }
     bytes_written_ += size;

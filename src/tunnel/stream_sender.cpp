@@ -28,8 +28,8 @@ Expected<bool> StreamSender::read_chunk(session::ConnectionGroup& connections, s
     return false;
   }
   if (size < 0) {
-    input_health_ = fail(ErrorCode::kApplication,
-                         fmt::format("cannot read from {}: {}", end_.name, error_text()));
+    input_health_ = Expected<>(fail(
+        ErrorCode::kApplication, fmt::format("cannot read from {}: {}", end_.name, error_text())));
   } else if (size == 0) {
     input_health_ = end_.on_input_end();
   }

@@ -121,6 +121,9 @@ class NearEnd {
 Expected<> serve_far_end(const Settings& settings, Traffic& traffic) {
   const Options& options = settings.options;
   const LocalAddress to = VERBENA_TRY(private_address(settings.to, options));
+  if (!to.hosts.empty() && to.hosts.front().port() == 0) {
+    return fail(ErrorCode::kInvalidArgument, "TO needs the program's port, not 0");
+  }
   session::Acceptor acceptor(options);
   VERBENA_TRY(acceptor.open(settings.from));
   settings.on_listening("rdma:" + acceptor.address().text());

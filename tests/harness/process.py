@@ -132,6 +132,8 @@ class Process:
         if self.is_running():
             os.killpg(self.pid, signal.SIGKILL)
         self.popen.wait()
-        self.popen.stdin.close()
+        if self.popen.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                self.popen.stdin.close()
         self._out.close()
         self._err.close()

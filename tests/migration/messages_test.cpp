@@ -37,7 +37,8 @@ const std::vector<Message> kOneOfEach{Hello{4096, 2, true},
                                       RemoteKeys{{kExtent}},
                                       Request{{1, {2, 1}}},
                                       Hint{{1, {2, 1}}},
-                                      Complete{{1, 2, 3}, 4, 5, {{6, 7}}}};
+                                      Complete{{1, 2, 3}, 4, 5, {{6, 7}}},
+                                      Label{"name"}};
 
 TEST(Messages, TheLayoutIsAsDocumented) {
   EXPECT_EQ(encode(Offer{9, {kExtent}}),

@@ -14,7 +14,7 @@ set -e
 mount --bind hosts /etc/hosts
 trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
 sleep() {
-    until ss -Hltnp | grep -qE "pid=($!|$(tr ' ' '|' </proc/$!/task/$!/children)0),"; do
+    until ss -Hltxnp | grep -qE "pid=($!|$(tr ' ' '|' </proc/$!/task/$!/children)0),"; do
         kill -0 $!
         command sleep 0.01
     done

@@ -18,8 +18,10 @@ constexpr std::string_view kFileRegion = "file";
 
 // A receiver that writes to a pipe refuses a region with these words, since pages arrive in any
 // order. The sender knows them, and sends the file as a stream.
-constexpr std::string_view kNeedsStream =
-    "the receiver writes to a pipe, which needs a newer `verbena send`";
+constexpr std::string_view kNeedsStream = "the receiver writes to a pipe, and takes only a stream";
+
+constexpr std::string_view kUnconfirmed =
+    "the receiver did not confirm; see there whether the file has arrived";
 
 struct FileState {
   static constexpr std::uint16_t kVersion = 1;

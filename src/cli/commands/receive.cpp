@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "base/try.hpp"
+#include "cli/commands/file_state.hpp"
 #include "cli/commands/interrupt.hpp"
 #include "cli/commands/receive_file.hpp"
 #include "cli/commands/reporting.hpp"
@@ -49,6 +50,11 @@ Expected<Outcome> await_and_receive(const ReceiveCommand& command, Options optio
   } else if (isatty(STDOUT_FILENO) != 0) {
     return fail(ErrorCode::kInvalidArgument,
                 "standard output is a terminal; send it to a pipe or a file");
+  } else {
+    // That sender comes straight back.
+    options.on_log = [log = options.on_log](const std::string& line) {
+      if (!line.ends_with(kNeedsStream)) log(line);
+    };
   }
   OutputFile* const output = file ? &*file : nullptr;
 

@@ -89,8 +89,10 @@ Expected<bool> FileIntroduction::operator()(std::span<const std::byte> message) 
   if (session::is_of_a_stream(message)) {
     return pipe.emplace(tunnel::Introduction{{tunnel::Hello::Kind::kPipe}})(message);
   }
-  if (takes_only_streams) return fail(ErrorCode::kRefused, std::string(kNeedsStream));
-  return file(message);
+  Expected<bool> is_complete = file(message);
+  if (!is_complete || !takes_only_streams) return is_complete;
+  return fail(ErrorCode::kRefused,
+              std::string(kNeedsStream) + (file.label ? "" : "; use a newer `verbena send`"));
 }
 
 std::string name_given_by(const session::Sender& sender) {

@@ -3,16 +3,21 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <filesystem>
+
 #include <fmt/format.h>
 
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "base/unique_fd.hpp"
 #include "cli/commands/child.hpp"
+#include "cli/commands/connect_wait.hpp"
 #include "cli/commands/file_state.hpp"
 #include "cli/commands/reporting.hpp"
+#include "cli/commands/send_stream.hpp"
 #include "cli/output/console.hpp"
 #include "cli/process.hpp"
+#include "migration/roles.hpp"
 #include "qemu/restore/hang_up.hpp"
 #include "qemu/roles.hpp"
 
@@ -35,7 +40,7 @@ Result<InputFile> open_input(const std::string& path) {
   if (!file.fd || fstat(file.fd.get(), &file.opened) != 0) return refuse(error_text());
   if (S_ISDIR(file.opened.st_mode)) return refuse("it is a directory; pack it into one file");
   if (!S_ISREG(file.opened.st_mode) && !S_ISBLK(file.opened.st_mode)) {
-    return refuse("it is a stream, not a file at rest; save it to a file first");
+    return refuse("it is a stream, not a file at rest; give it to `verbena send -` instead");
   }
   const off_t end = lseek(file.fd.get(), 0, SEEK_END);
   if (end < 0) return refuse("its size is unknown; copy it to an ordinary file first");
@@ -62,7 +67,16 @@ Result<> check_unchanged(const InputFile& file) {
   return {};
 }
 
-Report send_file(const InputFile& file, const std::string& address, SendOptions options) {
+Outcome send_in_order(const InputFile& file, const std::string& name, const std::string& address,
+                      const SendOptions& options) {
+  lseek(file.fd.get(), 0, SEEK_SET);
+  return send_stream({.name = file.path,
+                      .input = file.fd.get(),
+                      .on_input_end = [&] { return to_expected(check_unchanged(file)); }},
+                     name, file.opened.st_mode, address, options);
+}
+
+Outcome send_file(const InputFile& file, const std::string& address, SendOptions options) {
   if (options.mode == Mode::kAuto) options.mode = Mode::kPrecopy;  // Nothing runs on a file.
   Source source{.tracking = Tracking::kNone};
   source.regions = {{.name = std::string(kFileRegion), .file = {file.fd.get(), 0, file.size}}};
@@ -70,7 +84,11 @@ Report send_file(const InputFile& file, const std::string& address, SendOptions 
   source.save_state = [&] {
     return check_unchanged(file).map([&] { return encode_file_state(file.opened.st_mode); });
   };
-  Report report = send(source, address, options);
+  const std::string name = std::filesystem::path(file.path).filename();
+  Report report = migration::send(source, address, options, name);
+  if (report.error && report.error->message.ends_with(kNeedsStream)) {
+    return send_in_order(file, name, address, options);
+  }
 
   if (report.status == Status::kFailed) {
     // A read that failed half way is a symptom; name the cause.
@@ -78,18 +96,33 @@ Report send_file(const InputFile& file, const std::string& address, SendOptions 
       report.error = unchanged.error();
     }
   } else if (report.status == Status::kInDoubt) {
-    report.error->message = "the receiver did not confirm; see there whether the file has arrived";
+    report.error->message = kUnconfirmed;
   }
-  return report;
+  return {std::move(report)};
 }
 
-Report send_either(const SendCommand& command, const SendOptions& options,
-                   std::optional<qemu::HeldConnections>& held) {
-  const Result<InputFile> file = open_input(command.file);
-  if (!file) return failure_report(file.error());
+Outcome send_pipe(const SendCommand& command, const SendOptions& options) {
+  Outcome outcome = await_receiver(command, options,
+                                   [&] { return send_standard_input(command.address, options); });
+  if (outcome.report.status == Status::kCompleted) {
+    console::success(fmt::format("Sent {} from standard input to {}",
+                                 size_text(outcome.report.bytes.payload), command.address));
+    summarize(outcome.report);
+  }
+  return outcome;
+}
 
-  Report report = command.qemu ? qemu::restore(file->fd.get(), command.address, options, &held)
-                               : send_file(*file, command.address, options);
+Outcome send_either(const SendCommand& command, const SendOptions& options,
+                    std::optional<qemu::HeldConnections>& held) {
+  if (command.file == "-" && !command.qemu) return send_pipe(command, options);
+  const Result<InputFile> file = open_input(command.file);
+  if (!file) return {failure_report(file.error())};
+
+  Outcome outcome = await_receiver(command, options, [&] {
+    return command.qemu ? Outcome{qemu::restore(file->fd.get(), command.address, options, &held)}
+                        : send_file(*file, command.address, options);
+  });
+  Report& report = outcome.report;
   if (command.qemu && report.error) {
     report.error->message =
         fmt::format("cannot restore {}: {}", command.file, report.error->message);
@@ -103,13 +136,13 @@ Report send_either(const SendCommand& command, const SendOptions& options,
         "{} is still whole here, and {}", command.file,
         command.qemu ? "QEMU has no guest that can run" : "the receiver keeps nothing of it"));
   }
-  return report;
+  return outcome;
 }
 
 ExitStatus send_and_report(const SendCommand& command, const Detach& detach) {
   std::optional<qemu::HeldConnections> held;
   const ExitStatus status = run_and_report(
-      command, [&](const auto& options) { return Outcome{send_either(command, options, held)}; });
+      command, [&](const auto& options) { return send_either(command, options, held); });
   if (!held) return status;
   console::note(
       fmt::format("QEMU has not hung up, and 7.2 aborts if it is left first, so process {} stays "
