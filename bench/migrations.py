@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from bench.contenders import (BARE, TIME_LIMIT_S, TOOLS, VERBENA, Contender, Sample, free_port,
                               sample_from)
@@ -114,6 +115,37 @@ class Qemu:
                  f"--uri={self.transport}:{place}", f"--timeout={TIME_LIMIT_S}", "--recycle",
                  *self.options], capture_output=True, text=True)
         return sample_from(result.stdout, result.stderr)
+
+
+@dataclass(frozen=True)
+class Relayed:
+    """QEMU 10 again, through a relay on each side of a TCP connection."""
+
+    name: str
+    relay: Literal["verbena", "socat"]
+    options: tuple[str, ...]
+
+    def commands(self, folder: str) -> list[list[str]]:
+        place = f"127.0.0.1:{free_port()}"
+        if self.relay == "socat":
+            socat = ["socat", "-d", "-d", "-b", "262144"]
+            return [[*socat, f"TCP-LISTEN:{place.split(':')[1]},bind=127.0.0.1,fork,reuseaddr",
+                     f"UNIX-CONNECT:{folder}/in"],
+                    [*socat, f"UNIX-LISTEN:{folder}/out,fork", f"TCP:{place}"]]
+        subprocess.run([VERBENA, "keygen", f"{folder}/key"], capture_output=True)
+        tunnel = [str(VERBENA), "tunnel", "--link=tcp", f"--key-file={folder}/key"]
+        return [[*tunnel, f"rdma:{place}", f"unix:{folder}/in"],
+                [*tunnel, f"unix:{folder}/out", f"rdma:{place}"]]
+
+    def run(self, size_mib: int) -> Sample:
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as relays:
+            for command in self.commands(folder):
+                relay = relays.enter_context(subprocess.Popen(
+                    command, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
+                relays.callback(relay.kill)
+                await_line(relay, "istening on")
+            sockets = (f"--uri=unix:{folder}/out", f"--incoming=unix:{folder}/in")
+            return Qemu(self.name, "unix", (*self.options, *sockets)).run(size_mib)
 
 
 @dataclass(frozen=True)

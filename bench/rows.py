@@ -5,7 +5,7 @@ import shlex
 
 from bench.contenders import VERBENA
 from bench.messaging import LARGE, SMALL, Bare, Perftest, Ucx
-from bench.migrations import BareMove, Demo, DirtyPages, Growth, Qemu, Scaled
+from bench.migrations import BareMove, Demo, DirtyPages, Growth, Qemu, Relayed, Scaled
 from bench.row import Row, Setting
 
 IDLE = ("--dirty-set=0",)
@@ -28,6 +28,7 @@ MULTIFD = (Qemu("QEMU 10 multifd, unix", "unix", CHANNELS),
 QEMU_POSTCOPY = Qemu("QEMU 10 postcopy, unix", "unix", ("--mode=postcopy", *BUSY_GUEST))
 QEMU_PREEMPT = Qemu("QEMU 10 postcopy-preempt, unix", "unix",
                     ("--mode=postcopy", "--preempt", "--time-requests", *BUSY_GUEST))
+TUNNEL = Relayed("Verbena, tunnel with a key, TCP", "verbena", CHANNELS)
 QEMU_RDMA = Qemu("QEMU 10 rdma:", "rdma", (ON_DEVICE,))
 QEMU_PIN_ALL = Qemu("QEMU 10 rdma:, pin-all", "rdma", (ON_DEVICE, "--pin-all"))
 
@@ -76,6 +77,10 @@ ENGINE = {
 }
 
 QEMU = {
+    "tunnel": Row("multifd through the encrypted tunnel, against multifd with TLS", TUNNEL,
+                  (Qemu("QEMU 10 multifd, TLS, TCP", "tcp", (*CHANNELS, "--tls")),), 1.4),
+    "tunnel-or-socat": Row("that against two relays that do not encrypt", TUNNEL,
+                           (Relayed("two socat relays", "socat", CHANNELS),)),
     "stock-qemu": Row("QEMU's rdma: on the device, against the same QEMU on a socket", QEMU_RDMA,
                       (Qemu("QEMU 10 one channel, unix", "unix", ()),), 1.5),
     "stock-qemu-or-multifd": Row("the same with pin-all, against multifd", QEMU_PIN_ALL, MULTIFD,

@@ -9,14 +9,17 @@ verbena - live migration over RDMA, and a software RDMA device
 *verbena demo* [_options_]++
 *verbena send* _file_ *rdma:*_host_*:*_port_ [_options_]++
 *verbena receive* *rdma:*_host_*:*_port_ *--output* _file_ [_options_]++
+*verbena receive* *rdma:*_host_*:*_port_ *--output-dir* _dir_ [_options_]++
+*verbena tunnel* _from_ _to_ [_options_]++
 *verbena run* [_options_] *--* _command_...++
 *verbena doctor* [*--json*]++
 *verbena keygen* _file_
 
 # DESCRIPTION
 
-*verbena* copies files and saves and restores QEMU guests over RDMA. It also
-runs other RDMA programs on a software device, where there is no RDMA hardware.
+*verbena* live-migrates, saves and restores QEMU guests over RDMA, and copies
+files. It also runs other RDMA programs on a software device, where there is no
+RDMA hardware.
 
 # EXAMPLES
 
@@ -40,6 +43,15 @@ verbena receive rdma:0.0.0.0:4444 --output guest.mem --key-file key
 verbena send guest.mem rdma:host-b:4444 --key-file key
 ```
 
+Carry a live migration to a QEMU on host-b that waits with
+-incoming unix:incoming.sock. Run the first command on host-b, and then have the
+guest's QEMU migrate to unix:outgoing.sock:
+
+```
+verbena tunnel rdma:0.0.0.0:4444 unix:incoming.sock --key-file key
+verbena tunnel unix:outgoing.sock rdma:host-b:4444 --key-file key
+```
+
 # COMMANDS
 
 *demo*
@@ -47,11 +59,17 @@ verbena send guest.mem rdma:host-b:4444 --key-file key
 
 *send*
 	Sends a file to *verbena receive*, or a saved guest to a waiting QEMU. The
-	file must not change during the transfer.
+	file must not change during the transfer. The file - is standard input.
 
 *receive*
 	Waits for one *verbena send* or one migrating QEMU, and stores what it
 	sends. The output file appears only when it is complete and synced.
+
+*tunnel*
+	Listens on _from_, and carries each connection to _to_. One of the two is
+	*rdma:*_host_*:*_port_, and the other is *unix:*_path_ or
+	*tcp:*_host_*:*_port_. A broken link only stalls the connections. It serves
+	until it is stopped.
 
 *run*
 	Runs an unmodified RDMA program on the software device, *verbena0*. The
@@ -131,13 +149,44 @@ a number of bits as in 10Gbit. A time needs a unit, as in 30ms.
 *--qemu*
 	Says that the file is a saved guest, and that the receiver is a QEMU.
 
+*--connect-wait* _time_
+	If no receiver listens yet, keeps trying for this long.
+
 # OPTIONS OF RECEIVE
 
 *-o*, *--output* _file_
-	Names the file to write.
+	Names the file to write. The file - is standard output.
+
+*--output-dir* _dir_
+	Keeps serving, and writes each transfer to a new file in this folder.
 
 *--max-size* _size_
 	Refuses a file or guest that is larger than this. The default is 16T.
+
+# OPTIONS OF TUNNEL
+
+*--device*, *--link*, *--key-file*, *--no-encryption* and *--progress* are those
+of *send*.
+
+*--timeout* _time_
+	Closes a connection when its outage has lasted this long. The default is 30s.
+
+*--max-bandwidth* _rate_
+	Limits all connections together, in both directions.
+
+*--socket-mode* _mode_
+	Gives the permissions, in octal, of a unix socket to listen on. The default
+	is 600.
+
+*--insecure*
+	Allows an rdma: address beyond loopback without a shared key, or a tcp:
+	address beyond loopback.
+
+*--json*
+	Prints one JSON object for each connection that ends.
+
+*--report* _file_
+	Writes an HTML page whenever the last open connection ends.
 
 # OPTIONS OF DEMO
 

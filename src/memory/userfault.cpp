@@ -4,8 +4,11 @@
 #include <linux/userfaultfd.h>
 #include <sys/syscall.h>
 
+#include <bit>
+
 #include "base/system_error.hpp"
 #include "memory/kernel.hpp"
+#include "memory/pages.hpp"
 
 namespace verbena::memory {
 namespace {
@@ -108,7 +111,15 @@ bool Userfault::is_discard_pending() const { return zero({}).error == EAGAIN; }
 
 int Userfault::set_protection(std::span<std::byte> pages, std::uint64_t mode) const {
   uffdio_writeprotect request{.range = range_of(pages), .mode = mode};
-  return ioctl(fd(), UFFDIO_WRITEPROTECT, &request) == 0 ? 0 : errno;
+  if (ioctl(fd(), UFFDIO_WRITEPROTECT, &request) == 0) return 0;
+  if (errno != ENOENT || pages.size() <= page_size()) return errno;
+
+  // Before Linux 6.4, one call cannot cross from one mapping into the next. Splitting at the
+  // roundest address never cuts a huge page unless the range is only that page.
+  const std::uintptr_t first = address_of(pages), last = first + pages.size() - 1;
+  const std::size_t half = (last & ~(std::bit_floor(first ^ last) - 1)) - first;
+  const int error = set_protection(pages.first(half), mode);
+  return error != 0 ? error : set_protection(pages.subspan(half), mode);
 }
 
 }  // namespace verbena::memory

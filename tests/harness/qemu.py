@@ -11,6 +11,7 @@ from harness.process import free_port
 from qemu_vm import Machine, assemble_guest
 
 QEMUS = {"7.2": "qemu-system-x86_64", "10": str(TOOLS / "qemu10")}
+ALL_QEMUS = QEMUS | {"11": str(TOOLS / "qemu-latest")}
 
 
 @pytest.fixture
@@ -20,8 +21,8 @@ def launch(run, folder):
     with contextlib.ExitStack() as running:
         def launch_qemu(name, *extra, version="7.2", size_mib=32, kernel=guest):
             # The odd 8 KiB keep 7.2's emulator from losing writes.
-            machine = Machine([*map(str, run), "--", QEMUS[version]], folder, size_mib * 1024 + 8,
-                              kernel, time.monotonic() + 300)
+            machine = Machine([*map(str, run), "--", ALL_QEMUS[version]], folder,
+                              size_mib * 1024 + 8, kernel, time.monotonic() + 300)
             return running.enter_context(machine.launch(name, *map(str, extra)))
         yield launch_qemu
 
