@@ -43,8 +43,8 @@ verbena receive rdma:0.0.0.0:4444 --output guest.mem --key-file key
 verbena send guest.mem rdma:host-b:4444 --key-file key
 ```
 
-Carry a live migration to a QEMU on host-b that waits with
--incoming unix:incoming.sock. Run the first command on host-b, and then have the
+Carry a live migration to a QEMU on host-b that waits on the socket
+incoming.sock. Run the first command on host-b, and then have the
 guest's QEMU migrate to unix:outgoing.sock:
 
 ```

@@ -18,6 +18,7 @@ Expected<> carry(session::IncomingSession& session, Stream& stream) {
     const Failure cause = session.diagnose(outcome.error());
     if (!cause.is_break()) return tl::unexpected(cause);
     session.disconnect(cause, stream.has_advanced());
+    stream.detach();
     VERBENA_TRY(session.reconnect());
   }
 }

@@ -86,6 +86,7 @@ class OutgoingStream {
       const Failure cause = session_->connections().diagnose(outcome.error());
       if (!cause.is_break()) return tl::unexpected(cause);
       session_->disconnect(cause, stream_->has_advanced());
+      stream_->detach();
       if (VERBENA_TRY(session_->reconnect()) != session::Answer::kAccepted) {
         return fail(ErrorCode::kPeerFailed,
                     "the receiver gave up while the link was broken; see what it says");

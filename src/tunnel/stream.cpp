@@ -40,11 +40,13 @@ Expected<> Stream::run(session::ConnectionGroup& connections, const Receive& rec
       phase_ != Phase::kAwaitingAck && (bytes_sent() + bytes_received() != moved_before ||
                                         (open_->sender.is_idle() && open_->receiver.is_idle()) ||
                                         Clock::now() - began >= kSoundLife);
-  if (open_) {
-    bytes_resent_ += open_->sender.detach();
-    open_->receiver.detach();
-  }
   return outcome;
+}
+
+void Stream::detach() {
+  if (!open_) return;
+  bytes_resent_ += open_->sender.detach();
+  open_->receiver.detach();
 }
 
 Expected<> Stream::carry(session::ConnectionGroup& connections, const Receive& receive) {

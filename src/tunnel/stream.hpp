@@ -22,9 +22,12 @@ class Stream {
 
   Stream(Setting setting, Traffic& traffic) : setting_(std::move(setting)), traffic_(traffic) {}
 
-  // Carries bytes until the stream is closed or something fails. After a break, it can be called
-  // again with new connections.
+  // Carries bytes until the stream is closed or something fails. After a break and `detach`, it
+  // can be called again with new connections.
   Expected<> run(session::ConnectionGroup& connections, const Receive& receive);
+  // Only once the connections are closed: a READ that lost its memory would break them, and the
+  // Abort that explains a failure could not travel.
+  void detach();
   // Whether the last connections were good for anything, and so earn a new time-out.
   [[nodiscard]] bool has_advanced() const { return has_advanced_; }
 

@@ -75,9 +75,10 @@ def test_a_long_pipe_takes_little_memory(piped, receive_into):
     assert int(sink.exits().stdout) == GIB
 
 
-def test_both_fail_if_the_reader_leaves(piped, receive_into):
-    receiver, _ = receive_into(["head", "-c", 1])
-    piped(["yes"], receiver.address).fails("cannot write to standard output: Broken pipe")
+@pytest.mark.parametrize("link", ["auto", "tcp"])
+def test_both_fail_if_the_reader_leaves(piped, receive_into, link):
+    receiver, _ = receive_into(["head", "-c", MIB])
+    piped(["yes"], receiver.address, f"--link={link}").fails("standard output: Broken pipe")
     receiver.fails("cannot write to standard output: Broken pipe")
 
 
@@ -124,7 +125,7 @@ def test_the_sender_may_start_first(start, verbena, piped, folder, is_piped):
 
 def test_the_wait_ends_by_itself_or_by_a_signal(start, verbena, folder):
     words = [verbena, "send", write_noise(folder / "in", 1), f"127.0.0.1:{free_port()}"]
-    start(*words, "--connect-wait=200ms").fails("cannot connect")
+    start(*words, "--connect-wait=200ms").fails("nobody is listening")
     sender = start(*words, "--connect-wait=1h")
     sender.says("Waiting up to")
     sender.signal(signal.SIGINT)
@@ -177,7 +178,7 @@ def test_a_failure_leaves_nothing_and_the_folder_is_still_served(start, verbena,
     doomed.signal(signal.SIGTERM)
     server.says("verbena: ")
     start(verbena, "send", write_noise(folder / "in", 1), server.address).exits()
-    assert sorted(it["status"] for it in results_of(server)) == ["completed", "failed"]
+    assert sorted(it["status"] for it in results_of(server)) == ["cancelled", "completed"]
     assert len(list((folder / "store").iterdir())) == 1
 
 
@@ -190,9 +191,8 @@ def test_a_file_resumes_into_a_folder(start, verbena, server, relay, folder):
     assert are_identical(file, *(folder / "store").iterdir())
 
 
-@pytest.mark.parametrize("capabilities", [[], ["return-path"]])
-def test_a_folder_takes_guests(start, verbena, server, source, incoming, folder, capabilities):
-    source.configure(capabilities, {"downtime-limit": 2000})
+def test_a_folder_takes_guests(start, verbena, server, source, incoming, folder):
+    source.configure([], {"downtime-limit": 2000})
     source.qmp("migrate", {"uri": server.address})
     server.says("Received")
     [guest] = (folder / "store").iterdir()

@@ -175,7 +175,7 @@ def test_an_outage_that_outlasts_the_timeout_ends_only_its_connections(tunnel):
         ends.relay.signal(signal.SIGSTOP)
         assert_are_reset(client, server)
     for end in ends.near, ends.far:
-        end.says("connection 1 failed: lost the")
+        end.says("connection 1 failed: timed out: .* has fallen silent")
         assert end.is_running()
 
 

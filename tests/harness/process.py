@@ -98,9 +98,13 @@ class Process:
         def holds():
             was_running = self.is_running()
             value = condition()
-            assert value or was_running, f"ended before {what}: {self}"
+            assert value or was_running, f"ended before {what}"
             return value
-        return wait_until(holds, what)
+        try:
+            return wait_until(holds, what)
+        except AssertionError as failure:
+            failure.add_note(repr(self))
+            raise
 
     def says(self, pattern):
         return self.wait_until(lambda: re.search(pattern, self.stderr), f"saying {pattern!r}")

@@ -42,3 +42,13 @@ def test_file(start, verbena, receive, two_hosts, folder, file, route, note):
     assert are_identical(file, folder / "out")
     assert space_used(folder / "out") <= result["bytes"]["payload"] + MIB
     note(f"{result['pages']['normal']} pages with data, {result['pages']['zero']} zero")
+
+
+def test_a_folder_takes_a_guest_with_a_return_path(start, verbena, launch, folder):
+    (folder / "store").mkdir()
+    server = start(verbena, "receive", "127.0.0.1:0", "--output-dir=store")
+    source = launch("source", version="10")
+    source.configure(["return-path"])
+    source.qmp("migrate", {"uri": server.says(r"Listening on (\S+)\n")[1]})
+    assert source.wait_for_migration()["status"] == "completed"
+    server.says("Received store/.*guest.state")

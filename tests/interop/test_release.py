@@ -131,6 +131,19 @@ def test_file(start, folder, ends, security, link):
     assert (folder / "out").stat().st_mode & 0o777 == 0o700
 
 
+def test_released_receiver_is_too_old_for_a_pipe(start, release, today):
+    receiver = start(release.verbena, "receive", "127.0.0.1:0", "--output=out")
+    start(today.verbena, "send", "-", address_of(receiver)).fails("too old.*upgrade Verbena")
+    assert receiver.is_running()
+
+
+def test_released_sender_reaches_a_folder(start, folder, release, today):
+    (folder / "store").mkdir()
+    server = start(today.verbena, "receive", "127.0.0.1:0", "--output-dir=store")
+    start(release.verbena, "send", write_noise(folder / "in", MIB), address_of(server)).exits()
+    assert are_identical(folder / "in", *(folder / "store").iterdir())
+
+
 def test_released_sender_hears_of_a_failed_rename(start, receive, folder, release):
     receiver = receive("out", prefix=injecting("?rename,?renameat,renameat2:error=EIO"))
     start(release.verbena, "send", write_noise(folder / "in", MIB),

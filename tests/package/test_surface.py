@@ -146,7 +146,7 @@ def test_the_manual_pages_name_every_option_and_function(prefix):
 @pytest.mark.parametrize("words, expected", [
     (["re"], ["receive"]),
     (["demo", "--dirty"], ["--dirty-set", "--dirty-rate"]),
-    (["receive", "--ou"], ["--output"]),
+    (["receive", "--ou"], ["--output", "--output-dir"]),
     (["send", "--mode", "p"], ["precopy", "postcopy"]),
     (["send", "--link", "=", ""], ["auto", "tcp"]),
     (["send", "--key-file", ""], []),
