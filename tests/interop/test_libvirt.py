@@ -19,7 +19,8 @@ set -e
 mount -t tmpfs tmpfs /mnt && mkdir /mnt/upper /mnt/work
 mount -t overlay overlay -o lowerdir=/etc,upperdir=/mnt/upper,workdir=/mnt/work /etc
 for place in /run /var/lib /var/log /var/cache; do mount -t tmpfs -o mode=755 tmpfs $place; done
-id libvirt-qemu || useradd --system --user-group libvirt-qemu
+sed -i /^libvirt-qemu:/d /etc/passwd /etc/group
+echo "libvirt-qemu:x:$3:$3::/:/bin/false" >>/etc/passwd && echo "libvirt-qemu:x:$3:" >>/etc/group
 echo "$1 host-b" >/mnt/hosts && mount --bind /mnt/hosts /etc/hosts
 mkdir -p /etc/libvirt
 echo "host_uuid='$2'" >/etc/libvirt/libvirtd.conf
@@ -55,15 +56,18 @@ def answer_of_guest(host, question):
 def test_virsh_migrate(start, verbena, two_hosts, folder, options):
     assert os.geteuid() == 0, "libvirt's system daemon needs root"
     here, there = two_hosts
+    # Postcopy would otherwise need a sysctl of the whole machine.
+    user = 0 if "postcopy" in options else 64055
     start(verbena, "keygen", "tunnel.key").exits()
-    (folder / "guest.xml").write_text(DOMAIN.format(kernel=assemble_guest(folder, hot_mib=4)))
+    # It is idle, because libvirt allows no size at which 7.2's emulator keeps track of all writes.
+    (folder / "guest.xml").write_text(DOMAIN.format(kernel=assemble_guest(folder, hot_mib=0)))
 
     def shell(host, script):
         return start(*host.prefix, "env", f"PATH={verbena.parent}:{os.environ['PATH']}", "bash",
                      "-ec", script)
 
     for name, host in ("host-a", here), ("host-b", there):
-        host.do("bash", "-c", FURNISH, "bash", there.address, uuid.uuid4())
+        host.do("bash", "-c", FURNISH, "bash", there.address, uuid.uuid4(), user)
         # The guests die with their daemon's process namespace.
         daemon = shell(host, "exec unshare --uts --pid --kill-child --mount-proc "
                              f"sh -c 'hostname {name} && libvirtd; exit'")
