@@ -88,9 +88,11 @@ def through(launch, folder):
         # One guest may move in every mode.
         off = [{"capability": it, "state": False} for it in ("postcopy-preempt", "postcopy-ram",
                                                              "multifd")]
+        # Postcopy ignores this limit, which keeps precopy from finishing first.
+        limit = {"max-bandwidth": 1 << 20} if mode == "postcopy" else {}
         for vm in source, target:
             vm.qmp("migrate-set-capabilities", {"capabilities": off})
-            vm.configure(capabilities[mode], {"downtime-limit": 5000})
+            vm.configure(capabilities[mode], {"downtime-limit": 5000} | limit)
         target.qmp("migrate-incoming", {"uri": f"unix:{folder}/in"})
         target.qmp("cont")
         source.qmp("migrate", {"uri": f"unix:{folder}/out"})

@@ -36,8 +36,7 @@ def test_tunnel(tunnel, two_hosts, key, booted, through, note, version, mode):
     ends = tunnel(key, hosts=two_hosts)
     target = through(booted(version), "target", mode, version=version)
     assert_all_completed(ends, CONNECTIONS[mode])
-    assert ("postcopy-requests" in target.sent["ram"] and
-            target.sent["ram"]["postcopy-requests"] > 0) == (mode == "postcopy")
+    assert (target.sent["ram"]["postcopy-bytes"] > 0) == (mode == "postcopy")
     note(f"{target.sent['ram']['transferred'] >> 20} MiB in {target.sent['total-time']} ms")
 
 
