@@ -164,13 +164,14 @@ TEST_F(SteeredPostcopy, TheBandwidthLimitOfItsStreamChanges) {
   EXPECT_TRUE(same(trip.to.bytes(), trip.from.bytes()));
 }
 
-// Asks for postcopy once the first round has moved some pages, after a last change to the memory.
-void switch_within_first_round(SteeredTrip& trip, const std::function<void()>& change_memory) {
+// Asks for postcopy once the first round has moved so much, after a last change to the memory.
+void switch_within_first_round(SteeredTrip& trip, std::uint64_t bytes,
+                               const std::function<void()>& change_memory) {
   trip.receive_options.mode = Mode::kAuto;
-  trip.send_options.max_bandwidth = 50 * kPage;
-  trip.send_options.on_progress = [&trip, change_memory,
+  trip.send_options.max_bandwidth = std::max(50 * kPage, bytes);
+  trip.send_options.on_progress = [&trip, bytes, change_memory,
                                    has_asked = false](const Progress& progress) mutable {
-    if (progress.payload == 0 || std::exchange(has_asked, true)) return;
+    if (progress.payload < bytes || std::exchange(has_asked, true)) return;
     change_memory();
     trip.steering.start_postcopy();
   };
@@ -179,12 +180,18 @@ void switch_within_first_round(SteeredTrip& trip, const std::function<void()>& c
 TEST_F(SteeredPostcopy, VerifyFindsAnUntrackedWriteToTheRoundThatWasCutShort) {
   SteeredTrip trip;
   trip.send_options.verify = true;
-  switch_within_first_round(trip, [&] { fill(trip.from.bytes().first(kPage), 2); });
+  // A huge page's worth that has moved only in part would be sent again in any case.
+  const Memory from(64 * kMiB);
+  const Memory to(64 * kMiB);
+  fill(from.bytes());
+  trip.source.regions = {{"ram", from.bytes()}};
+  trip.places = {{.memory = to.bytes()}};
+  switch_within_first_round(trip, 4 * kMiB, [&] { fill(from.bytes().first(kPage), 2); });
   trip.source.pause = [&] { return trip.steering.set_max_bandwidth(0), Result<>(); };
   ASSERT_TRUE(trip.succeeds());
   EXPECT_EQ(trip.sent.mode, Mode::kPostcopy);
   EXPECT_EQ(trip.sent.verification.mismatched, 1);
-  EXPECT_TRUE(same(trip.to.bytes(), trip.from.bytes()));
+  EXPECT_TRUE(same(to.bytes(), from.bytes()));
 }
 
 using SteeredLive = EveryTracker;
@@ -202,7 +209,7 @@ TEST_P(SteeredLive, ASwitchCutsTheFirstRoundShortIfTheRegionAllowsPostcopy) {
   const auto work = [&] {
     for (int step = 0; step < 200; ++step) workload->step();
   };
-  switch_within_first_round(trip, work);
+  switch_within_first_round(trip, 1, work);
   trip.source.pause = [&] { return work(), trip.steering.set_max_bandwidth(0), Result<>(); };
   std::string refusal;
   trip.send_options.on_log = [&](const std::string& line) {

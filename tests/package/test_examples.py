@@ -79,7 +79,8 @@ def test_xrc(start, prefix, examples):
     xrc, port = [prefix / "bin" / "verbena", "run", "--check", "--", examples / "xrc"], free_port()
     server = start(*xrc, "server", "127.0.0.1", port)
     server.listens(port)
-    assert start(*xrc, "client", "127.0.0.1", port).exits().stderr == ""
+    client = start(*xrc, "client", "127.0.0.1", port).exits()
+    assert client.stderr == "verbena0: totals: 1 process, 1 queue pair, 1 operation, 15 bytes\n"
     assert server.exits().stdout == "received: hello over XRC\n"
 
 

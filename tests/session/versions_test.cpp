@@ -89,9 +89,10 @@ Meeting meet(Support sender, Support receiver, const std::optional<Key>& key) {
 }
 
 TEST(Versions, ANewerEndFallsBackToWhatTheOtherHas) {
-  const Support newer{1, 3, 0b011};
-  const std::vector<std::tuple<Support, Support, Terms>> cases{
-      {newer, kSupport, {1, 0}}, {kSupport, newer, {1, 0}}, {newer, {2, 4, 0b110}, {3, 0b010}}};
+  const Support newer{1, 3, 0b1110};
+  const std::vector<std::tuple<Support, Support, Terms>> cases{{newer, {1, 1, 0b11}, {1, 0b10}},
+                                                               {{1, 1, 0}, newer, {1, 0}},
+                                                               {newer, {2, 4, 0b101}, {3, 0b100}}};
   for (const auto& key : {std::optional<Key>(), std::optional(Key::generate().value())}) {
     for (const auto& [sender, receiver, terms] : cases) {
       const Meeting meeting = meet(sender, receiver, key);
