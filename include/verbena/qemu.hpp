@@ -19,11 +19,12 @@ struct QemuFile {
 };
 
 // Starts the guest of the migration file `fd` in the QEMU that waits with `-incoming rdma:` at
-// `address`. With Mode::kPostcopy the guest starts at once, and its memory follows; the other modes
-// send the memory first. The file must not change meanwhile. Blocks until the outcome is known,
-// and calls the hooks of `options` on this thread; failures are in the report. After postcopy it
-// waits, up to the time-out, for QEMU to hang up: 7.2 aborts if it is left first. Of
-// `options.steering`, only the bandwidth limit applies.
+// `address`, or with `-incoming unix:PATH` if `address` is that. With Mode::kPostcopy the guest
+// starts at once, and its memory follows; the other modes send the memory first. The file must not
+// change meanwhile. Blocks until the outcome is known, and calls the hooks of `options` on this
+// thread; failures are in the report. After postcopy over RDMA it waits, up to the time-out, for
+// QEMU to hang up: 7.2 aborts if it is left first. Of `options.steering`, only the bandwidth limit
+// applies.
 [[nodiscard]] Report send_to_qemu(int fd, std::string_view address,
                                   const SendOptions& options = {});
 

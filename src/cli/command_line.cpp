@@ -216,7 +216,8 @@ void describe(CLI::App& app, SendCommand& command) {
       ->type_name("")
       ->required();
   add_address(app, command.address, "rdma:HOST:PORT, where the receiver listens");
-  app.add_flag("--qemu", command.qemu, "FILE is a saved guest, and the receiver a QEMU");
+  app.add_flag("--qemu", command.qemu,
+               "FILE is a saved guest, and ADDRESS a QEMU's, which may be unix:PATH");
   add_value(app, "--connect-wait", command.connect_wait, parse_time, "TIME",
             "Keep trying for this long until a receiver listens (0s)");
   add_sending_options(app, command);
@@ -278,6 +279,15 @@ void describe(CLI::App& app, TunnelCommand& command) {
     check_report_is_apart(command, "");
     load_key(command);
   });
+}
+
+void describe(CLI::App& app, InspectCommand& command) {
+  app.description("Show what a saved guest is, and what QEMU must be started with");
+  app.footer("Example: verbena inspect guest.state.zst");
+  app.add_option("FILE", command.file, "Any file that `send --qemu` takes, or - for standard input")
+      ->type_name("")
+      ->required();
+  add_json(app, command.json);
 }
 
 void describe(CLI::App& app, KeygenCommand& command) {
@@ -363,6 +373,7 @@ Command parse_command_line(int argc, char** argv) {
   SendCommand send;
   ReceiveCommand receive;
   TunnelCommand tunnel;
+  InspectCommand inspect;
   RunCommand run;
   DoctorCommand doctor;
   KeygenCommand keygen;
@@ -370,6 +381,7 @@ Command parse_command_line(int argc, char** argv) {
   add_command(app, "send", send, chosen);
   add_command(app, "receive", receive, chosen);
   add_command(app, "tunnel", tunnel, chosen);
+  add_command(app, "inspect", inspect, chosen);
   add_command(app, "run", run, chosen);
   add_command(app, "doctor", doctor, chosen);
   add_command(app, "keygen", keygen, chosen);

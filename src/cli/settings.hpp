@@ -84,13 +84,18 @@ struct KeygenCommand {
   std::string file;
 };
 
+struct InspectCommand {
+  std::string file;
+  bool json = false;
+};
+
 struct DoctorCommand {
   bool json = false;
 };
 
 // An ExitStatus stands for a command line that has been answered already: help, or a mistake.
 using Command = std::variant<ExitStatus, DemoCommand, SendCommand, ReceiveCommand, TunnelCommand,
-                             RunCommand, DoctorCommand, KeygenCommand>;
+                             InspectCommand, RunCommand, DoctorCommand, KeygenCommand>;
 
 Command parse_command_line(int argc, char** argv);
 
@@ -98,6 +103,7 @@ ExitStatus execute(const DemoCommand& command);
 ExitStatus execute(const SendCommand& command);
 ExitStatus execute(const ReceiveCommand& command);
 ExitStatus execute(const TunnelCommand& command);
+ExitStatus execute(const InspectCommand& command);
 ExitStatus execute(const RunCommand& command);
 ExitStatus execute(const DoctorCommand& command);
 ExitStatus execute(const KeygenCommand& command);

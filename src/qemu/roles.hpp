@@ -20,10 +20,21 @@ std::optional<Report> save(rdma::ConnectionManager& manager, const rdma::Waiter&
                            const Options& options, const std::function<void()>& turn_others_away);
 
 class HeldConnections;
+class SavedGuest;
 
-// A caller that can stay for as long as QEMU needs gives `held`. It is set after a success that
-// leaving could still undo.
-Report restore(int fd, std::string_view address, const SendOptions& options,
+// Where a restore gets its guest, which outlives the restore.
+struct GuestLoader {
+  // It is called at most once, and its waits end when `waiter` is cancelled.
+  std::function<Expected<const SavedGuest*>(const rdma::Waiter& waiter)> load;
+  // Then it is called only when QEMU has been reached. Otherwise it is called before QEMU is
+  // disturbed, since a QEMU that gets no whole guest exits.
+  bool consumes_input = false;
+};
+
+// `address` is that of RDMA, or unix:PATH. A caller that can stay for as long as QEMU needs gives
+// `held`. It is set after a success that leaving could still undo.
+Report restore(const GuestLoader& loader, std::string_view address, const SendOptions& options,
                std::optional<HeldConnections>* held = nullptr);
+Report restore(int fd, std::string_view address, const SendOptions& options);
 
 }  // namespace verbena::qemu

@@ -24,6 +24,11 @@ void Stats::connected(const rdma::Connection& connection, Time when) {
   }
 }
 
+void Stats::connected(std::string link, Time when) {
+  connected_ = when;
+  report_.link = std::move(link);
+}
+
 void Stats::notice(const std::string& text) const {
   if (options_.on_log) options_.on_log(text);
 }

@@ -25,6 +25,8 @@ class Stats {
   [[nodiscard]] Report& report() { return report_; }
 
   void connected(const rdma::Connection& connection, Time when);
+  // Without an RDMA device.
+  void connected(std::string link, Time when);
   void begin_round(std::uint64_t size, std::uint64_t dirty_rate = 0);
   void landed(const Tally& step);
   // Calls the progress hook if that is due, and returns when it next will be.

@@ -68,9 +68,11 @@ void summarize(const Report& report) {
   const char* const security = report.security == Security::kNone        ? ""
                                : report.security == Security::kEncrypted ? ", encrypted"
                                                                          : ", authenticated";
-  console::note(fmt::format("  moved   {} in {} ({}/s) on {}, {} link{}",
-                            size_text(report.bytes.total()), duration_text(report.total),
-                            size_text(rate), report.device, report.link, security));
+  const std::string path = report.device.empty()
+                               ? fmt::format("a {} socket", report.link)
+                               : fmt::format("{}, {} link", report.device, report.link);
+  console::note(fmt::format("  moved   {} in {} ({}/s) on {}{}", size_text(report.bytes.total()),
+                            duration_text(report.total), size_text(rate), path, security));
   if (report.rounds != 0) {
     console::note(fmt::format("  pages   {} with data and {} zero, in {} round{}",
                               report.pages.normal, report.pages.zero, report.rounds,

@@ -1,4 +1,4 @@
-// `verbena send`: a file at rest goes to a `verbena receive`, or a saved guest to a QEMU.
+// `verbena send`: a file at rest goes to a `verbena receive`.
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -10,16 +10,14 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "base/unique_fd.hpp"
-#include "cli/commands/child.hpp"
 #include "cli/commands/connect_wait.hpp"
 #include "cli/commands/file_state.hpp"
 #include "cli/commands/reporting.hpp"
+#include "cli/commands/send_guest.hpp"
 #include "cli/commands/send_stream.hpp"
 #include "cli/output/console.hpp"
 #include "cli/process.hpp"
 #include "migration/roles.hpp"
-#include "qemu/restore/hang_up.hpp"
-#include "qemu/roles.hpp"
 
 namespace verbena::cli {
 namespace {
@@ -112,55 +110,30 @@ Outcome send_pipe(const SendCommand& command, const SendOptions& options) {
   return outcome;
 }
 
-Outcome send_either(const SendCommand& command, const SendOptions& options,
-                    std::optional<qemu::HeldConnections>& held) {
-  if (command.file == "-" && !command.qemu) return send_pipe(command, options);
+Outcome send_either(const SendCommand& command, const SendOptions& options) {
+  if (command.file == "-") return send_pipe(command, options);
   const Result<InputFile> file = open_input(command.file);
   if (!file) return {failure_report(file.error())};
 
-  Outcome outcome = await_receiver(command, options, [&] {
-    return command.qemu ? Outcome{qemu::restore(file->fd.get(), command.address, options, &held)}
-                        : send_file(*file, command.address, options);
-  });
-  Report& report = outcome.report;
-  if (command.qemu && report.error) {
-    report.error->message =
-        fmt::format("cannot restore {}: {}", command.file, report.error->message);
-  }
+  Outcome outcome =
+      await_receiver(command, options, [&] { return send_file(*file, command.address, options); });
+  const Report& report = outcome.report;
   if (report.status == Status::kCompleted) {
     console::success(
         fmt::format("Sent {} ({}) to {}", command.file, size_text(file->size), command.address));
     summarize(report);
   } else if (report.status == Status::kCancelled) {
-    console::note(fmt::format(
-        "{} is still whole here, and {}", command.file,
-        command.qemu ? "QEMU has no guest that can run" : "the receiver keeps nothing of it"));
+    console::note(command.file + " is still whole here, and the receiver keeps nothing of it");
   }
   return outcome;
-}
-
-ExitStatus send_and_report(const SendCommand& command, const Detach& detach) {
-  std::optional<qemu::HeldConnections> held;
-  const ExitStatus status = run_and_report(
-      command, [&](const auto& options) { return send_either(command, options, held); });
-  if (!held) return status;
-  console::note(
-      fmt::format("QEMU has not hung up, and 7.2 aborts if it is left first, so process {} stays "
-                  "connected until it does; `stop` and `cont` make it hang up",
-                  getpid()));
-  detach(status);
-  held->await_hang_up();
-  return status;
 }
 
 }  // namespace
 
 ExitStatus execute(const SendCommand& command) {
   choose_link(command.link);
-  if (!command.qemu || command.options.mode != Mode::kPostcopy) return send_and_report(command, {});
-  // The connections of a lazy restore may have to outlive the command, and cannot be passed on.
-  return end_as_child(
-      run_child([&](const Detach& detach) { return send_and_report(command, detach); }));
+  if (command.qemu) return send_guest(command);
+  return run_and_report(command, std::bind_front(send_either, command));
 }
 
 }  // namespace verbena::cli

@@ -3,6 +3,7 @@
 #include "cli/output/json.hpp"
 
 #include <cmath>
+#include <map>
 
 #include <nlohmann/json.hpp>
 
@@ -146,6 +147,45 @@ std::string json_text(const ConnectionOutcome& outcome) {
                  {"total", report.bytes.total()},
                  {"resent", report.bytes.resent}}},
                {"reconnections", report.reconnections}});
+}
+
+std::string json_text(const GuestSummary& guest) {
+  Json blocks = Json::array();
+  for (const auto& [name, size, zero_size] : guest.blocks) {
+    blocks.push_back({{"name", name}, {"size", size}, {"zero_size", zero_size}});
+  }
+  Json devices = Json::array();
+  for (const auto& [name, count] : guest.devices) {
+    devices.push_back({{"name", name}, {"count", count}});
+  }
+  return dump({{"version", kFormatVersion},
+               {"format", guest.format},
+               {"file_size", guest.file_size},
+               {"machine", text_or_null(guest.machine)},
+               {"page_size", guest.page_size},
+               {"ram_size", guest.ram_size},
+               {"zero_size", guest.zero_size},
+               {"blocks", blocks},
+               {"device_state_size", guest.device_state_size},
+               {"devices", devices},
+               {"qemu_options", guest.qemu_options}});
+}
+
+std::vector<GuestSummary::Device> described_devices(std::string_view description) {
+  // Only the names are kept, which are three levels down: the rest may be of any size and depth.
+  std::map<std::string, std::uint64_t> counts;
+  bool is_name = false;
+  const auto note = [&](int depth, Json::parse_event_t event, const Json& part) {
+    if (is_name && part.is_string()) ++counts[part.get<std::string>()];
+    is_name = depth == 3 && event == Json::parse_event_t::key && part == "name";
+    return depth == 0 || (depth == 1 && (event != Json::parse_event_t::key || part == "devices")) ||
+           (depth == 2 && event == Json::parse_event_t::object_start);
+  };
+  if (Json::parse(description, note, /*allow_exceptions=*/false).is_discarded()) return {};
+  std::vector<GuestSummary::Device> devices;
+  devices.reserve(counts.size());
+  for (const auto& [name, count] : counts) devices.push_back({name, count});
+  return devices;
 }
 
 std::string json_text(std::span<const Finding> findings, bool usable) {

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "verbena/report.hpp"
 
@@ -29,6 +30,31 @@ struct ConnectionOutcome {
 };
 
 inline bool is_of_a_stream(const Progress& progress) { return progress.round == 0; }
+
+// What `inspect` finds in a saved guest.
+struct GuestSummary {
+  struct Block {
+    std::string name;
+    std::uint64_t size = 0;
+    std::uint64_t zero_size = 0;
+  };
+  // From the description that QEMU puts after the device state.
+  struct Device {
+    std::string name;
+    std::uint64_t count = 0;
+  };
+
+  std::vector<std::string> format;  // Its layers, outermost first.
+  std::uint64_t file_size = 0;
+  std::string machine;
+  std::uint64_t page_size = 0;
+  std::vector<Block> blocks;
+  std::uint64_t ram_size = 0;  // This and the next are the blocks' sums.
+  std::uint64_t zero_size = 0;
+  std::uint64_t device_state_size = 0;
+  std::vector<Device> devices;
+  std::vector<std::string> qemu_options;  // One word each.
+};
 
 // One thing that `doctor` looked at.
 struct Finding {

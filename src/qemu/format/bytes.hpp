@@ -4,6 +4,7 @@
 #include <cstring>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 namespace verbena::qemu {
@@ -15,6 +16,10 @@ template <class Record>
 View bytes_of(const Record& record) {
   static_assert(alignof(Record) == 1, "a record is made of bytes alone");
   return std::as_bytes(std::span(&record, 1));
+}
+
+inline std::string_view text_of(View bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
 // Nothing if the bytes end before it does.

@@ -1,6 +1,8 @@
 #include "qemu/format/parser.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <charconv>
 #include <map>
 
 #include <fmt/format.h>
@@ -13,6 +15,12 @@ namespace {
 
 constexpr std::uint32_t kMaxMachineName = 255;
 constexpr std::uint32_t kMaxCapabilities = 64;
+constexpr std::uint32_t kFewestPageBits = 10;
+constexpr std::uint32_t kMostPageBits = 16;
+
+constexpr std::string_view kLeaveItToQemu =
+    "let QEMU save and load this guest itself, with `migrate \"exec:cat >FILE\"` and `-incoming "
+    "\"exec:cat FILE\"`, or carry its migration to another QEMU with `verbena tunnel`";
 
 tl::unexpected<Error> malformed(std::string_view what) {
   return fail(ErrorCode::kRefused, fmt::format("the stream is damaged: it has {}", what));
@@ -31,9 +39,13 @@ tl::unexpected<Error> foreign_section(const std::string& name) {
               name == "block"
                   ? "the stream holds a block migration; migrate again without -b and -i, and "
                     "with the block capability off"
-                  : fmt::format("the stream has a section '{}' among its RAM, which only QEMU can "
-                                "read; remove that device, or migrate from QEMU to QEMU",
-                                name));
+                  : fmt::format("the guest's '{}' migrates in a form that only QEMU can read; {}",
+                                name, kLeaveItToQemu));
+}
+
+tl::unexpected<Error> odd_page_size() {
+  return fail(ErrorCode::kRefused,
+              fmt::format("the guest's pages are not of 1 to 64 KiB; {}", kLeaveItToQemu));
 }
 
 class Parser {
@@ -100,11 +112,14 @@ class Parser {
     if (size > kMaxMachineName) return malformed("an overlong machine type");
     outline_.machine = VERBENA_TRY(get_text(size));
     for (std::vector<std::string> seen; VERBENA_TRY(next_is(Tag::kSubsection));) {
+      const std::size_t start = outline_.configuration.size();
       VERBENA_TRY(get<std::uint8_t>());
       const std::string name = VERBENA_TRY(get_name());
       if (std::ranges::count(seen, name) != 0) return malformed("a setting twice");
       VERBENA_TRY(get<std::uint32_t>());
       VERBENA_TRY(setting(seen.emplace_back(name)));
+      // The streams that are made from this one need none of them.
+      if (name == "configuration/capabilities") outline_.configuration.resize(start);
     }
     copy_ = nullptr;
     return {};
@@ -114,20 +129,24 @@ class Parser {
     if (name == "configuration/uuid") return get_text(16).map([](const auto&) {});
     if (name == "configuration/target-page-bits") {
       const std::uint32_t bits = VERBENA_TRY(get<std::uint32_t>());
-      if (bits < 10 || bits > 16) return malformed("a page size outside 1 to 64 KiB");
+      if (bits < kFewestPageBits || bits > kMostPageBits) return odd_page_size();
+      outline_.states_page_size = true;
       outline_.page_size = std::uint64_t{1} << bits;
       return {};
     }
     if (name != "configuration/capabilities") {
       return fail(ErrorCode::kRefused,
-                  fmt::format("the stream has a setting '{}' that Verbena does not know; use an "
-                              "older machine type, or QEMU 7.2 or 10.0",
-                              name));
+                  fmt::format("the stream has a setting '{}' that Verbena does not know; {}", name,
+                              kLeaveItToQemu));
     }
     // Each that is listed here changes the format.
     const std::uint32_t count = VERBENA_TRY(get<std::uint32_t>());
     if (count > kMaxCapabilities) return malformed("too many capabilities");
-    if (count != 0) return made_with(VERBENA_TRY(get_name()));
+    for (std::uint32_t i = 0; i < count; ++i) {
+      const std::string capability = VERBENA_TRY(get_name());
+      if (capability != "mapped-ram") return made_with(capability);
+      outline_.is_mapped = true;
+    }
     return {};
   }
 
@@ -200,6 +219,7 @@ class Parser {
       }
       left -= block.size;
       outline_.blocks.push_back(std::move(block));
+      if (outline_.is_mapped) VERBENA_TRY(reader_.on_mapped_block());
     }
     return reader_.on_blocks();
   }
@@ -222,6 +242,7 @@ class Parser {
         case record::kCompressed:
           return made_with("compress");
         case record::kMultifdFlush:
+          if (outline_.is_mapped) break;
           return made_with("multifd");
         default:
           return malformed("a RAM record of an unknown kind");
@@ -265,23 +286,33 @@ Expected<> StreamReader::read(std::span<std::byte> bytes) {
   return {};
 }
 
+Expected<> StreamReader::on_mapped_block() { return made_with("mapped-ram"); }
+
 Expected<> parse_stream(StreamReader& reader, Outline& outline) {
   return Parser(reader, outline).parse();
 }
 
-// Some processors' pages are not 4 KiB, and their streams say so only here.
-Expected<> check_page_size(const Outline& outline, View description) {
+Expected<std::optional<std::uint64_t>> described_page_size(View description) {
   constexpr std::string_view kField = "\"page_size\": ";
-  const std::string_view text(reinterpret_cast<const char*>(description.data()),
-                              description.size());
+  const std::string_view text = text_of(description);
   const std::size_t field = text.find(kField);
-  if (field == std::string_view::npos ||
-      text.substr(field + kField.size()).starts_with(std::to_string(outline.page_size))) {
-    return {};
+  if (field == std::string_view::npos) return std::nullopt;
+  std::uint64_t size = 0;
+  std::from_chars(text.data() + field + kField.size(), text.data() + text.size(), size);
+  if (!std::has_single_bit(size) || size < 1U << kFewestPageBits || size > 1U << kMostPageBits) {
+    return odd_page_size();
   }
-  return fail(ErrorCode::kRefused,
-              fmt::format("the guest's pages are not of {} bytes; migrate it from QEMU to QEMU",
-                          outline.page_size));
+  return size;
+}
+
+Expected<bool> adopt_page_size(Outline& outline, std::uint64_t page_size) {
+  if (page_size == outline.page_size) return false;
+  const auto is_ragged = [&](const Block& block) { return block.size % page_size != 0; };
+  if (outline.states_page_size || std::ranges::any_of(outline.blocks, is_ragged)) {
+    return malformed("two different page sizes");
+  }
+  outline.page_size = page_size;
+  return true;
 }
 
 }  // namespace verbena::qemu

@@ -21,6 +21,8 @@ class StreamReader {
 
   // The outline's blocks are known.
   virtual Expected<> on_blocks() = 0;
+  // Before that, with `mapped-ram`: it consumes all that follows the latest block's entry.
+  virtual Expected<> on_mapped_block();
   // It reads, or skips, the page's bytes.
   virtual Expected<> on_data_page(std::size_t block, std::uint64_t page) = 0;
   virtual void on_zero_page(std::size_t block, std::uint64_t page) = 0;
@@ -36,7 +38,10 @@ class StreamReader {
 // needs another setting of the QEMU that made it; the reader's own errors pass through.
 Expected<> parse_stream(StreamReader& reader, Outline& outline);
 
-// Fails if the description after the device state names another page size than the outline.
-Expected<> check_page_size(const Outline& outline, View description);
+// Some processors' pages are not 4 KiB, and their streams say so only in the description after the
+// device state. Nothing if that names no size.
+Expected<std::optional<std::uint64_t>> described_page_size(View description);
+// Fails if the outline has another page size, and cannot take this one. Says whether it changed.
+Expected<bool> adopt_page_size(Outline& outline, std::uint64_t page_size);
 
 }  // namespace verbena::qemu

@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <map>
@@ -22,14 +23,20 @@ class SavedGuest {
     bool has_data = false;
   };
 
-  // `go_on` is asked now and then.
-  static Expected<SavedGuest> index(int fd, const std::function<Expected<>()>& go_on);
+  // The stream begins at `start` in the file. `go_on` is asked now and then.
+  static Expected<SavedGuest> index(int fd, const std::function<Expected<>()>& go_on,
+                                    std::uint64_t start = 0);
 
   [[nodiscard]] const Outline& outline() const { return outline_; }
   // The device state, and what follows it from kEof on.
   [[nodiscard]] View devices() const { return View(tail_).first(eof_); }
   [[nodiscard]] View ending() const { return View(tail_).subspan(eof_); }
+  // The JSON in that; empty if there is none.
+  [[nodiscard]] View description() const {
+    return ending().subspan(std::min(ending().size(), kDescriptionPrefix));
+  }
 
+  [[nodiscard]] std::uint64_t pages_with_data(std::size_t block) const;
   // The first of `within`, which is not empty.
   [[nodiscard]] Stretch first_stretch(std::size_t block, memory::PageRun within) const;
   [[nodiscard]] std::vector<Stretch> stretches(std::size_t block, memory::PageRun within) const;

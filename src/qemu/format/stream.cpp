@@ -1,6 +1,7 @@
 #include "qemu/format/stream.hpp"
 
 #include <algorithm>
+#include <charconv>
 
 namespace verbena::qemu {
 namespace {
@@ -10,6 +11,17 @@ bool has_tag(View bytes, std::size_t position, Tag tag) {
 }
 
 }  // namespace
+
+std::optional<Version> Outline::machine_version() const {
+  const char* const end = machine.data() + machine.size();
+  Version version;
+  const auto major = std::from_chars(machine.data() + (machine.rfind('-') + 1), end, version.major);
+  if (major.ec != std::errc() || *major.ptr != '.' ||
+      std::from_chars(major.ptr + 1, end, version.minor).ec != std::errc()) {
+    return std::nullopt;
+  }
+  return version;
+}
 
 std::uint64_t Outline::total_size() const {
   std::uint64_t sum = 0;
@@ -101,14 +113,15 @@ std::size_t Encoder::data_page(std::size_t block, std::uint64_t page) {
 std::optional<std::size_t> find_described_end(View tail) {
   if (tail.empty() || tail.back() != std::byte{'}'}) return std::nullopt;
   // JSON has no zero byte, so the last one is kEof or a part of the length after it.
-  constexpr std::size_t kPrefix = 2 + sizeof(Be32);
   const auto after_zero =
       static_cast<std::size_t>(tail.rend() - std::find(tail.rbegin(), tail.rend(), std::byte{}));
-  for (std::size_t eof = after_zero - std::min(after_zero, kPrefix); eof < after_zero; ++eof) {
+  for (std::size_t eof = after_zero - std::min(after_zero, kDescriptionPrefix); eof < after_zero;
+       ++eof) {
     const View rest = tail.subspan(eof);
-    if (rest.size() > kPrefix && has_tag(rest, 0, Tag::kEof) &&
-        has_tag(rest, 1, Tag::kDescription) && rest[kPrefix] == std::byte{'{'} &&
-        record_at<Be32>(rest.subspan(2)) == static_cast<std::uint32_t>(rest.size() - kPrefix)) {
+    if (rest.size() > kDescriptionPrefix && has_tag(rest, 0, Tag::kEof) &&
+        has_tag(rest, 1, Tag::kDescription) && rest[kDescriptionPrefix] == std::byte{'{'} &&
+        record_at<Be32>(rest.subspan(2)) ==
+            static_cast<std::uint32_t>(rest.size() - kDescriptionPrefix)) {
       return eof;
     }
   }

@@ -6,7 +6,11 @@
 //   RAM: START with the block list, any PARTs, END; each holds records up to kEndOfSection
 //   devices: sections that only QEMU can delimit, so they are carried unread
 //   kEof, [description]
+//
+// In a file made with `mapped-ram`, no record holds a page. Each entry of the block list is instead
+// followed by a MappedBlock, a bitmap of the pages with data, and room for the whole block.
 
+#include <compare>
 #include <concepts>
 #include <string>
 #include <string_view>
@@ -75,16 +79,35 @@ struct Block {
   std::uint64_t size = 0;
 };
 
+struct MappedBlock {
+  static constexpr std::uint32_t kVersion = 1;
+
+  Be32 version;
+  Be64 page_size;
+  Be64 bitmap_position;  // This and the next count from the start of the file.
+  Be64 pages_position;
+};
+
+struct Version {
+  unsigned major = 0;
+  unsigned minor = 0;
+  friend auto operator<=>(const Version&, const Version&) = default;
+};
+
 // What a stream says up to its device state, apart from the pages.
 struct Outline {
-  Bytes configuration;  // The whole item, if there is one.
+  Bytes configuration;  // The whole item, if there is one, less its capabilities.
   std::string machine;
   std::uint64_t page_size = 4096;
   std::uint32_t ram_section = 0;
   std::vector<Block> blocks;
+  bool states_page_size = false;  // In the configuration. If not, only the description does.
+  bool is_mapped = false;
   bool has_footers = false;
   bool starts_switchover = false;
 
+  // That in a machine type like "pc-q35-10.0". QEMU does not say its own, which is no older.
+  [[nodiscard]] std::optional<Version> machine_version() const;
   [[nodiscard]] std::uint64_t total_size() const;
   [[nodiscard]] std::uint64_t pages_in(std::size_t block) const {
     return blocks[block].size / page_size;
@@ -130,6 +153,9 @@ class Encoder {
   std::size_t size_ = 0;
   std::optional<std::size_t> last_block_;
 };
+
+// kEof, kDescription and the length.
+constexpr std::size_t kDescriptionPrefix = 2 + sizeof(Be32);
 
 // Where kEof is in what follows the RAM, if that ends with a whole description.
 std::optional<std::size_t> find_described_end(View tail);

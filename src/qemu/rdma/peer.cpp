@@ -14,6 +14,13 @@ constexpr std::chrono::milliseconds kLastWord(200);
 
 }  // namespace
 
+tl::unexpected<Error> silence(Clock::duration patience) {
+  return fail(ErrorCode::kTimedOut,
+              fmt::format("QEMU has been silent for {}; see whether it is stopped, or raise the "
+                          "time-out",
+                          duration_text(patience)));
+}
+
 Peer::Peer(rdma::ConnectionManager& manager, const rdma::Waiter& waiter, Stats& stats,
            std::chrono::milliseconds timeout, std::function<void()> on_wake)
     : manager_(manager),
@@ -47,12 +54,7 @@ Expected<> Peer::await(const std::function<bool()>& is_done, Clock::duration pat
     if (is_done()) return {};
     if (watches_health_) VERBENA_TRY(health());
     if (heeds_cancel_) VERBENA_TRY(waiter_.check_cancelled());
-    if (Clock::now() >= start + patience) {
-      return fail(ErrorCode::kTimedOut,
-                  fmt::format("QEMU has been silent for {}; see whether it is stopped, or raise "
-                              "the time-out",
-                              duration_text(patience)));
-    }
+    if (Clock::now() >= start + patience) return silence(patience);
     waiter_.wait(descriptors, std::min(start + patience, next_progress));
     next_progress = stats_.show_progress();
   }

@@ -8,6 +8,9 @@
 
 namespace verbena::qemu {
 
+// For a wait that has lasted this long.
+tl::unexpected<Error> silence(Clock::duration patience);
+
 // The QEMU at the other end: its one or two connections, and the waits on them. A wait fails on a
 // cancel, on a broken connection, and after the time-out.
 class Peer {

@@ -3,7 +3,6 @@
 #include <poll.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include <fmt/format.h>
 
@@ -16,7 +15,7 @@ namespace {
 // A QEMU that nothing holds up takes about 60 ms.
 constexpr std::chrono::seconds kHangUpPatience(1);
 // Of the versions that are tested.
-constexpr unsigned kFirstToSurviveLeaving = 10;
+constexpr Version kFirstToSurviveLeaving{10, 0};
 
 bool is_verbena(const Channel& channel) {
   const auto acceptance = record_at<Acceptance>(channel.connection().answer());
@@ -50,46 +49,27 @@ Expected<bool> wants_more(Peer& peer) {
               "QEMU was slow to read the end of the stream, and has not hung up");
 }
 
-Bytes description_for(const SavedGuest& guest) {
-  const View saved = guest.ending().subspan(1);
-  if (!saved.empty()) return {saved.begin(), saved.end()};
-  constexpr std::string_view kEmpty = "{}";
-  Encoder out(guest.outline());
-  out.put(Tag::kDescription);
-  out.put(std::uint32_t{kEmpty.size()});
-  out.put(std::as_bytes(std::span(kEmpty)));
-  return {out.bytes().begin(), out.bytes().end()};
-}
-
 // A QEMU that expects other device state reads on into the description, and then exits or waits.
 // The last byte goes by itself, so that neither looks like the silence of a QEMU that is done.
-Expected<bool> is_satisfied_by_the_end(StreamWriter& stream) {
+Expected<bool> is_satisfied_by_the_end(StreamWriter& stream, Peer& peer) {
   stream.out().put(Tag::kEof);
   VERBENA_TRY(stream.flush());
   // With suppress-vmdesc it reads no description.
-  if (!VERBENA_TRY(wants_more(stream.peer()))) return true;
+  if (!VERBENA_TRY(wants_more(peer))) return true;
 
-  const Bytes description = description_for(stream.guest());
+  const Bytes description = stream.description();
   stream.out().put(View(description).first(description.size() - 1));
   VERBENA_TRY(stream.flush_and_confirm());
   stream.out().put(View(description).last(1));
   VERBENA_TRY(stream.flush());
-  return !VERBENA_TRY(wants_more(stream.peer()));
-}
-
-// QEMU does not say its version, but it is at least that in a machine type like "pc-q35-10.0".
-unsigned least_version_for(const std::string& machine) {
-  const std::string version = machine.substr(machine.rfind('-') + 1);
-  unsigned major = 0;
-  const char* stop = std::from_chars(version.data(), version.data() + version.size(), major).ptr;
-  return *stop == '.' ? major : 0;
+  return !VERBENA_TRY(wants_more(peer));
 }
 
 }  // namespace
 
-Expected<> end_stream(StreamWriter& stream) {
-  const Expected<bool> is_satisfied = is_satisfied_by_the_end(stream);
-  if (stream.peer().main().has_reported_error()) {
+Expected<> end_stream(StreamWriter& stream, Peer& peer) {
+  const Expected<bool> is_satisfied = is_satisfied_by_the_end(stream, peer);
+  if (peer.main().has_reported_error()) {
     return fail(ErrorCode::kRefused,
                 "QEMU failed at the very end of the stream; its own messages say more");
   }
@@ -102,7 +82,7 @@ Expected<> end_stream(StreamWriter& stream) {
 
 bool may_leave(Peer& peer, const Outline& outline) {
   return peer.hangs_up_within(kHangUpPatience) ||
-         least_version_for(outline.machine) >= kFirstToSurviveLeaving;
+         outline.machine_version() >= kFirstToSurviveLeaving;
 }
 
 Expected<> leave_regardless(Peer& peer, const Stats& stats) {

@@ -4,13 +4,14 @@
 // long as an emulated CPU stays in the guest's code: for ever, if that spins with no interrupts.
 // And a QEMU that dies hangs up too. So a hang-up is neither needed nor enough for a success.
 
+#include "qemu/rdma/peer.hpp"
 #include "qemu/restore/stream_writer.hpp"
 
 namespace verbena::qemu {
 
 // Sends what follows the devices in precopy, and returns once QEMU has taken it and wants no more.
 // QEMU's refusal is kRefused; after any other error it may run the guest.
-Expected<> end_stream(StreamWriter& stream);
+Expected<> end_stream(StreamWriter& stream, Peer& peer);
 
 // After postcopy, a QEMU such as 7.2 aborts if a connection ends before it has hung up itself.
 // These two are for that time. The first waits a moment, and says whether leaving is harmless.

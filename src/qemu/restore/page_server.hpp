@@ -1,8 +1,6 @@
 #pragma once
 
-#include <deque>
-#include <optional>
-
+#include "qemu/restore/return_path.hpp"
 #include "qemu/restore/stream_writer.hpp"
 
 namespace verbena::qemu {
@@ -15,8 +13,8 @@ class PageServer {
   static constexpr std::uint32_t kDevicesLoaded = 3;
 
   // `on_running` is called when QEMU has answered that PING.
-  PageServer(StreamWriter& stream, std::function<void()> on_running)
-      : stream_(stream), on_running_(std::move(on_running)) {}
+  PageServer(StreamWriter& stream, ReturnPath& replies, std::function<void()> on_running)
+      : stream_(stream), replies_(replies), on_running_(std::move(on_running)) {}
 
   // Returns when all is sent, with the end of the stream.
   Expected<> run();
@@ -24,26 +22,15 @@ class PageServer {
   Expected<bool> await_verdict();
 
  private:
-  struct Place {
-    std::size_t block = 0;
-    memory::PageRun pages;
-  };
-
-  Expected<> listen();
-  Expected<> take_reply(Reply kind, View payload);
-  Expected<> take_request(Reply kind, View payload);
+  void note_running();
   // False once there are none left.
   Expected<bool> add_next_pages();
   Expected<> finish();
 
   StreamWriter& stream_;
-  Peer& peer_ = stream_.peer();
+  ReturnPath& replies_;
   const Outline& outline_ = stream_.guest().outline();
   std::function<void()> on_running_;
-  Bytes unread_;  // From the return path.
-  std::optional<std::size_t> named_block_;
-  std::deque<Place> requests_;
-  std::optional<std::uint32_t> verdict_;
   std::size_t block_ = 0;  // This and the next say where the background goes on.
   std::uint64_t page_ = 0;
 };

@@ -12,7 +12,8 @@ namespace verbena::qemu {
 // COMPRESS. What is cheaper as records in the stream, or only possible so, is left unsent.
 class RamWriter {
  public:
-  RamWriter(StreamWriter& stream, bool pin_all) : stream_(stream), pin_all_(pin_all) {}
+  RamWriter(StreamWriter& stream, Peer& peer, bool pin_all)
+      : stream_(stream), peer_(peer), pin_all_(pin_all) {}
 
   // In the window of the START section.
   Expected<> ask_for_blocks();
@@ -27,7 +28,7 @@ class RamWriter {
   void release_buffers();
 
   StreamWriter& stream_;
-  Peer& peer_ = stream_.peer();
+  Peer& peer_;
   const SavedGuest& guest_ = stream_.guest();
   const Outline& outline_ = guest_.outline();
   const bool pin_all_;

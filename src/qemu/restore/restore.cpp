@@ -10,6 +10,8 @@
 #include "qemu/restore/hang_up.hpp"
 #include "qemu/restore/page_server.hpp"
 #include "qemu/restore/ram_writer.hpp"
+#include "qemu/restore/rdma_transport.hpp"
+#include "qemu/restore/socket_transport.hpp"
 #include "qemu/roles.hpp"
 #include "rdma/address.hpp"
 #include "rdma/device_choice.hpp"
@@ -18,8 +20,7 @@
 namespace verbena::qemu {
 namespace {
 
-// A QEMU that expects no return path leaves the request for one unanswered.
-constexpr std::chrono::milliseconds kReturnPathPatience(5000);
+constexpr std::string_view kSocketPrefix = "unix:";
 constexpr std::size_t kBlocksShown = 8;
 
 std::string describe_ram(const Outline& outline) {
@@ -36,13 +37,16 @@ class Restore {
   Restore(const SendOptions& options, std::optional<HeldConnections>* held)
       : options_(options), held_(held) {}
 
-  Report run(int fd, std::string_view address) {
+  Report run(const GuestLoader& loader, std::string_view address) {
     stats_.report().protocol = Protocol::kQemu;
-    Expected<> outcome = guarded([&] { return restore(fd, address); });
+    Expected<> outcome = guarded([&] { return restore(loader, address); });
     stats_.stop();
-    if (stream_)
-      stats_.report().bytes.control = peer_->bytes_carried() - stream_->payload_in_stream();
-    if (outcome && is_lazy()) outcome = guarded([&] { return leave(); });
+    if (stream_) {
+      // After a failure, pages may have been counted that never left.
+      const std::uint64_t carried = transport().bytes_carried();
+      stats_.report().bytes.control = carried - std::min(carried, stream_->payload_in_stream());
+    }
+    if (outcome && is_lazy() && rdma_) outcome = guarded([&] { return leave(); });
     if (outcome) return stats_.conclude(Status::kCompleted, outcome);
 
     Failure& error = outcome.error();
@@ -53,7 +57,7 @@ class Restore {
       error.message = suspicion_ + "; QEMU's own messages say more";
     }
     if (is_in_doubt) error.message += "; its `info status` says whether the guest runs";
-    if (peer_) peer_->give_up();
+    if (rdma_) rdma_->peer().give_up();
     return stats_.conclude(is_in_doubt ? Status::kInDoubt : Status::kFailed, outcome);
   }
 
@@ -61,8 +65,9 @@ class Restore {
   [[nodiscard]] bool is_lazy() const { return options_.mode == Mode::kPostcopy; }
   [[nodiscard]] const Outline& outline() const { return guest_->outline(); }
   Encoder& out() { return stream_->out(); }
+  Transport& transport() { return rdma_ ? static_cast<Transport&>(*rdma_) : *socket_; }
 
-  Expected<> restore(int fd, std::string_view address) {
+  Expected<> restore(const GuestLoader& loader, std::string_view address) {
     if (options_.key) {
       return fail(ErrorCode::kInvalidArgument,
                   "QEMU can use no key; leave it out, and beyond loopback give `insecure`");
@@ -71,53 +76,50 @@ class Restore {
       return fail(ErrorCode::kInvalidArgument,
                   "a saved guest has no pause in which to verify it; leave out `verify`");
     }
-    const std::vector<SocketAddress> peers = VERBENA_TRY(rdma::resolve(address));
-    VERBENA_TRY(rdma::check_exposure(peers.front(), options_, Protocol::kQemu));
+    std::optional<SocketAddress> host;
+    if (!address.starts_with(kSocketPrefix)) {
+      host = VERBENA_TRY(rdma::resolve(address)).front();
+      VERBENA_TRY(rdma::check_exposure(*host, options_, Protocol::kQemu));
+    }
     waiter_ = VERBENA_TRY(rdma::Waiter::create(options_.cancel));
-    // A QEMU that gets half a guest exits, so the file is checked before it is disturbed.
-    guest_ = VERBENA_TRY(SavedGuest::index(fd, [&] { return waiter_->check_cancelled(); }));
-    stats_.report().page_size = outline().page_size;
-    VERBENA_TRY(connect(peers.front()));
-    stream_.emplace(*peer_, *guest_, stats_, options_);
+    if (!loader.consumes_input) VERBENA_TRY(load(loader));
+    VERBENA_TRY(host ? connect_by_rdma(*host) : connect_to_socket(address));
+    if (loader.consumes_input) VERBENA_TRY(load(loader));
+
+    stream_.emplace(transport(), *guest_, stats_, options_);
+    replies_.emplace(transport(), outline());
     VERBENA_TRY(introduce());
     return is_lazy() ? start_then_fill() : fill_then_start();
   }
 
-  Expected<> connect(const SocketAddress& address) {
-    manager_ = VERBENA_TRY(rdma::ConnectionManager::open(
-        *VERBENA_TRY(rdma::choose_library(options_.device, address))));
-    peer_.emplace(*manager_, *waiter_, stats_, options_.timeout);
-    const Time start = Clock::now();
-    VERBENA_TRY(add_channel(address, nullptr, options_.timeout));
-    const rdma::Connection& main = peer_->main().connection();
-    stats_.connected(main, start);
-    const std::optional<Handshake> answer = record_at<Handshake>(main.answer());
-    pin_all_ = options_.pin_all && answer && answer->pins_all();
-    if (!is_lazy()) return {};
-
-    // QEMU takes a request that comes before it has seen the first one established for a failure.
-    VERBENA_TRY(peer_->await([&] { return peer_->main().is_peer_ready(); }));
-    Expected<> added =
-        add_channel(address, main.domain(), std::min(kReturnPathPatience, options_.timeout));
-    if (added || added.error().code == ErrorCode::kCancelled ||
-        added.error().code == ErrorCode::kSystem)
-      return added;
+  Expected<> load(const GuestLoader& loader) {
+    guest_ = VERBENA_TRY(loader.load(*waiter_));
+    stats_.report().page_size = outline().page_size;
+    // QEMU places whole pages of the host, and wants the parts of each together.
+    if (!is_lazy() || outline().page_size == memory::page_size()) return {};
     return fail(ErrorCode::kRefused,
-                "QEMU takes no return path; start it with `-incoming defer`, and give it "
-                "`migrate_set_capability postcopy-ram on` before `migrate_incoming`");
+                fmt::format("a lazy restore needs pages of this host's size, {} bytes, and the "
+                            "guest's have {}; restore it by precopy",
+                            memory::page_size(), outline().page_size));
   }
 
-  Expected<> add_channel(const SocketAddress& address,
-                         std::shared_ptr<rdma::ProtectionDomain> domain,
-                         std::chrono::milliseconds patience) {
-    const Time deadline = Clock::now() + patience;
-    auto channel = VERBENA_TRY(Channel::create(
-        VERBENA_TRY(rdma::Connection::towards(*manager_, address, *waiter_, deadline)),
-        std::move(domain)));
-    const Handshake handshake = Handshake::with(options_.pin_all && !is_lazy());
-    VERBENA_TRY(channel->connection().connect(bytes_of(handshake), *waiter_, deadline));
-    peer_->add(std::move(channel));
-    return {};
+  Expected<> connect_by_rdma(const SocketAddress& host) {
+    auto manager = VERBENA_TRY(
+        rdma::ConnectionManager::open(*VERBENA_TRY(rdma::choose_library(options_.device, host))));
+    return rdma_.emplace(std::move(manager), *waiter_, stats_, options_).connect(host);
+  }
+
+  Expected<> connect_to_socket(std::string_view address) {
+    return socket_.emplace(*waiter_, stats_, options_.timeout)
+        .connect(std::string(address.substr(kSocketPrefix.size())));
+  }
+
+  // Sends what is pending, which ends between two items, and waits until QEMU has accepted it.
+  Expected<> confirm() {
+    if (rdma_) return stream_->flush_and_confirm();
+    out().command(Command::kPing, bytes_of(Be32(++last_ping_)));
+    VERBENA_TRY(stream_->flush());
+    return replies_->await_answer(last_ping_);
   }
 
   Expected<> introduce() {
@@ -126,12 +128,12 @@ class Restore {
                     outline().machine);
     out().header();
     // QEMU judges the configuration only when it sees the next item begin.
-    if (is_lazy()) {
+    if (is_lazy() || socket_) {
       out().command(Command::kOpenReturnPath);
     } else {
       out().start_section();
     }
-    VERBENA_TRY(stream_->flush_and_confirm());
+    VERBENA_TRY(confirm());
     if (!is_lazy()) return {};
 
     suspicion_ =
@@ -139,7 +141,7 @@ class Restore {
         "use userfaultfd, and RAM in ordinary pages";
     const std::array<Be64, 2> page_sizes{memory::page_size(), outline().page_size};
     out().command(Command::kPostcopyAdvise, bytes_of(page_sizes));
-    return stream_->flush_and_confirm();
+    return confirm();
   }
 
   void list_blocks() {
@@ -155,12 +157,13 @@ class Restore {
     return stream_->flush_and_confirm();
   }
 
-  Expected<> fill_then_start() {
-    RamWriter& writer = ram_writer_.emplace(*stream_, pin_all_);
+  Expected<> write_ram_by_rdma() {
+    RamWriter& writer = ram_writer_.emplace(*stream_, rdma_->peer(), rdma_->pins_all());
     list_blocks();
     VERBENA_TRY(open_window());
     suspicion_ =
-        "QEMU left while its RAM was being filled: it was killed, or cannot lock that much memory";
+        "QEMU left while its RAM was being filled: it was killed, cannot lock that much memory, "
+        "or has an x-rdma-chunk-size above 1M";
     VERBENA_TRY(writer.ask_for_blocks());
     out().end_section();
 
@@ -169,16 +172,34 @@ class Restore {
     VERBENA_TRY(open_window());
     VERBENA_TRY(writer.write_all());
     out().end_section();
+    return {};
+  }
+
+  Expected<> send_block_list() {
+    out().start_section();
+    list_blocks();
+    out().end_section();
+    return confirm();
+  }
+
+  Expected<> fill_then_start() {
+    if (rdma_) {
+      VERBENA_TRY(write_ram_by_rdma());
+    } else {
+      VERBENA_TRY(send_block_list());
+      suspicion_ = "QEMU left while its RAM was being filled";
+      stats_.begin_round(outline().total_size());
+    }
     if (outline().starts_switchover) out().command(Command::kSwitchoverStart);
     out().begin_section(Tag::kEnd);
     VERBENA_TRY(add_unsent_pages());
     out().end_section();
-    VERBENA_TRY(stream_->flush_and_confirm());
+    VERBENA_TRY(confirm());
     VERBENA_TRY(guest_->check_unchanged());
 
     begin_devices();
     out().put(guest_->devices());
-    VERBENA_TRY(stream_->flush_and_confirm());
+    VERBENA_TRY(confirm());
     return start_guest();
   }
 
@@ -188,7 +209,9 @@ class Restore {
       for (std::uint64_t page = 0; page != end;) {
         page = VERBENA_TRY(
             stream_->add_pages(block, memory::PageRun::between(page, end), kMaxPayload / 2));
-        if (page != end) VERBENA_TRY(stream_->flush());
+        if (page == end) break;
+        VERBENA_TRY(stream_->flush());
+        VERBENA_TRY(stream_->await_turn());
       }
     }
     return {};
@@ -203,19 +226,27 @@ class Restore {
 
   // QEMU has read every device, and runs the guest once it has read the end.
   Expected<> start_guest() {
-    peer_->ignore_cancel();
+    transport().ignore_cancel();
     may_be_running_ = may_be_whole_ = true;
     suspicion_ = "QEMU left at the very end of the stream, or the link broke";
     stats_.report().downtime = stats_.time_paused();
     stats_.stop();
-    return end_stream(*stream_);
+    if (rdma_) return end_stream(*stream_, rdma_->peer());
+
+    out().put(Tag::kEof);
+    out().put(stream_->description());
+    // With suppress-vmdesc, QEMU gives its verdict and leaves without reading the description.
+    if (const Expected<> sent = stream_->flush();
+        !sent && sent.error().code != ErrorCode::kPeerFailed) {
+      return sent;
+    }
+    if (VERBENA_TRY(replies_->await_verdict())) return {};
+    return fail(ErrorCode::kRefused,
+                "QEMU failed at the very end of the stream; its own messages say more");
   }
 
   Expected<> start_then_fill() {
-    out().start_section();
-    list_blocks();
-    out().end_section();
-    VERBENA_TRY(stream_->flush_and_confirm());
+    VERBENA_TRY(send_block_list());
 
     begin_devices();
     Encoder package(outline());
@@ -229,7 +260,7 @@ class Restore {
     out().command(Command::kPackaged, bytes_of(Be32(static_cast<std::uint32_t>(package.size()))));
     out().put(package.bytes());
     VERBENA_TRY(waiter_->check_cancelled());
-    peer_->ignore_cancel();
+    transport().ignore_cancel();
     may_be_running_ = true;
     VERBENA_TRY(stream_->flush());
 
@@ -238,18 +269,19 @@ class Restore {
       stats_.begin_postcopy(outline().total_size());
       suspicion_ = "QEMU left before it had all its memory; start another, and send the file again";
     };
-    PageServer server(*stream_, on_running);
+    PageServer server(*stream_, *replies_, on_running);
     VERBENA_TRY(server.run());
     may_be_whole_ = true;
     suspicion_ = "QEMU left before it confirmed that it has all its memory, or the link broke";
+    if (rdma_) rdma_->peer().watch_only_return_path();
     if (VERBENA_TRY(server.await_verdict())) return {};
     return fail(ErrorCode::kRefused, "QEMU failed to load its memory; its own messages say more");
   }
 
   Expected<> leave() {
-    if (may_leave(*peer_, outline())) return {};
-    if (held_ == nullptr) return leave_regardless(*peer_, stats_);
-    held_->emplace(std::move(manager_), peer_->take_channels());
+    if (may_leave(rdma_->peer(), outline())) return {};
+    if (held_ == nullptr) return leave_regardless(rdma_->peer(), stats_);
+    held_->emplace(rdma_->release());
     return {};
   }
 
@@ -257,24 +289,34 @@ class Restore {
   std::optional<HeldConnections>* const held_;
   Stats stats_{options_};
   std::string suspicion_;  // The likely cause, should QEMU leave now.
-  bool pin_all_ = false;
+  std::uint32_t last_ping_ = PageServer::kDevicesLoaded;
   bool may_be_running_ = false;
   bool may_be_whole_ = false;  // So the guest could run on without us.
 
   // Made in this order as the restore gets that far, and destroyed in reverse.
   std::unique_ptr<rdma::Waiter> waiter_;
-  std::optional<SavedGuest> guest_;
-  std::unique_ptr<rdma::ConnectionManager> manager_;
-  std::optional<Peer> peer_;
+  const SavedGuest* guest_ = nullptr;
+  std::optional<RdmaTransport> rdma_;  // Either this or the next.
+  std::optional<SocketTransport> socket_;
   std::optional<StreamWriter> stream_;
+  std::optional<ReturnPath> replies_;
   std::optional<RamWriter> ram_writer_;
 };
 
 }  // namespace
 
-Report restore(int fd, std::string_view address, const SendOptions& options,
+Report restore(const GuestLoader& loader, std::string_view address, const SendOptions& options,
                std::optional<HeldConnections>* held) {
-  return Restore(options, held).run(fd, address);
+  return Restore(options, held).run(loader, address);
+}
+
+Report restore(int fd, std::string_view address, const SendOptions& options) {
+  std::optional<SavedGuest> guest;
+  const auto load = [&](const rdma::Waiter& waiter) -> Expected<const SavedGuest*> {
+    guest = VERBENA_TRY(SavedGuest::index(fd, [&] { return waiter.check_cancelled(); }));
+    return &*guest;
+  };
+  return restore(GuestLoader{load}, address, options);
 }
 
 }  // namespace verbena::qemu

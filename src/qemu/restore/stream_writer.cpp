@@ -6,12 +6,12 @@ namespace verbena::qemu {
 
 using memory::PageRun;
 
-StreamWriter::StreamWriter(Peer& peer, const SavedGuest& guest, Stats& stats,
+StreamWriter::StreamWriter(Transport& transport, const SavedGuest& guest, Stats& stats,
                            const SendOptions& options)
-    : peer_(peer),
+    : transport_(transport),
       guest_(guest),
       stats_(stats),
-      limits_(options, [&peer] { peer.wake(); }),
+      limits_(options, [&transport] { transport.wake(); }),
       must_decline_postcopy_(options.mode != Mode::kPostcopy),
       rate_limiter_(limits_.max_bandwidth()),
       out_(guest.outline()) {
@@ -21,19 +21,25 @@ StreamWriter::StreamWriter(Peer& peer, const SavedGuest& guest, Stats& stats,
 }
 
 Expected<> StreamWriter::flush() {
-  // Divided from the end, so that a hook stays whole and last in its message.
-  for (View rest = out_.bytes(); !rest.empty();) {
-    const std::size_t size = (rest.size() - 1) % kMaxPayload + 1;
-    VERBENA_TRY(peer_.send(peer_.main(), Type::kStream, rest.first(size)));
-    rest = rest.subspan(size);
-  }
+  VERBENA_TRY(transport_.send(out_.bytes()));
   out_.clear();
   return {};
 }
 
 Expected<> StreamWriter::flush_and_confirm() {
   VERBENA_TRY(flush());
-  return peer_.await([&] { return peer_.main().is_peer_ready(); });
+  return transport_.await([&] { return transport_.is_ready(); });
+}
+
+Bytes StreamWriter::description() const {
+  const View saved = guest_.ending().subspan(1);
+  if (!saved.empty()) return {saved.begin(), saved.end()};
+  constexpr std::string_view kEmpty = "{}";
+  Encoder out(guest_.outline());
+  out.put(Tag::kDescription);
+  out.put(std::uint32_t{kEmpty.size()});
+  out.put(std::as_bytes(std::span(kEmpty)));
+  return {out.bytes().begin(), out.bytes().end()};
 }
 
 Time StreamWriter::next_turn() {
@@ -51,8 +57,11 @@ Time StreamWriter::next_turn() {
 Expected<> StreamWriter::await_turn(const std::function<bool()>& is_disturbed) {
   while (true) {
     const Time turn = next_turn();
-    VERBENA_TRY(peer_.sleep_until(
-        turn, [&] { return next_turn() != turn || (is_disturbed && is_disturbed()); }));
+    const auto is_over = [&] {
+      return Clock::now() >= turn || next_turn() != turn || (is_disturbed && is_disturbed());
+    };
+    const Expected<> slept = transport_.await(is_over, turn - Clock::now());
+    if (!slept && slept.error().code != ErrorCode::kTimedOut) return slept;
     if (next_turn_ == turn) return {};
   }
 }

@@ -1,26 +1,30 @@
 #pragma once
 
 #include "qemu/format/saved_guest.hpp"
-#include "qemu/rdma/peer.hpp"
+#include "qemu/restore/transport.hpp"
 #include "stats/limits.hpp"
 #include "stats/rate_limiter.hpp"
+#include "stats/stats.hpp"
 
 namespace verbena::qemu {
 
 // The stream that a QEMU destination reads, and the account of the pages that it has been sent.
 class StreamWriter {
  public:
-  StreamWriter(Peer& peer, const SavedGuest& guest, Stats& stats, const SendOptions& options);
+  StreamWriter(Transport& transport, const SavedGuest& guest, Stats& stats,
+               const SendOptions& options);
 
-  [[nodiscard]] Peer& peer() const { return peer_; }
+  [[nodiscard]] Transport& transport() const { return transport_; }
   [[nodiscard]] const SavedGuest& guest() const { return guest_; }
   [[nodiscard]] Encoder& out() { return out_; }
 
   // Sends what `out` holds.
   Expected<> flush();
-  // Then also waits until QEMU has read it all and wants more, which shows that it has no
-  // objection.
+  // Then also waits until the transport is ready. Over RDMA, that shows that QEMU has read it all
+  // and has no objection.
   Expected<> flush_and_confirm();
+  // What follows kEof. A QEMU that expects a description waits for one, so there always is one.
+  [[nodiscard]] Bytes description() const;
 
   [[nodiscard]] const memory::PageSet& sent(std::size_t block) const { return sent_[block]; }
   void mark_sent(std::size_t block, SavedGuest::Stretch stretch, bool is_requested = false);
@@ -39,7 +43,7 @@ class StreamWriter {
  private:
   Expected<> add_stretch(std::size_t block, SavedGuest::Stretch stretch);
 
-  Peer& peer_;
+  Transport& transport_;
   const SavedGuest& guest_;
   Stats& stats_;
   const Limits limits_;

@@ -1,5 +1,7 @@
 // The destination of a QEMU: its guest becomes a migration file.
 
+#include <unistd.h>
+
 #include <fmt/format.h>
 
 #include "base/try.hpp"
@@ -9,6 +11,7 @@
 #include "qemu/roles.hpp"
 #include "qemu/save/file_writer.hpp"
 #include "qemu/save/registration.hpp"
+#include "qemu/save/switchover_ack.hpp"
 
 namespace verbena::qemu {
 namespace {
@@ -106,17 +109,47 @@ class Save : public StreamReader {
   }
 
   Expected<> take_guest() {
+    const off_t start = lseek(file_.fd, 0, SEEK_CUR);
     VERBENA_TRY(parse_stream(*this, outline_));
     const Bytes tail = VERBENA_TRY(take_tail());
     has_whole_stream_ = true;
-    VERBENA_TRY(check_page_size(outline_, View(tail).subspan(find_end(tail).value())));
+    VERBENA_TRY(settle_page_size(View(tail).subspan(find_end(tail).value()), start));
     VERBENA_TRY(write_tail(file_.fd, outline_, tail));
+    VERBENA_TRY(check_qemu_agrees());
     if (file_.keep) VERBENA_TRY(file_.keep());
+    is_kept_ = true;
     stats_.report().downtime = stats_.time_paused();
     stats_.stop();
     peer_.ignore_cancel();
-    if (uses_return_path_ && !shut(0)) {
-      stats_.notice("the file is whole, but QEMU did not hear so; its guest may be running again");
+    return uses_return_path_ ? shut() : Expected<>();
+  }
+
+  // The RAM was written before the description came, on the guess of 4 KiB pages.
+  Expected<> settle_page_size(View description, off_t start) {
+    const std::optional<std::uint64_t> size = VERBENA_TRY(described_page_size(description));
+    if (!size || !VERBENA_TRY(adopt_page_size(outline_, *size))) return {};
+    if (start < 0 || ftruncate(file_.fd, start) != 0 || lseek(file_.fd, start, SEEK_SET) < 0) {
+      return fail(
+          ErrorCode::kRefused,
+          fmt::format("a guest with pages of {} bytes can be saved only to an ordinary file",
+                      *size));
+    }
+    stats_.report().page_size = *size;
+    return store_ram();
+  }
+
+  // A guest that runs on makes its file stale, so that must not replace an older one.
+  Expected<> check_qemu_agrees() {
+    if (uses_return_path_) {
+      VERBENA_TRY(peer_.await([&] { return peer_.return_path().is_peer_ready(); }));
+    }
+    return check_no_error_reported();
+  }
+
+  Expected<> check_no_error_reported() {
+    for (Channel* channel : {&peer_.main(), &peer_.return_path()}) {
+      channel->poll();
+      if (channel->has_reported_error()) return channel->health();
     }
     return {};
   }
@@ -152,20 +185,30 @@ class Save : public StreamReader {
     return peer_.send(peer_.return_path(), Type::kStream, out.bytes());
   }
 
-  Expected<> shut(std::uint32_t status) {
-    VERBENA_TRY(reply(Reply::kShut, bytes_of(Be32(status))));
+  Expected<> shut() {
+    VERBENA_TRY(reply(Reply::kShut, bytes_of(Be32(0))));
     // QEMU fails if it sees the connection end before it has read this, so it leaves first.
     const Expected<> left = peer_.await([] { return false; });
-    return left.error().code == ErrorCode::kPeerFailed ? Expected<>() : left;
+    return left.error().code == ErrorCode::kPeerFailed ? check_no_error_reported() : left;
   }
 
   Failure give_up(Failure error) {
     peer_.give_up();
-    if (error.code == ErrorCode::kPeerFailed) {
+    if (is_kept_) {
       error.message = fmt::format(
-          "QEMU left before the guest was whole ({}): its migration was cancelled or failed, or it "
+          "the file is whole, but QEMU did not complete its migration ({}), so its guest may have "
+          "run on and changed its disks; see its `info migrate`",
+          error.message);
+    } else if (error.code == ErrorCode::kPeerFailed) {
+      error.message = fmt::format(
+          "QEMU left before the guest was saved ({}): its migration was cancelled or failed, or it "
           "was killed; see its `info migrate`",
           error.message);
+      // It then writes past the chunk that it asked for, which only breaks the connection.
+      if (is_in_window_ && !pin_all_ && !peer_.main().has_reported_error()) {
+        error.message +=
+            "; if its x-rdma-chunk-size is above 1M, set that back or turn rdma-pin-all on";
+      }
     } else if (has_whole_stream_ && !uses_return_path_) {
       error.message +=
           "; QEMU says completed all the same, but still has the guest: tell it `cont`";
@@ -199,8 +242,7 @@ class Save : public StreamReader {
     if (lacks_return_path()) return fail(ErrorCode::kRefused, "it has made no return path");
     VERBENA_TRY(check_size(outline_.total_size(), max_size_));
     if (pin_all_) VERBENA_TRY(domain_->check_pin_all(outline_.total_size()));
-    // With switchover-ack QEMU waits for this, and nothing in the stream says so.
-    if (uses_return_path_) VERBENA_TRY(reply(Reply::kSwitchoverAck));
+    if (uses_return_path_) switchover_ack_.emplace(outline_, Clock::now());
     for (const Block& block : outline_.blocks) {
       ram_.push_back(VERBENA_TRY(RamBlock::create(*domain_, block.size)));
     }
@@ -220,7 +262,12 @@ class Save : public StreamReader {
   Expected<> on_hook(Tag section) override {
     if (!unread_.empty()) return violation("stream bytes after a hook");
     if (section == Tag::kEnd) note_pause();
+    if (switchover_ack_ && switchover_ack_->handle_section(Clock::now())) {
+      VERBENA_TRY(reply(Reply::kSwitchoverAck));
+    }
+    is_in_window_ = true;
     VERBENA_TRY(serve_window(peer_, ram_, pin_all_, stats_));
+    is_in_window_ = false;
     if (section != Tag::kPart) return {};
     for (RamBlock& block : ram_) {
       const std::uint64_t arrived = block.sweep();
@@ -232,6 +279,10 @@ class Save : public StreamReader {
   // QEMU cannot finish while we ask for nothing, so a full disk still leaves its guest running.
   Expected<> on_ram_complete() override {
     note_pause();
+    return store_ram();
+  }
+
+  Expected<> store_ram() {
     stats_.report().pages = VERBENA_TRY(
         write_ram(file_.fd, outline_, ram_, [this] { return waiter_.check_cancelled(); }));
     return {};
@@ -262,7 +313,10 @@ class Save : public StreamReader {
   bool has_begun_ = false;
   bool uses_return_path_ = false;
   bool is_paused_ = false;
+  bool is_in_window_ = false;
   bool has_whole_stream_ = false;
+  bool is_kept_ = false;
+  std::optional<SwitchoverAck> switchover_ack_;
 
   // Members die bottom-up, so QEMU loses its connections before the memory goes.
   std::shared_ptr<rdma::ProtectionDomain> domain_;
