@@ -11,7 +11,13 @@ from harness.process import free_port
 from qemu_vm import Machine, assemble_guest
 
 QEMUS = {"7.2": "qemu-system-x86_64", "10": str(TOOLS / "qemu10")}
-ALL_QEMUS = QEMUS | {"11": str(TOOLS / "qemu-latest")}
+EVERY_QEMU = QEMUS | {"11": str(TOOLS / "qemu-latest")}
+
+
+def save_by_qemu(vm, uri, capabilities=(), parameters=None):
+    vm.configure(capabilities, {"downtime-limit": 2000} | (parameters or {}))
+    vm.qmp("migrate", {"uri": uri})
+    assert vm.wait_for_migration()["status"] == "completed"
 
 
 @pytest.fixture
@@ -21,7 +27,7 @@ def launch(run, folder):
     with contextlib.ExitStack() as running:
         def launch_qemu(name, *extra, version="7.2", size_mib=32, kernel=guest):
             # The odd 8 KiB keep 7.2's emulator from losing writes.
-            machine = Machine([*map(str, run), "--", ALL_QEMUS[version]], folder,
+            machine = Machine([*map(str, run), "--", EVERY_QEMU[version]], folder,
                               size_mib * 1024 + 8, kernel, time.monotonic() + 300)
             return running.enter_context(machine.launch(name, *map(str, extra)))
         yield launch_qemu
@@ -44,11 +50,11 @@ def saved(source, receive, folder):
 
 
 @pytest.fixture
-def incoming(launch):
-    """Starts a QEMU that waits on the device, and returns it with its `address` set."""
-    def start_listening(*extra, capabilities=(), **options):
+def incoming(launch, folder):
+    """Starts a QEMU that waits on the device or a socket, and returns it with its `address` set."""
+    def start_listening(*extra, capabilities=(), over="rdma", **options):
         target = launch("target", "-incoming", "defer", *extra, **options)
-        target.address = f"rdma:127.0.0.1:{free_port()}"
+        target.address = f"rdma:127.0.0.1:{free_port()}" if over == "rdma" else f"unix:{folder}/in"
         target.configure(capabilities)
         target.qmp("migrate-incoming", {"uri": target.address})
         target.qmp("cont")
@@ -79,11 +85,11 @@ def spinning(launch, incoming, receive, folder):
 def qemu_tool(start, run, verbena):
     """Runs qemu-migrate or qemu-round-trip on the device, and returns its verified result."""
     def run_tool(tool, version, *options, run_options=()):
-        start(QEMUS[version], "--version").exits(patience=600)  # The first call may fetch it.
+        start(EVERY_QEMU[version], "--version").exits(patience=600)  # The first call may fetch it.
         wrapper = shlex.join(map(str, [*run, *run_options, "--"]))
         own = [f"--verbena={verbena}"] if tool == "qemu-round-trip" else []
-        result = start(TOOLS / tool, f"--qemu={QEMUS[version]}", f"--wrap={wrapper}", *own, "--pad",
-                       f"--uri=rdma:127.0.0.1:{free_port()}", "--timeout=180",
+        result = start(TOOLS / tool, f"--qemu={EVERY_QEMU[version]}", f"--wrap={wrapper}", *own,
+                       "--pad", f"--uri=rdma:127.0.0.1:{free_port()}", "--timeout=180",
                        *options).exits(patience=200).json
         assert result["verified"]
         return result

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness import MIB, TOOLS
-from harness.qemu import ALL_QEMUS
+from harness.qemu import EVERY_QEMU
 from harness.tunnel import MARKER, reports_of
 
 CONNECTIONS = {"precopy": 1, "multifd": 3, "postcopy": 2}
@@ -16,7 +16,7 @@ RUNS = 100
 def booted(start, launch, folder):
     """Starts a guest with the marker in its memory, and returns it and its options."""
     def boot(version):
-        start(ALL_QEMUS[version], "--version").exits(patience=600)  # The first call may fetch it.
+        start(EVERY_QEMU[version], "--version").exits(patience=600)  # The first call may fetch it.
         (folder / "marker").write_text(MARKER * 1000)
         source = launch("source", "-device", f"loader,file={folder}/marker,addr=0x180000",
                         version=version)
@@ -31,7 +31,7 @@ def assert_all_completed(ends, count):
 
 
 @pytest.mark.parametrize("mode", CONNECTIONS)
-@pytest.mark.parametrize("version", ALL_QEMUS)
+@pytest.mark.parametrize("version", EVERY_QEMU)
 def test_tunnel(tunnel, two_hosts, key, booted, through, note, version, mode):
     ends = tunnel(key, hosts=two_hosts)
     target = through(booted(version), "target", mode, version=version)
@@ -40,7 +40,7 @@ def test_tunnel(tunnel, two_hosts, key, booted, through, note, version, mode):
     note(f"{target.sent['ram']['transferred'] >> 20} MiB in {target.sent['total-time']} ms")
 
 
-@pytest.mark.parametrize("version", ALL_QEMUS)
+@pytest.mark.parametrize("version", EVERY_QEMU)
 def test_tunnel_across_resets(tunnel, two_hosts, key, booted, through, note, version):
     """One guest moves on and on, in each mode by turns."""
     ends = tunnel(key, hosts=two_hosts, relayed={"seed": version, "longest_life": 8 * MIB})
@@ -78,9 +78,9 @@ exit $status
 @pytest.mark.parametrize("mode", ["--mode=multifd", "--mode=postcopy --preempt"])
 def test_tunnel_on_soft_roce(start, verbena, key, folder, mode):
     """Each end may lock only 8 MiB."""
-    start(ALL_QEMUS["10"], "--version").exits(patience=600)
+    start(EVERY_QEMU["10"], "--version").exits(patience=600)
     assert start(TOOLS / "rxe-guest", "-t", 400, "--", "bash", "-c", IN_GUEST, verbena,
-                 TOOLS / "qemu-migrate", f"--qemu={ALL_QEMUS['10']}", "--size=16", "--workload=dirty",
+                 TOOLS / "qemu-migrate", f"--qemu={EVERY_QEMU['10']}", "--size=16", "--workload=dirty",
                  "--working-set=1", "--timeout=300", "--downtime-limit=20000",
                  *mode.split()).exits(patience=500).json["verified"]
     reports = map(json.loads, (folder / "reports").read_text().splitlines())

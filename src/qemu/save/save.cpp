@@ -204,6 +204,11 @@ class Save : public StreamReader {
           "QEMU left before the guest was saved ({}): its migration was cancelled or failed, or it "
           "was killed; see its `info migrate`",
           error.message);
+      if (switchover_ack_ && switchover_ack_->was_guessed()) {
+        error.message +=
+            "; it took so long that it seemed to wait for a switchover-ack, and 11.1 fails on one "
+            "that it does not expect: raise the time-out, or turn return-path off";
+      }
       // It then writes past the chunk that it asked for, which only breaks the connection.
       if (is_in_window_ && !pin_all_ && !peer_.main().has_reported_error()) {
         error.message +=
@@ -242,7 +247,9 @@ class Save : public StreamReader {
     if (lacks_return_path()) return fail(ErrorCode::kRefused, "it has made no return path");
     VERBENA_TRY(check_size(outline_.total_size(), max_size_));
     if (pin_all_) VERBENA_TRY(domain_->check_pin_all(outline_.total_size()));
-    if (uses_return_path_) switchover_ack_.emplace(outline_, Clock::now());
+    if (uses_return_path_) {
+      switchover_ack_.emplace(outline_.machine_version(), options_.timeout, Clock::now());
+    }
     for (const Block& block : outline_.blocks) {
       ram_.push_back(VERBENA_TRY(RamBlock::create(*domain_, block.size)));
     }
@@ -262,16 +269,16 @@ class Save : public StreamReader {
   Expected<> on_hook(Tag section) override {
     if (!unread_.empty()) return violation("stream bytes after a hook");
     if (section == Tag::kEnd) note_pause();
-    if (switchover_ack_ && switchover_ack_->handle_section(Clock::now())) {
-      VERBENA_TRY(reply(Reply::kSwitchoverAck));
-    }
     is_in_window_ = true;
     VERBENA_TRY(serve_window(peer_, ram_, pin_all_, stats_));
     is_in_window_ = false;
-    if (section != Tag::kPart) return {};
+    if (section == Tag::kEnd) return {};
     for (RamBlock& block : ram_) {
-      const std::uint64_t arrived = block.sweep();
-      stats_.landed({.payload = arrived, .covered = arrived});
+      const std::uint64_t arrived = section == Tag::kPart ? block.sweep() : 0;
+      if (arrived != 0) stats_.landed({.payload = arrived, .covered = arrived});
+    }
+    if (switchover_ack_ && switchover_ack_->handle_section(stats_.take_advance(), Clock::now())) {
+      return reply(Reply::kSwitchoverAck);
     }
     return {};
   }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <utility>
-
 #include "base/clock.hpp"
 #include "qemu/format/stream.hpp"
 
@@ -9,35 +7,29 @@ namespace verbena::qemu {
 
 // When to approve the switchover. With the switchover-ack capability QEMU may wait for that, and
 // nothing in the stream says so. Machine types before 11.1 take one approval, wanted or not. Later
-// ones fail on an approval that no device has asked for, and a type without a version may be
-// either. Those get one only if they are seen to wait: a QEMU with nothing left to send, and no
-// leave to stop, begins sections as fast as it can, while one that has pages begins about twenty a
-// second.
+// ones wait for none, and fail if they get one. A type without a version may be either, so it gets
+// one only if its migration has long since sent all the RAM once, and still does not end.
 class SwitchoverAck {
  public:
-  SwitchoverAck(const Outline& outline, Time now)
-      : is_harmless_(outline.machine_version().value_or(kFirstToCount) < kFirstToCount),
-        // QEMU also races at first, until it has measured the bandwidth.
-        second_began_(now + std::chrono::seconds(1)) {}
+  SwitchoverAck(std::optional<Version> machine, Clock::duration patience, Time now)
+      : machine_(machine), patience_(patience), last_new_ram_(now) {}
 
-  // Called as each section begins. It is true at most once.
-  [[nodiscard]] bool handle_section(Time now) {
-    if (now >= second_began_ + std::chrono::seconds(1)) {
-      second_began_ = now;
-      sections_ = 0;
-    }
-    if (now >= second_began_) ++sections_;
-    return (is_harmless_ || sections_ > kMostSectionsInSecond) && !std::exchange(is_sent_, true);
+  // Called after each section. It is true at most once.
+  [[nodiscard]] bool handle_section(bool had_new_ram, Time now) {
+    if (had_new_ram) last_new_ram_ = now;
+    if (is_sent_) return false;
+    is_sent_ = machine_ ? *machine_ < kFirstToCount : now >= last_new_ram_ + patience_;
+    return is_sent_;
   }
+  [[nodiscard]] bool was_guessed() const { return is_sent_ && !machine_; }
 
  private:
   static constexpr Version kFirstToCount{11, 1};
-  static constexpr unsigned kMostSectionsInSecond = 200;
 
-  bool is_harmless_;
+  std::optional<Version> machine_;
+  Clock::duration patience_;
+  Time last_new_ram_;
   bool is_sent_ = false;
-  Time second_began_;
-  unsigned sections_ = 0;
 };
 
 }  // namespace verbena::qemu
