@@ -3,7 +3,7 @@ set_target_properties(foreign_sender PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJE
 target_link_libraries(foreign_sender PRIVATE verbena_api)
 
 foreach(topic usage demo transfer transfer_failures security watching run doctor qemu faults torture
-    shortages limits tunnel pipes)
+    shortages limits tunnel pipes kept_guests)
   verbena_python_test(cli_${topic} test_${topic}.py)
 endforeach()
 set_tests_properties(cli_demo PROPERTIES COST 100)  # The longest starts first.

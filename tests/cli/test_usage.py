@@ -6,7 +6,7 @@ import pytest
 
 from harness import ROOT
 
-COMMANDS = ["demo", "send", "receive", "tunnel", "run", "doctor", "keygen"]
+COMMANDS = ["demo", "send", "receive", "tunnel", "inspect", "run", "doctor", "keygen"]
 
 
 def test_help_lists_every_command(start, verbena):

@@ -32,9 +32,10 @@ bool run(View input) {
   const Bytes stream = expand(input);
   const UniqueFd file = test::file_with(stream);
   const Expected<SavedGuest> guest = SavedGuest::index(file.get(), [] { return Expected<>(); });
-  if (!guest) return false;
+  if (!guest || guest->outline().is_mapped) return false;  // That is for guest_file.
 
   PlainReader plain(stream);
+  plain.outline.page_size = guest->outline().page_size;
   require(parse_stream(plain, plain.outline).has_value(), "a file with an index can be read");
   require(guest->devices().size() + guest->ending().size() == plain.rest.size(),
           "the device state follows the RAM");

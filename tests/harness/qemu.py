@@ -17,7 +17,7 @@ EVERY_QEMU = QEMUS | {"11": str(TOOLS / "qemu-latest")}
 def save_by_qemu(vm, uri, capabilities=(), parameters=None):
     vm.configure(capabilities, {"downtime-limit": 2000} | (parameters or {}))
     vm.qmp("migrate", {"uri": uri})
-    assert vm.wait_for_migration()["status"] == "completed"
+    assert vm.wait_for_migration(max_passes=10 ** 6)["status"] == "completed"
 
 
 @pytest.fixture

@@ -30,7 +30,8 @@ mount -t overlay -o lowerdir=libvirt,upperdir=upper,workdir=work overlay root
 cp guest domain.xml root
 mkdir -p root/embed/etc root/dev root/proc root/sys root/tmp
 cp qemu.conf root/embed/etc
-echo root:x:0:0::/:/bin/bash >root/etc/passwd
+printf '%s:x:0:0::/:/bin/bash\\n' root libvirt-qemu >root/etc/passwd
+printf '%s:x:0:\\n' root libvirt-qemu kvm >root/etc/group
 mount --rbind /dev root/dev; mount -t proc proc root/proc; mount -t sysfs -o ro sysfs root/sys
 chroot root /usr/bin/bash -ec '
     virsh="virsh -c qemu:///embed?root=/embed"

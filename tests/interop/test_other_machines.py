@@ -64,7 +64,7 @@ def test_memory_comes_back(emulate, receive, start, verbena, folder, machine, re
     target = emulate("target", emulator, options, "-incoming", "defer")
     uri = {"qemu": f"exec:cat {folder}/guest.state",
            "rdma": f"rdma:127.0.0.1:{free_port()}"}.get(restore, f"unix:{folder}/in")
-    target.configure(["postcopy-ram"] * (restore == "lazily"))
+    target.configure(["postcopy-ram"] * (restore == "lazily" and page_size == 4096))
     target.qmp("migrate-incoming", {"uri": uri})
     send = [verbena, "send", "--qemu", "guest.state", uri]
     if restore == "lazily" and page_size != 4096:

@@ -1,5 +1,7 @@
 verbena_test_program(qemu_tests
-  SOURCES bad_peer_test.cpp embedding_test.cpp ending_test.cpp files_test.cpp USES verbena_api)
+  SOURCES bad_peer_test.cpp embedding_test.cpp ending_test.cpp files_test.cpp formats_test.cpp
+    saving_test.cpp
+  USES verbena_api verbena_unpack)
 add_dependencies(qemu_tests verbena_device)
 verbena_test(qemu COMMAND qemu_tests)
 

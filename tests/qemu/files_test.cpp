@@ -125,13 +125,14 @@ TEST(Files, NameTheSettingThatMadeThemUnreadable) {
   EXPECT_THAT(word(record::kPage | record::kSameBlock), HasSubstr("outside the guest's RAM"));
   EXPECT_THAT(after_blocks([](Encoder& out) { out.zero_page(1, 3); }), HasSubstr("outside"));
   EXPECT_THAT(item("\1\0\0\0\3\5block"sv), HasSubstr("block migration"));
+  EXPECT_THAT(item("\1\0\0\0\3\12spapr/htab"sv), HasSubstr("verbena tunnel"));
   EXPECT_THAT(item("\10\0\3\0\1x"sv), HasSubstr("postcopy-ram off"));
   EXPECT_THAT(refusal_of(guest.stream({{{0, 0, 0}}})).message, HasSubstr("multifd off"));
   EXPECT_THAT(refusal_of(text("\x1f\x8b zipped")).message, HasSubstr("no QEMU migration stream"));
   EXPECT_THAT(refusal_of(text("QEVM\0\0\0\3\7\0\0\0\2pc\5\32configuration/capabilities"
-                              "\0\0\0\1\0\0\0\1\12mapped-ram"sv))
+                              "\0\0\0\1\0\0\0\1\17x-ignore-shared"sv))
                   .message,
-              HasSubstr("mapped-ram off"));
+              HasSubstr("x-ignore-shared off"));
 }
 
 }  // namespace

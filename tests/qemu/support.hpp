@@ -64,20 +64,57 @@ struct Guest {
         if (fill == 0) {
           out.zero_page(block, page);
         } else {
-          std::memset(out.at(out.data_page(block, page)), fill, kPage);
+          std::memset(out.at(out.data_page(block, page)), fill, outline.page_size);
         }
       }
       out.end_section();
     }
+    return finish(out);
+  }
+
+  // As `mapped-ram` has it, after `prefix`. Whatever no page's bit claims is filled with junk.
+  [[nodiscard]] Bytes mapped(const std::vector<Record>& pages, View prefix = {}) const {
+    using namespace std::string_view_literals;
+    Encoder out(outline);
+    out.put(prefix);
+    out.header();
+    out.put(text("\7\0\0\0\2pc\5\32configuration/capabilities\0\0\0\1\0\0\0\1\12mapped-ram"sv));
+    out.start_section();
+    out.put(outline.total_size() | record::kBlockList);
+    for (std::size_t block = 0; block < outline.blocks.size(); ++block) {
+      const auto& [name, size] = outline.blocks[block];
+      out.put(static_cast<std::uint8_t>(name.size()));
+      out.put(text(name));
+      out.put(size);
+      Bytes bitmap((outline.pages_in(block) + 63) / 64 * 8);
+      Bytes data(size, std::byte{0xee});
+      for (const Record& record : pages) {
+        if (record.block != block || record.fill == 0) continue;
+        bitmap[record.page / 8] |= std::byte{1} << record.page % 8;
+        std::memset(&data[record.page * outline.page_size], record.fill, outline.page_size);
+      }
+      const std::uint64_t position = out.size() + sizeof(MappedBlock);
+      out.put(bytes_of(MappedBlock{1, outline.page_size, position, position + bitmap.size()}));
+      out.put(bitmap);
+      out.put(data);
+    }
+    out.end_section();
+    out.begin_section(Tag::kEnd);
+    out.put(record::kMultifdFlush);
+    out.end_section();
+    return finish(out);
+  }
+
+  [[nodiscard]] Bytes finish(Encoder& out) const {
     out.put(text("\4 a device, with \x7e and a {"));
     out.put(Tag::kFooter);
     out.put(std::uint32_t{9});
     out.put(Tag::kEof);
     if (is_described) {
-      constexpr std::string_view kDescription = R"({"page_size": 4096})";
+      const std::string description = "{\"page_size\": " + std::to_string(outline.page_size) + "}";
       out.put(Tag::kDescription);
-      out.put(std::uint32_t{kDescription.size()});
-      out.put(text(kDescription));
+      out.put(static_cast<std::uint32_t>(description.size()));
+      out.put(text(description));
     }
     return {out.bytes().begin(), out.bytes().end()};
   }
