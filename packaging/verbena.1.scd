@@ -11,6 +11,7 @@ verbena - live migration over RDMA, and a software RDMA device
 *verbena receive* *rdma:*_host_*:*_port_ *--output* _file_ [_options_]++
 *verbena receive* *rdma:*_host_*:*_port_ *--output-dir* _dir_ [_options_]++
 *verbena tunnel* _from_ _to_ [_options_]++
+*verbena inspect* _file_ [*--json*]++
 *verbena run* [_options_] *--* _command_...++
 *verbena doctor* [*--json*]++
 *verbena keygen* _file_
@@ -70,6 +71,10 @@ verbena tunnel unix:outgoing.sock rdma:host-b:4444 --key-file key
 	*rdma:*_host_*:*_port_, and the other is *unix:*_path_ or
 	*tcp:*_host_*:*_port_. A broken link only stalls the connections. It serves
 	until it is stopped.
+
+*inspect*
+	Shows a saved guest's machine type, RAM blocks, share of zeros and devices,
+	and the QEMU options that they imply. It takes the same files as *send --qemu*.
 
 *run*
 	Runs an unmodified RDMA program on the software device, *verbena0*. The
@@ -147,7 +152,11 @@ a number of bits as in 10Gbit. A time needs a unit, as in 30ms.
 # OPTIONS OF SEND
 
 *--qemu*
-	Says that the file is a saved guest, and that the receiver is a QEMU.
+	Says that the file is a saved guest, and that the receiver is a QEMU. The
+	file may come from QEMU, also with mapped-ram, or from *virsh save*, and may
+	be compressed with gzip, zstd, xz or bzip2. A file of *-* is standard input.
+	The address may also be *unix:*_path_, which QEMU 11.1 needs for
+	*--mode postcopy*.
 
 *--connect-wait* _time_
 	If no receiver listens yet, keeps trying for this long.
@@ -266,6 +275,10 @@ exits with 126, and if it cannot find it, with 127.
 
 *NO_COLOR*
 	Turns colour off.
+
+*TMPDIR*
+	Names the folder in which *send --qemu* and *inspect* unpack a compressed
+	file or a pipe. The default is /var/tmp.
 
 *VERBENA_DISCOVERY*
 	With the value off, *run* does not show the device in /sys and /dev, or give

@@ -65,7 +65,7 @@ def incoming(launch, folder):
 @pytest.fixture
 def spinning(launch, incoming, receive, folder):
     """Saves a guest that spins with interrupts off, and returns a QEMU that waits for it."""
-    def save_and_listen(mode, *extra, saver="7.2", version="7.2"):
+    def save_and_listen(mode, *extra, saver="7.2", version="7.2", over="rdma"):
         cli, jump_to_itself = b"\xfa", b"\xeb\xfe"
         reset_vector = (cli + jump_to_itself).ljust(16, b"\0")
         (folder / "bios").write_bytes(reset_vector.rjust(64 * KIB, b"\0"))
@@ -76,7 +76,7 @@ def spinning(launch, incoming, receive, folder):
         source.qmp("migrate", {"uri": receiver.address})
         receiver.exits()
         same_type = ["-machine", "pc-i440fx-7.2"] * (saver == "7.2")
-        return incoming(*machine, *same_type, version=version,
+        return incoming(*machine, *same_type, version=version, over=over,
                         capabilities=["postcopy-ram"] * (mode == "postcopy"))
     return save_and_listen
 

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from harness import MIB
+from harness.process import free_port
 from harness.qemu import EVERY_QEMU
 
 BUSY = ["--size=64", "--workload=dirty", "--working-set=8", "--downtime-limit=2000"]
@@ -96,6 +97,26 @@ def test_restore_through_a_socket(launch, incoming, receive, start, verbena, not
     assert target.is_intact() and target.wait_for_migration()["status"] == "completed"
     assert sent["mode"] == mode and (sent["pages"]["requested"] > 0) == (mode == "postcopy")
     note(f"{sent['total_ms']} ms, {sent['pages']['requested']} requests")
+
+
+@pytest.mark.parametrize("version", EVERY_QEMU)
+def test_a_socket_can_be_left_while_the_guest_spins(spinning, start, verbena, version):
+    target = spinning("postcopy", version=version, over="unix")
+    sender = start(verbena, "send", "--qemu", "--mode=postcopy", "spin.state", target.address)
+    assert "stays connected" not in sender.exits().stderr
+    for command in ["query-status", "stop", "cont"]:
+        target.qmp(command)
+    assert target.qmp("query-status")["running"]
+
+
+def test_lazy_restore_through_a_tunnel(saved, incoming, start, verbena):
+    target = incoming("-machine", "pc-i440fx-7.2", over="unix", version="11",
+                      capabilities=["postcopy-ram"])
+    between = f"rdma:127.0.0.1:{free_port()}"
+    start(verbena, "tunnel", between, target.address).says("Listening")
+    start(verbena, "tunnel", "unix:out", between).says("Listening")
+    start(verbena, "send", "--qemu", "--mode=postcopy", saved, "unix:out").exits()
+    assert target.is_intact()
 
 
 @pytest.mark.parametrize("extra, size_mib, remedy", [

@@ -26,6 +26,7 @@ APART = [
     ("migration/source", "migration/destination"),
     ("migration/destination", "migration/source"),
     ("cli/output", "cli/commands", "cli/demo"),
+    ("cli/unpack", "cli/commands", "cli/demo", "cli/output"),
 ]
 DEVICE = ["os", "memory", "verbs", "cm", "stream", "debug", "abi", "discovery"]
 # Only this file of the device may look into a provider's folder from outside.

@@ -127,6 +127,11 @@ class Save : public StreamReader {
   // The RAM was written before the description came, on the guess of 4 KiB pages.
   Expected<> settle_page_size(View description, off_t start) {
     const std::optional<std::uint64_t> size = VERBENA_TRY(described_page_size(description));
+    if (!size && !outline_.states_page_size && !outline_.machine.starts_with("pc")) {
+      stats_.notice(
+          "the stream does not say how large the guest's pages are, and the file is right only if "
+          "they have 4 KiB; to be sure, save it with -machine suppress-vmdesc=off");
+    }
     if (!size || !VERBENA_TRY(adopt_page_size(outline_, *size))) return {};
     if (start < 0 || ftruncate(file_.fd, start) != 0 || lseek(file_.fd, start, SEEK_SET) < 0) {
       return fail(
