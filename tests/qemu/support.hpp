@@ -94,6 +94,7 @@ struct Guest {
         std::memset(&data[record.page * outline.page_size], record.fill, outline.page_size);
       }
       const std::uint64_t position = out.size() + sizeof(MappedBlock);
+      bitmap.resize(bitmap.size() + -(position + bitmap.size()) % outline.page_size);
       out.put(bytes_of(MappedBlock{1, outline.page_size, position, position + bitmap.size()}));
       out.put(bitmap);
       out.put(data);

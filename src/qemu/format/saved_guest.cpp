@@ -140,7 +140,7 @@ class SavedGuest::Indexer : public StreamReader {
     if (pages > file_size_ || size >= file_size_ - pages) return truncated();
     const std::uint64_t count = outline().pages_in(block);
     if (header.page_size != outline().page_size || header.bitmap_position != position_ ||
-        pages < position_ + (count + CHAR_BIT - 1) / CHAR_BIT) {
+        pages % outline().page_size != 0 || pages < position_ + (count + CHAR_BIT - 1) / CHAR_BIT) {
       return fail(ErrorCode::kRefused,
                   "a mapped-ram header does not fit its place in the file, which is damaged or has "
                   "lost its beginning; use the file as it was written");
