@@ -86,7 +86,9 @@ class Vm:
             info: Json = self.qmp("query-migrate")
             if info.get("status") in ("completed", "failed", "cancelled", "postcopy-paused"):
                 return info
-            if info.get("ram", {}).get("dirty-sync-count", 0) > max_passes:
+            # 11.1 races through passes until it has first measured the bandwidth.
+            passes = info.get("ram", {}).get("dirty-sync-count", 0)
+            if passes > max_passes and info.get("total-time", 0) > 1000:
                 return info | {"status": "not-converged"}
             time.sleep(0.05)
 

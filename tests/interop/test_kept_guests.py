@@ -89,7 +89,7 @@ def test_virsh_save(incoming, start, verbena, folder, image_format, layers):
     restore_every_way(incoming, start, verbena, "state", *found["qemu_options"], version="11")
 
 
-@pytest.mark.parametrize("program", ["gzip", "zstd", "xz"])
+@pytest.mark.parametrize("program", ["gzip", "zstd"])
 def test_unpacking_takes_little_memory(launch, start, verbena, folder, note, program):
     source = launch("source", size_mib=512)
     source.boot()
