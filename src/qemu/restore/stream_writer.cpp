@@ -60,7 +60,7 @@ Expected<> StreamWriter::await_turn(const std::function<bool()>& is_disturbed) {
     const auto is_over = [&] {
       return Clock::now() >= turn || next_turn() != turn || (is_disturbed && is_disturbed());
     };
-    const Expected<> slept = transport_.await(is_over, turn - Clock::now());
+    Expected<> slept = transport_.await(is_over, turn - Clock::now());
     if (!slept && slept.error().code != ErrorCode::kTimedOut) return slept;
     if (next_turn_ == turn) return {};
   }
