@@ -91,3 +91,13 @@ def test_refused_in_time_with_advice_that_works(emulate, receive, start, verbena
     start(verbena, "inspect", "own").fails("only QEMU can read")
     target = emulate("target", emulator, REFUSED[emulator], "-incoming", f"exec:cat {folder}/own")
     assert target.wait_for_migration()["status"] == "completed"
+
+
+def test_a_page_size_that_cannot_be_known_is_refused(emulate, receive, folder):
+    emulator, options, *_ = SAVED["arm versatilepb"]
+    source = emulate("source", emulator, options, "-machine", "suppress-vmdesc=on")
+    receiver = receive("guest.state")
+    source.configure([])
+    source.qmp("migrate", {"uri": receiver.address})
+    receiver.fails("suppress-vmdesc=off")
+    assert not (folder / "guest.state").exists()

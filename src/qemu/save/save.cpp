@@ -127,10 +127,12 @@ class Save : public StreamReader {
   // The RAM was written before the description came, on the guess of 4 KiB pages.
   Expected<> settle_page_size(View description, off_t start) {
     const std::optional<std::uint64_t> size = VERBENA_TRY(described_page_size(description));
-    if (!size && !outline_.states_page_size && !outline_.machine.starts_with("pc")) {
-      stats_.notice(
-          "the stream does not say how large the guest's pages are, and the file is right only if "
-          "they have 4 KiB; to be sure, save it with -machine suppress-vmdesc=off");
+    const auto is_machine = [this](const char* name) { return outline_.machine.starts_with(name); };
+    if (!size && !outline_.states_page_size &&
+        std::ranges::none_of(std::array{"pc", "isapc", "microvm", "virt"}, is_machine)) {
+      return fail(ErrorCode::kRefused,
+                  "the stream does not say how large the guest's pages are; start QEMU with "
+                  "-machine suppress-vmdesc=off, and enter `cont` if it has paused the guest");
     }
     if (!size || !VERBENA_TRY(adopt_page_size(outline_, *size))) return {};
     if (start < 0 || ftruncate(file_.fd, start) != 0 || lseek(file_.fd, start, SEEK_SET) < 0) {
