@@ -128,7 +128,8 @@ class Save : public StreamReader {
   Expected<> settle_page_size(View description, off_t start) {
     const std::optional<std::uint64_t> size = VERBENA_TRY(described_page_size(description));
     const auto is_machine = [this](const char* name) { return outline_.machine.starts_with(name); };
-    if (!size && !outline_.states_page_size &&
+    // The machines that are too old to give their name are x86's too.
+    if (!size && !outline_.states_page_size && !outline_.machine.empty() &&
         std::ranges::none_of(std::array{"pc", "isapc", "microvm", "virt"}, is_machine)) {
       return fail(ErrorCode::kRefused,
                   "the stream does not say how large the guest's pages are; start QEMU with "
