@@ -25,6 +25,8 @@ find_package(fmt REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
 find_package(tl-expected REQUIRED)
 find_library(VERBENA_XXHASH xxhash REQUIRED)
+# Static, since the device may need only glibc.
+find_library(VERBENA_LIBDEFLATE libdeflate.a REQUIRED)
 # Headers only: the RDMA libraries are opened at run time.
 find_path(VERBENA_RDMA_HEADERS rdma/rdma_cma.h REQUIRED)
 find_path(VERBENA_VALGRIND_HEADERS valgrind/valgrind.h REQUIRED)

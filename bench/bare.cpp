@@ -5,9 +5,12 @@
 //   bare stream BYTES       the same through a TCP socket
 //   bare pin BYTES          pinning and unpinning huge pages, as an adapter's driver does
 //   bare ping BYTES         round trips on a TCP socket that both ends poll
+//   bare udp-stream BYTES   that many in RoCE's packets, batched as the RoCE link batches them
+//   bare udp-ping BYTES     round trips of one such packet, on UDP sockets that both ends poll
 
 #include <linux/io_uring.h>
 #include <netinet/tcp.h>
+#include <netinet/udp.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -239,6 +242,86 @@ void send_repeatedly(std::size_t size, bool in_turns) {
   report(is_filled(buffer), figures);
 }
 
+constexpr std::size_t kRoceOverhead = 16;  // The base transport header and the ICRC.
+
+struct UdpEnd {
+  UdpEnd() {
+    const SocketAddress any_port = SocketAddress::loopback(AF_INET);
+    require(bind(fd.get(), any_port.get(), any_port.size()) == 0, "bind a UDP socket");
+    address = SocketAddress::local_end_of(fd.get()).value();
+    set(SOL_SOCKET, SO_RCVBUF, 4 << 20);
+    set(SOL_SOCKET, SO_SNDBUF, 4 << 20);
+    set(SOL_UDP, UDP_GRO, 1);
+  }
+  void set(int level, int name, int value) const {
+    setsockopt(fd.get(), level, name, &value, sizeof value);
+  }
+
+  UniqueFd fd{socket(AF_INET, SOCK_DGRAM, 0)};
+  SocketAddress address;
+};
+
+// Cuts `space` into one buffer for each message.
+template <std::size_t Count>
+struct Messages {
+  Messages(Bytes space, const SocketAddress* to) {
+    for (std::size_t i = 0; i < Count; ++i) {
+      pieces[i] = {&space[i * (space.size() / Count)], space.size() / Count};
+      headers[i].msg_hdr = {to ? const_cast<sockaddr*>(to->get()) : nullptr, to ? to->size() : 0,
+                            &pieces[i], 1};
+    }
+  }
+
+  std::array<iovec, Count> pieces{};
+  std::array<mmsghdr, Count> headers{};
+};
+
+// Nothing holds the sender back, so the rate is that of what arrives.
+void stream_packets(std::size_t size) {
+  constexpr std::size_t kPacket = 4096 + kRoceOverhead;
+  constexpr std::size_t kCall = 2 * 15 * kPacket;
+  const UdpEnd near;
+  const Peer peer([&] {
+    const UdpEnd far;
+    far.set(SOL_UDP, UDP_SEGMENT, kPacket);
+    const Bytes source = map(size + kCall, false);
+    std::ranges::fill(source, value_at(0));
+    for (std::size_t at = 0;; at = at + kCall < size ? at + kCall : 0) {
+      Messages<2> runs(source.subspan(at, kCall), &near.address);
+      require(sendmmsg(far.fd.get(), runs.headers.data(), 2, 0) == 2, "send");
+    }
+  });
+  const Bytes space = map(8 << 16, false);
+  Messages<8> batch(space, nullptr);
+  std::size_t arrived = 0;
+  const std::string figures = repeat(size, 1, [&] {
+    while (arrived < size) {
+      const int count = recvmmsg(near.fd.get(), batch.headers.data(), 8, MSG_WAITFORONE, nullptr);
+      require(count > 0, "receive");
+      for (int i = 0; i < count; ++i) arrived += batch.headers[i].msg_len / kPacket * 4096;
+    }
+    arrived -= size;
+  });
+  report(is_filled(space.first(kPacket)), figures);
+}
+
+void ping_packets(std::size_t size) {
+  const Bytes packet = map(size + kRoceOverhead, false);
+  const UdpEnd near;
+  const UdpEnd far;
+  const auto give = [&](const UdpEnd& from, const UdpEnd& to) {
+    sendto(from.fd.get(), packet.data(), packet.size(), 0, to.address.get(), to.address.size());
+  };
+  const Peer peer([&] {
+    for (fill(packet);; receive_all(far.fd, packet, MSG_DONTWAIT)) give(far, near);
+  });
+  const std::string figures = repeat(size, 0.5, [&] {
+    receive_all(near.fd, packet, MSG_DONTWAIT);
+    give(near, far);
+  });
+  report(is_filled(packet), figures);
+}
+
 // io_uring pins its buffers by the same call as the RDMA stack, and needs no device.
 void pin_repeatedly(std::size_t size) {
   const Bytes buffer = map(size, true);
@@ -267,11 +350,13 @@ int main(int count, char** words) try {
     copy_repeatedly(size, work == "read");
   } else if (work == "stream" || work == "ping") {
     send_repeatedly(size, work == "ping");
+  } else if (work == "udp-stream" || work == "udp-ping") {
+    work == "udp-ping" ? ping_packets(size) : stream_packets(size);
   } else if (work == "pin") {
     pin_repeatedly(size);
   } else {
     throw std::invalid_argument(
-        "usage: bare copy|tcp MIB, or bare read|write|stream|pin|ping BYTES");
+        "usage: bare copy|tcp MIB, or bare read|write|stream|pin|ping|udp-stream|udp-ping BYTES");
   }
 } catch (const std::exception& error) {
   std::cerr << "bare: " << error.what() << '\n';

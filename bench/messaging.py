@@ -66,6 +66,22 @@ class Perftest:
 
 
 @dataclass(frozen=True)
+class PerftestToKernel:
+    """WRITEs from the RoCE link to the kernel's Soft-RoCE, across a wire in an emulated guest."""
+
+    name: str
+
+    def run(self, size_mib: int) -> Sample:
+        port = free_port()
+        command = f"ib_write_bw -F -x 1 -p {port} -s {LARGE} -n 80"
+        client = (f"ip netns exec peer {shlex.quote(str(VERBENA))} run --link=roce "
+                  f"--address=$PEER_ADDR -- {command} $RXE_ADDR")
+        output = output_of(conversation(command, client, port), (str(TOOLS / "rxe-guest"), "-w", "--"))
+        line = re.findall(rf"^ *{LARGE} .*", output, re.MULTILINE)[0]
+        return {"write_gb_s": float(line.split()[3]) * 2**20 / 1e9}
+
+
+@dataclass(frozen=True)
 class Ucx:
     """UCX over shared memory."""
 

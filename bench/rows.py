@@ -4,7 +4,7 @@ import os
 import shlex
 
 from bench.contenders import VERBENA
-from bench.messaging import LARGE, SMALL, Bare, Perftest, Ucx
+from bench.messaging import LARGE, SMALL, Bare, Perftest, PerftestToKernel, Ucx
 from bench.migrations import BareMove, Demo, DirtyPages, Growth, Qemu, Relayed, Scaled
 from bench.row import Row, Setting
 
@@ -129,4 +129,17 @@ def device_rows(verb: str) -> dict[str, Row]:
 
 VERBS = ["write", "read", "send"]
 DEVICE = dict(sorted(row for verb in VERBS for row in device_rows(verb).items()))
-ROWS = ENGINE | QEMU | DEVICE
+ROCE = {
+    "roce-bandwidth-write": Row("1 MiB, against bare UDP sockets with the same packets and batches",
+                                Perftest("ib_write, RoCE", ("write_bw",), "roce"),
+                                (Bare("bare UDP", "udp-stream", LARGE),), 0.7, "write_gb_s", "gb_s"),
+    "roce-latency-send": Row("8 bytes, against a polled UDP socket",
+                             Perftest("ib_send, RoCE", ("send_lat",), "roce"),
+                             (Bare("polled UDP socket", "udp-ping", SMALL),), 0.5, "send_us",
+                             "latency_us"),
+    "roce-to-kernel": Row("1 MiB WRITEs to Soft-RoCE in an emulated guest, against its own",
+                          PerftestToKernel("Verbena to Soft-RoCE"),
+                          (Perftest("Soft-RoCE to itself", ("write_bw",), None, is_in_guest=True),),
+                          metric="write_gb_s"),
+}
+ROWS = ENGINE | QEMU | DEVICE | ROCE

@@ -4,7 +4,7 @@ include(CMakePackageConfigHelpers)
 add_custom_target(verbena_product DEPENDS verbena_library)
 
 install(TARGETS verbena_library EXPORT verbena-targets)
-install(TARGETS verbena_device verbena_discovery
+install(TARGETS verbena_device verbena_roce verbena_discovery
   LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/verbena)
 install(DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/verbena/sysroot
   DESTINATION ${CMAKE_INSTALL_LIBDIR}/verbena FILE_PERMISSIONS OWNER_READ GROUP_READ WORLD_READ)

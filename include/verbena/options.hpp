@@ -19,6 +19,12 @@ enum class Device {
   kSoft,    // Verbena's own device.
 };
 
+// How Verbena's own device reaches its peer.
+enum class Link {
+  kAuto,  // As VERBENA_LINK says; without that, by shared memory within a host, and else by TCP.
+  kRoce,  // By RoCE v2 on UDP, so the peer may be on a kernel's RDMA stack. Device::kAuto is kSoft.
+};
+
 // A link that has stayed broken for the time-out, in postcopy.
 struct Outage {
   Error cause;
@@ -59,6 +65,7 @@ struct Options {
   // destination listens on it. An empty one keeps the old. With none, or no hook, this end gives
   // up.
   std::function<std::optional<std::string>(const Outage&)> on_outage;
+  Link link = Link::kAuto;
 };
 
 struct SendOptions : Options {

@@ -118,7 +118,7 @@ struct Report {
   Security security = Security::kNone;
   Mode mode = Mode::kPrecopy;  // As it ended, so never kAuto.
   std::string device;          // Its verbs name, such as "verbena0"; empty if none was opened.
-  std::string link;     // "local" or "tcp" on that device, else "roce", "infiniband" or "iwarp".
+  std::string link;     // "local" or "tcp" on that device only; "roce", "infiniband" or "iwarp".
   std::string tracker;  // How written pages were found; at the source only.
   std::chrono::nanoseconds total{};     // From the connection on.
   std::chrono::nanoseconds downtime{};  // From the call to pause until the workload runs again.

@@ -56,6 +56,12 @@ typedef enum verbena_device {
   VERBENA_DEVICE_SOFT = 2
 } verbena_device;
 
+/* How the software device reaches its peer. */
+typedef enum verbena_link {
+  VERBENA_LINK_AUTO = 0, /* As VERBENA_LINK says; without that, by shared memory or TCP. */
+  VERBENA_LINK_ROCE = 1  /* By RoCE v2 on UDP, so the peer may be on a kernel's RDMA stack. */
+} verbena_link;
+
 /* Postcopy needs the consent of both ends, because losing the source then loses the workload. */
 typedef enum verbena_mode {
   VERBENA_MODE_PRECOPY = 0,
@@ -188,6 +194,7 @@ typedef struct verbena_options {
   /* From level 3. Lets any thread cancel or change the migration. Given to verbena_listen, it can
    * only cancel, and does so for every migration of that receiver. */
   verbena_steering* steering;
+  uint64_t link; /* A verbena_link. */
 } verbena_options;
 
 typedef struct verbena_region {

@@ -177,6 +177,8 @@ Result<SendOptions> options_from(const verbena_options* given) {
   if (given == nullptr) return options;
   const verbena_options wish = VERBENA_TRY(read(given, "verbena_options"));
   options.device = VERBENA_TRY(choice(wish.device, Device::kSoft, "device"));
+  if (wish.link > VERBENA_LINK_ROCE) return invalid("link has an unknown value");
+  options.link = wish.link == VERBENA_LINK_ROCE ? Link::kRoce : Link::kAuto;
   options.mode = VERBENA_TRY(choice(wish.mode, Mode::kAuto, "mode"));
   if (wish.key != nullptr && wish.key_file != nullptr)
     return invalid("set key or key_file, not both");

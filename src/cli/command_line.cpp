@@ -81,8 +81,8 @@ Parsed<std::uint16_t> parse_permissions(const std::string& text) {
 }
 
 void add_link(CLI::App& app, std::string& link) {
-  add_choice(app, "--link", link, {{"auto", "auto"}, {"tcp", "tcp"}},
-             "tcp forbids the device's same-host path");
+  add_choice(app, "--link", link, {{"auto", "auto"}, {"tcp", "tcp"}, {"roce", "roce"}},
+             "tcp forbids the device's same-host path; roce speaks RoCE v2");
 }
 
 void add_json(CLI::App& app, bool& json) {
@@ -96,6 +96,9 @@ void add_session_options(CLI::App& app, MigrationSettings& settings) {
              {{"auto", Device::kAuto}, {"system", Device::kSystem}, {"soft", Device::kSoft}},
              "The system's RDMA stack or Verbena's; auto goes by the address");
   add_link(app, settings.link);
+  app.get_option("--link")->each([&options](const std::string& link) {
+    options.link = link == "roce" ? Link::kRoce : Link::kAuto;
+  });
   add_value(app, "--timeout", options.timeout, parse_timeout, "TIME",
             "Give up after this long without progress or convergence (30s)");
   CLI::Option* key_file =
@@ -329,6 +332,8 @@ void describe(CLI::App& app, RunCommand& command) {
   app.add_flag("--check", command.check, "Say why each request, call and connection fails");
   app.add_flag("--require-use", command.require_use, "Fail if no process opens the device");
   app.add_option("--trace", command.trace, "Write a timeline that Perfetto opens")
+      ->type_name("FILE");
+  app.add_option("--pcap", command.pcap, "With --link roce, write the packets for Wireshark")
       ->type_name("FILE");
   const auto ignore = [](const std::string&) {};
   app.add_option_function<std::string>("COMMAND", ignore, "The program and its arguments, after --")

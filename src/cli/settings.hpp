@@ -25,7 +25,7 @@ enum class ProgressStyle { kAuto, kJson, kNone };
 // What the commands that migrate have in common.
 struct MigrationSettings {
   SendOptions options{{.mode = Mode::kAuto}};
-  std::string link;  // "auto" or "tcp"; empty leaves it to the environment.
+  std::string link;  // "auto", "tcp" or "roce"; empty leaves it to the environment.
   std::optional<std::string> key_file;
   ProgressStyle progress = ProgressStyle::kAuto;
   std::string report_file;
@@ -77,6 +77,7 @@ struct RunCommand {
   bool check = false;
   bool require_use = false;
   std::string trace;
+  std::string pcap;
   std::vector<std::string> words;
 };
 

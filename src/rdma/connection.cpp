@@ -168,6 +168,10 @@ bool Connection::is_from_listener(const rdma_cm_event& rejection) const {
 
 Failure Connection::unreachable(int error) const {
   if (is_local_shortage(error)) return cannot("connect to " + peer_.text(), error).value();
+  if (error == EBUSY) {
+    return {ErrorCode::kSystem, fmt::format("cannot connect to {}: {}; {}", peer_.text(),
+                                            error_text(error), kRemedyForRocePort)};
+  }
   return {ErrorCode::kUnreachable,
           fmt::format("cannot reach {}: {}", peer_.text(), error_text(error)),
           Cause::kConnectionFailed,
@@ -198,6 +202,8 @@ bool Connection::is_local() const {
 
 std::string Connection::link() const {
   if (!library_.is_soft) return domain_->device().transport;
+  const ibv_sa_path_rec* path = id_->route.path_rec;
+  if (path != nullptr && path->dlid != 0) return "roce";
   return is_local() ? "local" : "tcp";
 }
 

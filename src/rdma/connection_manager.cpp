@@ -13,13 +13,15 @@ namespace {
 
 constexpr int kBacklog = 64;
 
-std::string_view remedy_for_listening(int error) {
+std::string remedy_for_listening(int error) {
   switch (error) {
     case EADDRINUSE:
       return "; choose another port, or stop what uses this one";
     case EADDRNOTAVAIL:
     case ENODEV:
       return "; give an address that this device has";
+    case EBUSY:
+      return fmt::format("; {}", kRemedyForRocePort);
     case EACCES:
       return "; choose a port above 1023";
     default:

@@ -64,6 +64,11 @@ class ConnectionManager {
   std::vector<Request> forwarded_;
 };
 
+// For EBUSY, with which the soft device refuses to listen or connect on the RoCE link.
+constexpr std::string_view kRemedyForRocePort =
+    "free UDP port 4791, which the kernel's Soft-RoCE, another user or another program has; or use "
+    "another address or network namespace";
+
 std::vector<std::byte> private_data_of(const rdma_cm_event& event);
 
 }  // namespace verbena::rdma

@@ -29,7 +29,13 @@ bool system_serves(const SocketAddress& address) {
 
 }  // namespace
 
-Expected<const Library*> choose_library(Device device, const SocketAddress& address) {
+Expected<const Library*> choose_library(const Options& options, const SocketAddress& address) {
+  const Device device = options.device;
+  if (options.link == Link::kRoce) {
+    if (device != Device::kSystem) return roce_library();
+    return fail(ErrorCode::kInvalidArgument,
+                "the RoCE link is the soft device's, so it cannot go with the system's devices");
+  }
   if (device == Device::kSoft || (device == Device::kAuto && !system_serves(address))) {
     return soft_library();
   }

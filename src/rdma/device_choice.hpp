@@ -7,6 +7,6 @@
 namespace verbena::rdma {
 
 // The library with which to listen on `address`, or to reach it.
-Expected<const Library*> choose_library(Device device, const SocketAddress& address);
+Expected<const Library*> choose_library(const Options& options, const SocketAddress& address);
 
 }  // namespace verbena::rdma

@@ -171,6 +171,16 @@ Expected<const Library*> soft_library() {
   });
 }
 
+Expected<const Library*> roce_library() {
+  static std::optional<Library> library;
+  return open_once(library, [] {
+    return soft_library_path().and_then([](const std::string& path) {
+      return open_library(fs::path(path).replace_filename("libverbena-roce.so"), true,
+                          "reinstall Verbena");
+    });
+  });
+}
+
 bool is_soft_device_preloaded() {
   Dl_info found{};
   const void* function = dlsym(RTLD_DEFAULT, "ibv_reg_mr");

@@ -54,6 +54,8 @@ struct Library {
 // Each is opened on first use and stays loaded; the pointer is never null.
 Expected<const Library*> system_library();
 Expected<const Library*> soft_library();
+// A second copy of that device, which always takes the RoCE link.
+Expected<const Library*> roce_library();
 
 // Whether the program's own verbs calls go to Verbena's device, as under `verbena run`.
 bool is_soft_device_preloaded();

@@ -37,7 +37,8 @@ std::string_view complaint_for(Answer refusal) {
 
 // Linux's connection manager listens on every device when it is given a loopback address.
 Expected<> check_loopback_is_private(const SocketAddress& local, const Options& options) {
-  if (options.device != Device::kSystem || options.key || options.insecure) return {};
+  const bool is_on_system = options.device == Device::kSystem && options.link != Link::kRoce;
+  if (!is_on_system || options.key || options.insecure) return {};
   return fail(ErrorCode::kInvalidArgument,
               fmt::format("on the system's RDMA stack, other hosts can reach a listener on {}; "
                           "give `key` or `insecure`, or use the soft device",
@@ -77,7 +78,7 @@ Expected<> Acceptor::open(std::string_view address) {
   const auto listen_on = [&](const SocketAddress& local) -> Expected<> {
     VERBENA_TRY(rdma::check_exposure(local, options_, Protocol::kVerbena));
     if (local.is_loopback()) VERBENA_TRY(check_loopback_is_private(local, options_));
-    const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_.device, local));
+    const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_, local));
     auto manager = VERBENA_TRY(rdma::ConnectionManager::open(*library));
     address_ = VERBENA_TRY(manager->listen(local));
     manager_ = std::move(manager);

@@ -79,7 +79,7 @@ Expected<> OutgoingSession::open(std::string_view address) {
 
 Expected<> OutgoingSession::aim_at(const SocketAddress& peer) {
   VERBENA_TRY(rdma::check_exposure(peer, options_, Protocol::kVerbena));
-  const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_.device, peer));
+  const rdma::Library* library = VERBENA_TRY(rdma::choose_library(options_, peer));
   manager_ = VERBENA_TRY(rdma::ConnectionManager::open(*library));
   peer_ = peer;
   return {};

@@ -109,11 +109,11 @@ TEST_F(EventLoop, ItOutlivesItsReceiver) {
   EXPECT_EQ(run(sending, receiving).second.status, Status::kCompleted);
 }
 
-// When one changes, rename the C++ block in exports.map.
+// When one changes after a release, rename the C++ block in exports.map.
 TEST(CppLayout, IsThatOfItsSymbolVersion) {
   EXPECT_EQ((std::array{sizeof(SendOptions), sizeof(Source), sizeof(Destination), sizeof(Report),
                         sizeof(Progress), sizeof(SourceRegion), sizeof(DestinationRegion)}),
-            (std::array<std::size_t, 7>{208, 200, 168, 368, 72, 72, 48}));
+            (std::array<std::size_t, 7>{216, 200, 168, 368, 72, 72, 48}));
 }
 
 TEST_F(EventLoop, DestroyingItResumesAPausedWorkload) {

@@ -18,6 +18,7 @@ endif()
 verbena_test(conformance.local COMMAND ${on_device})
 verbena_test(conformance.rings COMMAND ${on_device} ENVIRONMENT VERBENA_DIRECT_COPY=off)
 verbena_test(conformance.tcp COMMAND ${on_device} ENVIRONMENT VERBENA_LINK=tcp)
+verbena_test(conformance.roce COMMAND ${on_device} --roce-link ENVIRONMENT VERBENA_LINK=roce)
 
 verbena_test_program(fault_tests
   SOURCES debug/check_test.cpp stream/descriptors_test.cpp debug/faults_test.cpp
@@ -32,6 +33,12 @@ verbena_test_program(bad_peer_tests
     stream/versions_test.cpp
   USES verbena_base verbena_device)
 verbena_test(device.bad_peers COMMAND bad_peer_tests)
+
+verbena_test_program(roce_tests
+  SOURCES roce/manager_test.cpp roce/transport_test.cpp roce/wire_test.cpp
+  USES verbena_roce_protocol)
+verbena_test(device.roce_protocol COMMAND roce_tests)
+verbena_python_test(device.roce roce/test_roce.py)
 verbena_python_test(device.library test_library.py)
 
 # These run programs that have no sanitizer, or one of their own.

@@ -1,8 +1,9 @@
-// The conformance tests' main, and where Soft-RoCE (Linux 6.1, rdma-core 44) does not do what they
-// expect. With --soft-roce those tests are left out.
+// The conformance tests' main, and where Soft-RoCE (Linux 6.1, rdma-core 44) or our own RoCE link
+// does not do what they expect. With --soft-roce or --roce-link those tests are left out.
 
 #include <array>
 #include <iostream>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -15,7 +16,7 @@ struct Difference {
   std::string_view reason;
 };
 
-constexpr std::array kDifferences = std::to_array<Difference>({
+constexpr std::array kOfSoftRoce = std::to_array<Difference>({
     // It lacks the feature.
     {"Xrc.*", "it has no XRC"},
     {"Regions.CanBeRegisteredAgain*", "it has no re-registration"},
@@ -57,17 +58,30 @@ constexpr std::array kDifferences = std::to_array<Difference>({
     {"Scale.*:Device.RunsOutOf*", "these would take too long in an emulated guest"},
 });
 
+constexpr std::array kOfTheRoceLink = std::to_array<Difference>({
+    {"Peer.ConnectedToAnother*", "a packet does not say which queue pair sent it"},
+    {"Send.OfMegabytesArrivesOnUc*", "nothing keeps a UC sender from filling the peer's socket"},
+    {"Xrc.OneSenderReachesThree*:Xrc.AReceiverLives*",
+     "an XRC receive queue pair serves only the process that made it"},
+    {"Grace.*", "it has no RNR grace"},
+});
+
+void leave_out(std::span<const Difference> differences) {
+  std::string filter = GTEST_FLAG_GET(filter);
+  filter += filter.find('-') == std::string::npos ? "-" : ":";
+  for (const Difference& difference : differences) {
+    std::cout << "left out: " << difference.tests << ": " << difference.reason << '\n';
+    filter += std::string(difference.tests) + ":";
+  }
+  GTEST_FLAG_SET(filter, filter);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
-  if (argc == 2 && std::string_view(argv[1]) == "--soft-roce") {
-    std::string filter = GTEST_FLAG_GET(filter) + "-";
-    for (const Difference& difference : kDifferences) {
-      std::cout << "left out: " << difference.tests << ": " << difference.reason << '\n';
-      filter += std::string(difference.tests) + ":";
-    }
-    GTEST_FLAG_SET(filter, filter);
-  }
+  const std::string_view option = argc == 2 ? argv[1] : "";
+  if (option == "--soft-roce") leave_out(kOfSoftRoce);
+  if (option == "--roce-link") leave_out(kOfTheRoceLink);
   return RUN_ALL_TESTS();
 }

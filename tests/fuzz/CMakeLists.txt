@@ -11,8 +11,9 @@ verbena_test_program(fuzz_targets
   SOURCES libfuzzer.cpp replay_test.cpp network.cpp victim.cpp
     arguments.cpp native_messages.cpp qemu_file.cpp qemu_source.cpp qemu_destination.cpp
     tcp_link.cpp connection_manager.cpp local_link.cpp verbs_walk.cpp discovery_paths.cpp
-    stream_messages.cpp guest_file.cpp
-  USES verbena_cli verbena_unpack verbena_tunnel verbena_device verbena_fault_spec discovery_tree)
+    stream_messages.cpp roce_packets.cpp guest_file.cpp
+  USES verbena_cli verbena_unpack verbena_tunnel verbena_device verbena_fault_spec verbena_roce_protocol
+    discovery_tree)
 target_compile_definitions(fuzz_targets PRIVATE VERBENA_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/corpus")
 # The walk puts whatever a program might into the enumerations of verbs.
 target_compile_options(fuzz_targets PRIVATE -fno-sanitize=enum)

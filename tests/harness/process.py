@@ -110,10 +110,12 @@ class Process:
         return self.wait_until(lambda: re.search(pattern, self.stderr), f"saying {pattern!r}")
 
     def listens(self, port):
-        """Waits for a TCP listener, or a bound UDP socket, in the process's network namespace."""
+        """Waits for a listener of TCP or of the RoCE link, or a bound UDP socket, in its network."""
         def is_listening():
-            tables = Path(f"/proc/{self.pid}/net").glob("[tu][cd]p*")
-            return any(re.search(f":{port:04X} 0+:0000 0[A7]", each.read_text()) for each in tables)
+            net = Path(f"/proc/{self.pid}/net")
+            pattern = f":{port:04X} 0+:0000 0[A7]|/roce/1/listener/.*:{port}\n"
+            return any(re.search(pattern, each.read_text(errors="replace"))
+                       for each in [*net.glob("[tu][cd]p*"), net / "unix"])
         self.wait_until(is_listening, f"listening on port {port}")
 
     def exits(self, status=0, patience=PATIENCE_S):

@@ -18,7 +18,7 @@ class Totals(NamedTuple):
 def totals_of(process):
     """From the last line of a `verbena run` that has ended."""
     line = re.search(r"^verbena0: totals: (\d+) process(?:es)?, (\d+) queue pairs?, "
-                     r"(\d+) operations?, (\d+) bytes?\n\Z", process.stderr, re.MULTILINE)
+                     r"(\d+) operations?, (\d+) bytes?(?:, .*)?\n\Z", process.stderr, re.MULTILINE)
     assert line, process
     return Totals(*map(int, line.groups()))
 

@@ -28,7 +28,7 @@ def unpack_suite(folder, interface):
             (folder / "tests" / packed.name.removesuffix(".gz")).write_text(text)
 
 
-@pytest.mark.parametrize("link", ["auto", "tcp"])
+@pytest.mark.parametrize("link", ["auto", "tcp", "roce"])
 def test_pyverbs(start, run, two_hosts, folder, note, link):
     unpack_suite(folder, "wire")
     suite = start(*two_hosts[0].prefix, *UNPRIVILEGED, *run, "--link", link, "--", sys.executable,

@@ -90,7 +90,7 @@ def test_ibv_devinfo(start, run):
     assert all(fact in shown for fact in ["verbena0", "PORT_ACTIVE", "RoCE v2"]), shown
 
 
-@pytest.mark.parametrize("link", ["auto", "tcp"])
+@pytest.mark.parametrize("link", ["auto", "tcp", "roce"])
 @pytest.mark.parametrize("name", PAIRS)
 def test_one_host(converse, two_hosts, name, link):
     side = (two_hosts[0], "--link", link)

@@ -11,7 +11,9 @@ class Tap {
  public:
   explicit Tap(const std::string& address) {
     const SocketAddress peer = rdma::resolve(address).value().front();
-    manager_ = rdma::ConnectionManager::open(*rdma::choose_library(kDevice, peer).value()).value();
+    manager_ =
+        rdma::ConnectionManager::open(*rdma::choose_library({.device = kDevice}, peer).value())
+            .value();
     const auto waiter = rdma::Waiter::create({}).value();
     connection_ = rdma::Connection::towards(*manager_, peer, *waiter, Clock::now() + 10s).value();
     EXPECT_TRUE(connection_->create_queues(nullptr, 1, 1));

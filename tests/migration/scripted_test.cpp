@@ -70,7 +70,8 @@ TEST(Strangers, NeitherEndNorBlockAWaitingReceiver) {
 
   const SocketAddress peer = rdma::resolve(address).value().front();
   const auto manager =
-      rdma::ConnectionManager::open(*rdma::choose_library(kDevice, peer).value()).value();
+      rdma::ConnectionManager::open(*rdma::choose_library({.device = kDevice}, peer).value())
+          .value();
   const auto waiter = rdma::Waiter::create({}).value();
   std::vector<std::byte> other_version = encode(Greeting{});
   other_version[5] = std::byte{99};
@@ -166,7 +167,8 @@ TEST(Abort, NeverTakesThePlaceOfAConfirmationThatWaitsForCredit) {
   Trip trip(Mode::kPostcopy);
   const SocketAddress peer = rdma::resolve(trip.start_receiving()).value().front();
   const auto manager =
-      rdma::ConnectionManager::open(*rdma::choose_library(kDevice, peer).value()).value();
+      rdma::ConnectionManager::open(*rdma::choose_library({.device = kDevice}, peer).value())
+          .value();
   const auto waiter = rdma::Waiter::create({}).value();
   std::vector<std::unique_ptr<rdma::MessageChannel>> channels;
   const auto open = [&](Greeting::Purpose purpose) -> rdma::MessageChannel& {

@@ -28,9 +28,9 @@ APART = [
     ("cli/output", "cli/commands", "cli/demo"),
     ("cli/unpack", "cli/commands", "cli/demo", "cli/output"),
 ]
-DEVICE = ["os", "memory", "verbs", "cm", "stream", "debug", "abi", "discovery"]
+DEVICE = ["os", "memory", "verbs", "cm", "stream", "roce", "debug", "abi", "discovery"]
 # Only this file of the device may look into a provider's folder from outside.
-DEVICE_PROVIDERS = {"stream"}
+DEVICE_PROVIDERS = {"stream", "roce"}
 CHOOSES_THE_PROVIDER = ("device", "abi", "providers.cpp")
 # `verbena run` prepares what these describe, for the device to use.
 SHARED_WITH_THE_COMMAND = {"device/debug/fault_spec.hpp", "device/debug/run_record.hpp",
@@ -149,7 +149,7 @@ def test_the_manual_pages_name_every_option_and_function(prefix):
     (["demo", "--dirty"], ["--dirty-set", "--dirty-rate"]),
     (["receive", "--ou"], ["--output", "--output-dir"]),
     (["send", "--mode", "p"], ["precopy", "postcopy"]),
-    (["send", "--link", "=", ""], ["auto", "tcp"]),
+    (["send", "--link", "=", ""], ["auto", "tcp", "roce"]),
     (["send", "--key-file", ""], []),
     (["run", "--", "rpin"], ["rping"])])
 def test_bash_completion(prefix, words, expected):

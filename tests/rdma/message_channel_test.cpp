@@ -18,7 +18,8 @@ class Channels : public testing::Test {
   void SetUp() override {
     const SocketAddress any = resolve(test::kAnyPort).value().front();
     for (auto& manager : managers)
-      manager = ConnectionManager::open(*choose_library(test::kDevice, any).value()).value();
+      manager =
+          ConnectionManager::open(*choose_library({.device = test::kDevice}, any).value()).value();
     const SocketAddress address = managers[0]->listen(any).value();
     auto connecting = std::async(std::launch::async, [&] {
       auto connection = Connection::towards(*managers[1], address, *waiter, deadline).value();

@@ -12,11 +12,12 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "base/thread.hpp"
+#include "base/unique_fd.hpp"
 #include "cli/process.hpp"
 #include "errors/guarded.hpp"
 #include "memory/features.hpp"
 #include "memory/userfault.hpp"
-#include "rdma/library.hpp"
+#include "rdma/connection_manager.hpp"
 #include "verbena/verbena.hpp"
 
 namespace verbena::cli {
@@ -164,6 +165,34 @@ Finding locked_memory(bool has_adapter) {
                  "ulimit -l unlimited, or grant CAP_IPC_LOCK");
 }
 
+Finding roce_port() {
+  constexpr const char* kName = "RoCE port";
+  const Result<Receiver> receiver = Receiver::listen("127.0.0.1:0", {.link = Link::kRoce});
+  if (receiver) return found(kName, "UDP port 4791 of 127.0.0.1 can be used for the RoCE link");
+  return blame_limit(
+      receiver.error(),
+      missing(kName, "UDP port 4791 of 127.0.0.1 cannot be used, so the RoCE link fails",
+              std::string(rdma::kRemedyForRocePort)));
+}
+
+Finding udp_buffers() {
+  constexpr const char* kName = "UDP buffers";
+  constexpr int kWanted = 4 << 20;  // As the RoCE link asks. Linux grants twice what it allows.
+  const UniqueFd probe(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  int least = kWanted;
+  for (const int buffer : {SO_RCVBUF, SO_SNDBUF}) {
+    int granted = 0;
+    socklen_t size = sizeof granted;
+    setsockopt(probe.get(), SOL_SOCKET, buffer, &kWanted, sizeof kWanted);
+    getsockopt(probe.get(), SOL_SOCKET, buffer, &granted, &size);
+    least = std::min(least, granted / 2);
+  }
+  if (least == kWanted) return found(kName, "4 MiB or more");
+  return missing(kName,
+                 size_text(static_cast<std::uint64_t>(least)) + ", which slows the RoCE link",
+                 fmt::format("sysctl net.core.rmem_max={0} net.core.wmem_max={0}", kWanted));
+}
+
 // Moves a little memory between two threads.
 Result<Report> migrate_over_loopback() {
   std::vector<std::byte> original(std::size_t{1} << 20, std::byte{0x5a});
@@ -225,8 +254,9 @@ std::vector<Finding> examine_machine() {
                                 unless_short_of_userfaultfd(dirty_tracking(features)),
                                 huge_pages(features),
                                 found("zero detection", features.vector_instructions),
-                                locked_memory(adapters.ok)};
-  if (device.ok) findings.push_back(essential(trial_migration()));
+                                locked_memory(adapters.ok),
+                                udp_buffers()};
+  if (device.ok) findings.insert(findings.end(), {roce_port(), essential(trial_migration())});
   return findings;
 }
 

@@ -101,6 +101,20 @@ Result<> preload(const fs::path& device) {
       [](const std::string& name) { append_to_list("LD_LIBRARY_PATH", name); });
 }
 
+// The device's processes append to it.
+Result<> begin_capture(const std::string& path) {
+  const char* link = std::getenv("VERBENA_LINK");
+  if (link == nullptr || std::string_view(link) != "roce") {
+    return fail(ErrorCode::kInvalidArgument, "--pcap: only --link roce has packets to capture");
+  }
+  const UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  if (!file)
+    return fail(ErrorCode::kSystem, fmt::format("cannot write {}: {}", path, error_text()));
+  std::error_code ignored;
+  setenv("VERBENA_PCAP", fs::absolute(path, ignored).c_str(), 1);
+  return {};
+}
+
 ExitStatus become(const std::vector<std::string>& command) {
   const std::vector<char*> words = argument_vector(command);
   execvp(words.front(), words.data());
@@ -121,6 +135,11 @@ ExitStatus execute(const RunCommand& command) {
   append_to_list("ASAN_OPTIONS", "verify_asan_link_order=0");
   for (const auto& [name, value] : kStackSettings) setenv(name, value, 0);
   choose_link(command.link);
+  if (const Result<> begun = command.pcap.empty() ? Result<>() : begin_capture(command.pcap);
+      !begun) {
+    console::error(begun.error().message);
+    return begun.error().code == ErrorCode::kInvalidArgument ? kExitUsage : kExitFailed;
+  }
   if (!command.address.empty()) setenv("VERBENA_ADDRESS", command.address.c_str(), 1);
   if (command.rnr_grace) {
     setenv("VERBENA_RNR_GRACE_US", std::to_string(command.rnr_grace->count()).c_str(), 1);

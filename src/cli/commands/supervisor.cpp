@@ -91,6 +91,7 @@ void add_to_outer_run(const RunCommand& command, const RunRecord& inner, RunReco
   outer.queue_pairs += inner.queue_pairs;
   outer.operations += inner.operations;
   outer.bytes += inner.bytes;
+  outer.dropped_packets += inner.dropped_packets;
   if (!command.faults.empty()) return;  // They have replaced the outer run's.
   for (std::size_t i = 0; i < inner.has_fired.size(); ++i) {
     if (inner.has_fired[i]) outer.has_fired[i] = true;
@@ -115,10 +116,11 @@ int report(const RunCommand& command, const RunRecord& record, int status) {
     const auto count = [](std::uint64_t number, const char* one, const char* ending = "s") {
       return fmt::format("{} {}{}", number, one, number == 1 ? "" : ending);
     };
-    console::note(fmt::format("verbena0: totals: {}, {}, {}, {}",
-                              count(record.processes, "process", "es"),
-                              count(record.queue_pairs, "queue pair"),
-                              count(record.operations, "operation"), count(record.bytes, "byte")));
+    console::note(fmt::format(
+        "verbena0: totals: {}, {}, {}, {}{}", count(record.processes, "process", "es"),
+        count(record.queue_pairs, "queue pair"), count(record.operations, "operation"),
+        count(record.bytes, "byte"),
+        record.dropped_packets == 0 ? "" : ", " + count(record.dropped_packets, "dropped packet")));
   }
   return status;
 }
@@ -129,7 +131,7 @@ std::string cannot_write(const std::string& path) {
 
 Result<UniqueFd> begin_trace(const std::string& path) {
   UniqueFd trace(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666));
-  if (!trace || !device::trace::write_whole(trace.get(), device::trace::kOpening)) {
+  if (!trace || !device::write_whole(trace.get(), device::trace::kOpening)) {
     return fail(ErrorCode::kSystem, cannot_write(path));
   }
   std::error_code ignored;

@@ -38,6 +38,7 @@ ibv_gid_entry sized_gid_entry(ibv_context* context, std::uint32_t port, std::uin
 // It runs after the program's own exit handlers and destructors.
 [[gnu::destructor]] void report_at_exit() {
   error_of([] {
+    Device::on_exit();
     faults::Plan::report_at_exit();
     if (!is_checking()) return;
     RnrWaits::report_at_exit();

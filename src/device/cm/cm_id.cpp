@@ -3,6 +3,7 @@
 #include "device/cm/cm_id.hpp"
 
 #include "device/cm/connection.hpp"
+#include "device/os/waiting.hpp"
 #include "device/verbs/device.hpp"
 
 namespace verbena::device::cm {
@@ -20,6 +21,12 @@ std::shared_ptr<EventChannel> new_channel() {
 
 std::unique_lock<std::mutex> lock_manager() {
   return std::unique_lock<std::mutex>(per_process<ManagerMutex>());
+}
+
+std::unique_lock<std::mutex> try_lock_manager(std::chrono::milliseconds patience) {
+  std::unique_lock<std::mutex> lock(per_process<ManagerMutex>(), std::defer_lock);
+  spin_until([&lock] { return lock.try_lock(); }, patience);
+  return lock;
 }
 
 std::optional<ibv_qp_type> queue_pair_type(unsigned number) {

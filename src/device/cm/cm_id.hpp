@@ -60,6 +60,7 @@ class CmId final : public Object, public std::enable_shared_from_this<CmId> {
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] const SocketAddress& source() const { return source_; }
   [[nodiscard]] const SocketAddress& destination() const { return destination_; }
+  [[nodiscard]] std::uint8_t path_mtu() const { return path_.mtu; }
   [[nodiscard]] std::shared_ptr<QueuePairHandle> queue_pair() const;
   [[nodiscard]] ibv_ah_attr path_to(const SocketAddress& address) const;
   std::shared_ptr<Exchange> send_request(const ConnParams& own, Bytes private_data);

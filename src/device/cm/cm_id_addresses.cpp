@@ -127,7 +127,7 @@ void CmId::set_route() {
            .numb_path = 1,
            .pkey = kDefaultPartition,
            .mtu_selector = kExactly,
-           .mtu = IBV_MTU_4096,
+           .mtu = static_cast<std::uint8_t>(Device::instance().provider().path_mtu(destination_)),
            .rate_selector = kExactly,
            .rate = IBV_RATE_100_GBPS,
            .packet_life_time_selector = kExactly,
@@ -137,9 +137,11 @@ void CmId::set_route() {
   stage_ = Stage::kRouteResolved;
 }
 
-// This is how a program can tell the two links apart.
+// This is how a program can tell the links apart.
 void CmId::show_link(const Exchange& exchange) {
-  path_.hop_limit = exchange.is_local() ? 0 : kHopLimit;
+  constexpr std::uint16_t kPermissiveLid = 0xffff;
+  path_.hop_limit = exchange.medium() == Medium::kSharedMemory ? 0 : kHopLimit;
+  path_.dlid = path_.slid = exchange.medium() == Medium::kRoce ? kPermissiveLid : 0;
 }
 
 ibv_ah_attr CmId::path_to(const SocketAddress& address) const {

@@ -45,8 +45,15 @@ std::uint8_t depth_of(std::uint8_t wish, std::uint8_t most) {
 }
 
 std::string cause_of(const Event& failure) {
+  const bool uses_roce = Device::instance().settings().uses_roce;
+  if (failure.status == -ETIMEDOUT && uses_roce) {
+    return "no answer came in time; check that the peer runs on RoCE v2, and that UDP port 4791 is "
+           "open both ways";
+  }
   const std::string clash =
-      ". If the peer uses that port number for TCP too, set VERBENA_PORT_SHIFT at both ends";
+      uses_roce
+          ? ""
+          : ". If the peer uses that port number for TCP too, set VERBENA_PORT_SHIFT at both ends";
   if (failure.status == -ETIMEDOUT) return "no answer came in time" + clash;
   if (failure.status == -EPROTO) return "the peer is no Verbena device of this version" + clash;
   if (failure.status < 0) return error_text(-failure.status);
@@ -61,6 +68,10 @@ std::string cause_of(const Event& failure) {
              "run that with --check too, to see which";
     case kRejectTimeout:
       return "the peer gave up, or died";
+    case kRejectStale:
+      return "one end still had an older connection with that queue pair; try again";
+    case kRejectWrongMtu:
+      return "the path MTU is too large for the peer; give both hosts' interfaces the same MTU";
     case kRejectWrongVersion:
       return "the peer's device is of another version";
     default:
@@ -94,7 +105,11 @@ ConnParams Connection::params_for(const rdma_conn_param* wish) const {
                     .retry_count = std::min<std::uint8_t>(given.retry_count, 7),
                     .rnr_retry_count = std::min<std::uint8_t>(given.rnr_retry_count, 7),
                     .has_shared_queue = handle ? handle->c()->srq != nullptr : given.srq != 0,
-                    .gid = own_gid_};
+                    .gid = own_gid_,
+                    .starting_psn = starting_psn_,
+                    .path_mtu = id_->path_mtu(),
+                    .traffic_class = id_->options().type_of_service,
+                    .ack_timeout = id_->options().ack_timeout};
   // A program that drives its queue pair has told the id nothing of its type.
   if (const auto own = Device::instance().provider().find_queue_pair(params.queue_pair)) {
     if ((own->setup().type == IBV_QPT_UD) == is_datagram()) {
@@ -186,8 +201,7 @@ void Connection::accept(const rdma_conn_param* wish) {
 
 Ends Connection::ends() const {
   auto own = Device::instance().provider().find_queue_pair(own_.queue_pair);
-  if (peer_->queue_pair == 0 || (own && (own->setup().type == IBV_QPT_UD) != is_datagram()))
-    own.reset();
+  if (own && (own->setup().type == IBV_QPT_UD) != is_datagram()) own.reset();
   return {own, peer_->queue_pair, is_active_ ? to_gid(id_->destination()) : peer_->gid, own_gid_};
 }
 

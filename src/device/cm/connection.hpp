@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "device/cm/cm_id.hpp"
+#include "device/os/random.hpp"
 
 namespace verbena::device::cm {
 
@@ -86,6 +87,7 @@ class Connection final : public Watcher, public ExchangeHandler {
   ConnParams own_{};
   std::optional<ConnParams> peer_;
   Gid own_gid_{};
+  const std::uint32_t starting_psn_ = random_value<std::uint32_t>() >> 8;
   std::vector<std::byte> request_data_;
   Clock::time_point started_;
   Clock::time_point due_;

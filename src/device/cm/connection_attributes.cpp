@@ -32,7 +32,9 @@ int Connection::describe(ibv_qp_attr& attributes) const {
     attributes.max_rd_atomic = depth(is_ours ? own_.initiator_depth : peer_->responder_resources);
     attributes.qp_access_flags =
         peer_->initiator_depth != 0 ? kRemoteRights : std::uint32_t{IBV_ACCESS_REMOTE_WRITE};
-    attributes.path_mtu = IBV_MTU_4096;
+    attributes.path_mtu = static_cast<ibv_mtu>(peer_->path_mtu);
+    attributes.rq_psn = starting_psn_;
+    attributes.sq_psn = peer_->starting_psn;
     attributes.dest_qp_num = peer_->queue_pair & 0xffffff;
     attributes.ah_attr = id_->path_to(id_->destination());
     attributes.min_rnr_timer = kRnrTimer;

@@ -16,12 +16,15 @@ namespace verbena::device::cm {
 
 // One lock guards the whole connection manager. It comes before any queue pair's.
 [[nodiscard]] std::unique_lock<std::mutex> lock_manager();
+[[nodiscard]] std::unique_lock<std::mutex> try_lock_manager(std::chrono::milliseconds patience);
 
 // InfiniBand's numbers, which programs read from the event's status.
 inline constexpr std::uint16_t kRejectNoListener = 8;
 inline constexpr std::uint16_t kRejectWrongTransport = 9;
 inline constexpr std::uint16_t kRejectNoResources = 3;
 inline constexpr std::uint16_t kRejectTimeout = 4;
+inline constexpr std::uint16_t kRejectStale = 10;
+inline constexpr std::uint16_t kRejectWrongMtu = 26;
 inline constexpr std::uint16_t kRejectByProgram = 28;
 inline constexpr std::uint16_t kRejectWrongVersion = 31;
 inline constexpr std::uint16_t kRejectVendorOption = 35;
@@ -40,6 +43,11 @@ struct ConnParams {
   std::uint8_t rnr_retry_count;
   std::uint8_t has_shared_queue;
   Gid gid;  // The sender's.
+  // These matter only where there are packets.
+  std::uint32_t starting_psn = 0;  // The first that the sender expects.
+  std::uint8_t path_mtu = IBV_MTU_4096;
+  std::uint8_t traffic_class = 0;
+  std::uint8_t ack_timeout = 0;
 };
 
 struct Request {
@@ -54,7 +62,7 @@ struct Request {
 // The two queue pairs that an exchange connects.
 struct Ends {
   std::shared_ptr<QueuePair> queue_pair;  // Ours; null if the device does not know it.
-  std::uint32_t peer_number;
+  std::uint32_t peer_number;              // Zero if the peer has named none.
   Gid peer_gid;
   Gid own_gid;
 };
@@ -74,14 +82,15 @@ class ExchangeHandler {
   virtual void on_ended(int error) = 0;
 };
 
+enum class Medium { kSharedMemory, kTcp, kRoce };
+
 // The messages of one connection.
 class Exchange {
  public:
   virtual ~Exchange() = default;
   // For a request that has arrived. `handler` must last until `close` or `finish_lookup`.
   virtual void open(ExchangeHandler& handler) = 0;
-  // Whether its traffic bypasses the network.
-  [[nodiscard]] virtual bool is_local() const = 0;
+  [[nodiscard]] virtual Medium medium() const = 0;
   virtual void set_deadline(Clock::time_point deadline) = 0;
   // Ends it if the peer's host stays silent that long.
   virtual void keep_alive(Clock::duration patience) = 0;

@@ -29,6 +29,14 @@ void trace_connection(std::string_view event, std::string_view detail) {
   trace::mark(trace::kProcessTrack, "connection", event, detail);
 }
 
+void trace_retransmission(std::uint32_t queue_pair, std::string_view detail) {
+  trace::mark(queue_pair, "packet", "retransmission", detail);
+}
+
+void count_dropped_packet(std::uint64_t count) {
+  if (RunRecord* record = RunRecord::of_this_process()) record->dropped_packets += count;
+}
+
 Checker::Checker(QueuePair& owner)
     : owner_(owner), name_(owner.name()), checks_(is_checking()), traces_(trace::is_on()) {
   trace::name_track(owner.number(), concat(name_, ", ", name_of(owner.setup().type)));

@@ -2,7 +2,9 @@
 
 #include <bit>
 
+#include "device/debug/packet_faults.hpp"
 #include "device/debug/trace.hpp"
+#include "device/verbs/device.hpp"
 #include "device/verbs/names.hpp"
 #include "device/verbs/qp_attributes.hpp"
 #include "device/verbs/queue_pair.hpp"
@@ -59,8 +61,11 @@ bool FaultInjector::is_reliable() const {
 
 // Only what a fabric could do to this type of queue pair.
 bool FaultInjector::can_happen(const Fault& fault, bool takes_receive) const {
-  if (fault.kind == Kind::kLose) return !is_reliable();
-  if (fault.kind == Kind::kReorder) return owner_.setup().type == IBV_QPT_UD;
+  if (fault.is_for_packets()) {
+    return !Device::instance().settings().uses_roce &&
+           ((fault.kind == Kind::kLose && !is_reliable()) ||
+            (fault.kind == Kind::kReorder && owner_.setup().type == IBV_QPT_UD));
+  }
   if (fault.kind == Kind::kRnr) return is_reliable();
   if (fault.status == IBV_WC_RNR_RETRY_EXC_ERR && !takes_receive) return false;
   return !fault.has_remote_status() || is_reliable();
@@ -139,6 +144,11 @@ SendGate FaultInjector::gate_without_link(bool is_oldest) {
   return {SendGate::kComplete, IBV_WC_RETRY_EXC_ERR};
 }
 
+PacketFate FaultInjector::gate_packet(PacketKind kind, std::uint32_t bytes) {
+  return faults::choose_fate(triggers_, process_.plan(), kind, bytes, owner_.number(),
+                             [this] { return concat("queue pair ", ordinal_); });
+}
+
 std::optional<ibv_wc_status> FaultInjector::send_datagram(std::uint32_t position) {
   const SendRequest& request = owner_.sends().at(position);
   if (overtaken_ && overtaken_->is_passed) send_overtaken();
@@ -197,7 +207,7 @@ ibv_wc_status FaultInjector::gate_receive(std::uint64_t bytes, bool is_retry) {
   bool is_unready = false;
   for (faults::Trigger& trigger : std::span(triggers_).first(is_retry ? 0 : triggers_.size())) {
     const Fault& fault = trigger.fault();
-    if (!can_happen(fault, true) || fault.has_remote_status() ||
+    if (!can_happen(fault, true) || fault.has_remote_status() || fault.is_for_packets() ||
         !is_due(trigger, faults::kReceive, bytes, "receive")) {
       continue;
     }

@@ -17,6 +17,7 @@ class FaultInjector final : public FaultHooks {
   void on_posted(std::uint32_t position, const SendRequest& request) override;
   SendGate gate_send(std::uint32_t position, bool is_oldest) override;
   ibv_wc_status gate_receive(std::uint64_t bytes, bool is_retry) override;
+  PacketFate gate_packet(PacketKind kind, std::uint32_t bytes) override;
   std::optional<ibv_wc_status> send_datagram(std::uint32_t position) override;
   [[nodiscard]] bool drops_datagrams() const override { return is_silent_; }
   bool holds_back(std::uint32_t position, const Completion& completion) override;

@@ -13,6 +13,7 @@ namespace {
 enum class Value { kNone, kTime, kOptionalTime, kRate, kSize, kStatus };
 
 constexpr unsigned kPosted = kSend | kWrite | kRead | kAtomic;
+constexpr unsigned kPackets = kPosted | kAcknowledgement | kManagement;
 
 struct Form {
   std::string_view name;
@@ -31,8 +32,10 @@ constexpr auto kForms = std::to_array<Form>({
     {"bandwidth", Kind::kBandwidth, Value::kRate, kPosted},
     {"fail", Kind::kFail, Value::kStatus, kPosted, kPosted | kReceive},
     {"rnr", Kind::kRnr, Value::kNone, kReceive},
-    {"lose", Kind::kLose, Value::kNone, kSend | kWrite},
-    {"reorder", Kind::kReorder, Value::kNone, kSend},
+    {"lose", Kind::kLose, Value::kNone, kPackets, kPackets | kReceive},
+    {"reorder", Kind::kReorder, Value::kNone, kPackets},
+    {"duplicate", Kind::kDuplicate, Value::kNone, kPackets},
+    {"corrupt", Kind::kCorrupt, Value::kNone, kPackets},
     {"late-completion", Kind::kLateCompletion, Value::kOptionalTime, kSend, kPosted},
     {"reg-fail", Kind::kRegistration, Value::kNone, kRegister},
     {"memlock", Kind::kMemlock, Value::kSize, kRegister},
@@ -48,8 +51,13 @@ struct Word {
   T meaning;
 };
 
-constexpr auto kOperations = std::to_array<Word<Operation>>(
-    {{"send", kSend}, {"write", kWrite}, {"read", kRead}, {"atomic", kAtomic}, {"recv", kReceive}});
+constexpr auto kOperations = std::to_array<Word<Operation>>({{"send", kSend},
+                                                             {"write", kWrite},
+                                                             {"read", kRead},
+                                                             {"atomic", kAtomic},
+                                                             {"recv", kReceive},
+                                                             {"ack", kAcknowledgement},
+                                                             {"cm", kManagement}});
 
 constexpr auto kStatuses = std::to_array<Word<ibv_wc_status>>({
     {"loc-len-err", IBV_WC_LOC_LEN_ERR},

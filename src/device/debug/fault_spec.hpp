@@ -24,6 +24,8 @@ enum class Kind {
   kRnr,
   kLose,
   kReorder,
+  kDuplicate,
+  kCorrupt,
   kLateCompletion,
   kRegistration,
   kMemlock,
@@ -40,9 +42,11 @@ enum Operation : unsigned {
   kRead = 4,
   kAtomic = 8,
   kReceive = 16,
-  kRegister = 32,
-  kConnect = 64,
-  kDisconnect = 128,
+  kAcknowledgement = 32,  // These two are packets of the RoCE link.
+  kManagement = 64,
+  kRegister = 128,
+  kConnect = 256,
+  kDisconnect = 512,
 };
 
 struct Fault {
@@ -69,6 +73,10 @@ struct Fault {
   // It begins a state, which `length` bounds, instead of touching one operation.
   [[nodiscard]] bool is_episode() const {
     return kind <= Kind::kPortDown || (kind == Kind::kRnr && length);
+  }
+  // On the RoCE link it touches packets, and no whole messages.
+  [[nodiscard]] bool is_for_packets() const {
+    return kind >= Kind::kLose && kind <= Kind::kCorrupt;
   }
   [[nodiscard]] bool has_remote_status() const {
     return status > IBV_WC_LOC_PROT_ERR && status < IBV_WC_FATAL_ERR;

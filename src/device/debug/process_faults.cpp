@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "device/debug/packet_faults.hpp"
 #include "device/debug/trace.hpp"
 #include "device/os/diagnostics.hpp"
 #include "device/os/errors.hpp"
@@ -28,7 +29,9 @@ ProcessFaults* ProcessFaults::instance() { return per_process<OwnProcessFaults>(
 
 ProcessFaults::ProcessFaults(Plan& plan) : plan_(plan) {
   for (std::size_t i = 0; i < plan.faults().size(); ++i) {
-    if (plan.faults()[i].is_process_wide() && plan.concerns_this_process(plan.faults()[i])) {
+    const Fault& fault = plan.faults()[i];
+    if ((fault.is_process_wide() || (fault.is_for_packets() && fault.queue_pair == 0)) &&
+        plan.concerns_this_process(fault)) {
       triggers_.push_back(make_trigger(plan.faults(), i, plan.seed(), 0));
       triggers_.back().start(Clock::now());
     }
@@ -119,6 +122,12 @@ std::optional<DeviceFaultHooks::ConnectFault> ProcessFaults::on_connect() {
 bool ProcessFaults::holds_time_wait() {
   const std::scoped_lock lock(mutex_);
   return take(kDisconnect, 0, 0) != nullptr;
+}
+
+PacketFate ProcessFaults::gate_management_packet(PacketKind kind) {
+  const std::scoped_lock lock(mutex_);
+  return choose_fate(triggers_, plan_, kind, 0, trace::kProcessTrack,
+                     [] { return "the connection manager"; });
 }
 
 const Fault* ProcessFaults::take(Operation operation, std::uint64_t bytes,

@@ -30,6 +30,7 @@ class ProcessFaults final : public Watcher, public DeviceFaultHooks {
 
   std::optional<ConnectFault> on_connect() override;
   bool holds_time_wait() override;
+  PacketFate gate_management_packet(PacketKind kind) override;
 
   void on_wake() override;
 

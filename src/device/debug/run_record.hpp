@@ -40,6 +40,7 @@ struct RunRecord {
   std::atomic<std::uint64_t> queue_pairs;
   std::atomic<std::uint64_t> operations;  // Requests of send queues that have succeeded.
   std::atomic<std::uint64_t> bytes;
+  std::atomic<std::uint64_t> dropped_packets;
   std::atomic<bool> reports_faults;  // Or else each process reports on its own.
   std::array<std::atomic<bool>, faults::kMaxFaults> has_fired;
 };

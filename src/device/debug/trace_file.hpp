@@ -4,12 +4,13 @@
 // follow the closing one, and a command's processes can outlive it.
 
 #include <fcntl.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <string>
 #include <string_view>
+
+#include "device/os/append_file.hpp"
 
 namespace verbena::device::trace {
 
@@ -30,16 +31,6 @@ inline bool set_lock(int file, Lock which, short type, int command = F_OFD_SETLK
     if (errno != EINTR) return errno != EAGAIN;
   }
   return true;
-}
-
-inline bool write_whole(int file, std::string_view text) {
-  const ssize_t written = write(file, text.data(), text.size());
-  if (written < 0 || written == std::ssize(text)) return written >= 0;
-  // A short write sets no errno, and another could raise SIGXFSZ.
-  rlimit limit{};
-  getrlimit(RLIMIT_FSIZE, &limit);
-  errno = static_cast<rlim_t>(lseek(file, 0, SEEK_END)) == limit.rlim_cur ? EFBIG : ENOSPC;
-  return false;
 }
 
 // Makes the file, which is open to read and append, ready for events. If false, errno says why.

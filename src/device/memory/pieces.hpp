@@ -5,6 +5,7 @@
 #include <sys/uio.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstring>
 #include <span>
@@ -47,6 +48,13 @@ inline std::size_t scatter(Bytes from, Pieces to) {
   return for_each_piece(to, from.size(), [from](std::byte* at, std::size_t size, std::size_t done) {
     std::memcpy(at, from.data() + done, size);
   });
+}
+
+// Programs poll a WRITE's last byte. The pieces are as long as the bytes, which are not empty.
+inline void scatter_last_byte_last(Bytes from, Pieces to) {
+  scatter(from.first(from.size() - 1), to);
+  auto* last = static_cast<std::byte*>(to.back().iov_base) + to.back().iov_len - 1;
+  std::atomic_ref(*last).store(from.back(), std::memory_order_release);
 }
 
 inline std::size_t gather(Pieces from, std::span<std::byte> to) {

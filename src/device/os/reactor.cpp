@@ -50,6 +50,12 @@ void Watcher::watch(int fd, std::uint32_t events) {
           "cannot watch a socket");
 }
 
+void Watcher::unwatch(int fd) {
+  auto& reactor = per_process<Reactor>();
+  const std::scoped_lock lock(reactor.mutex_);
+  control(reactor.poller_, EPOLL_CTL_DEL, fd, 0, this);
+}
+
 Reactor::Lease::Lease() {
   auto& reactor = per_process<Reactor>();
   const std::scoped_lock lock(reactor.life_mutex_);

@@ -36,8 +36,10 @@ class Watcher : public std::enable_shared_from_this<Watcher> {
   [[nodiscard]] bool is_inherited() const { return origin_.is_inherited(); }
 
  protected:
-  // Edge-triggered. A later call replaces the events; closing `fd` ends the watch.
+  // Edge-triggered. A later call replaces the events; closing `fd` ends the watch, unless its file
+  // is open elsewhere too.
   void watch(int fd, std::uint32_t events);
+  void unwatch(int fd);
 
   template <class T>
   std::shared_ptr<T> shared_as() {

@@ -71,9 +71,16 @@ std::string_view environment(const char* name) {
 
 Settings Settings::read() {
   is_auto("VERBENA_DISCOVERY", "off");  // The discovery preload has no way to complain.
+  const std::string_view link = kIsRoceOnly ? "roce" : environment("VERBENA_LINK");
+  if (!link.empty() && link != "auto" && link != "tcp" && link != "roce") {
+    reject_setting("VERBENA_LINK", "auto, tcp or roce");
+  }
+  const bool uses_roce = link == "roce";
   return {.rnr_grace = std::chrono::microseconds(
-              number_setting("VERBENA_RNR_GRACE_US", 0, 0, 60'000'000, "from 0 to 60000000")),
-          .allows_local_link = is_auto("VERBENA_LINK", "tcp"),
+              number_setting("VERBENA_RNR_GRACE_US", 0, 0, uses_roce ? 0 : 60'000'000,
+                             uses_roce ? "0 on the RoCE link" : "from 0 to 60000000")),
+          .uses_roce = uses_roce,
+          .allows_local_link = link != "tcp",
           // Valgrind cannot see what another process writes, and would take it for uninitialised.
           .allows_direct_copy = is_auto("VERBENA_DIRECT_COPY", "off") && !is_under_valgrind(),
           .shares_ports = stands_in_for_librdmacm(),

@@ -15,13 +15,13 @@ namespace {
 
 constexpr int kBacklog = 4096;
 
-PrivateFd local_socket(const std::string& name, decltype(connect) bind_or_connect,
+PrivateFd local_socket(const std::string& name, int type, decltype(connect) bind_or_connect,
                        Reserve reserve) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const std::size_t length =
       ("verbena/" + name).copy(address.sun_path + 1, sizeof address.sun_path - 1);
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
-  PrivateFd socket = try_socket(AF_UNIX, SOCK_STREAM, reserve);
+  PrivateFd socket = try_socket(AF_UNIX, type, reserve);
   if (!socket && is_descriptor_shortage(errno)) refuse(errno, "cannot make a socket");
   if (bind_or_connect(socket.get(), reinterpret_cast<sockaddr*>(&address), size) != 0) return {};
   return socket;
@@ -72,8 +72,12 @@ void listen_tcp(int socket) {
   checked(listen(socket, kBacklog), "cannot listen on the TCP port");
 }
 
-PrivateFd hold_local_name(const std::string& name) {
-  return local_socket(name, bind, Reserve::kKeep);
+PrivateFd hold_local_name(const std::string& name, int type) {
+  return local_socket(name, type, bind, Reserve::kKeep);
+}
+
+PrivateFd connect_to_local_name(const std::string& name, int type) {
+  return local_socket(name, type, connect, Reserve::kUse);
 }
 
 PrivateFd listen_locally(const std::string& name) {
@@ -83,7 +87,7 @@ PrivateFd listen_locally(const std::string& name) {
 }
 
 PrivateFd connect_locally(const std::string& name) {
-  PrivateFd socket = local_socket(name, connect, Reserve::kUse);
+  PrivateFd socket = connect_to_local_name(name, SOCK_STREAM);
   if (!peer_of_user(socket.get(), geteuid())) return {};
   return socket;
 }

@@ -28,7 +28,9 @@ void listen_tcp(int socket);
 PrivateFd listen_locally(const std::string& name);
 PrivateFd connect_locally(const std::string& name);
 // Only keeps others from taking the name.
-PrivateFd hold_local_name(const std::string& name);
+PrivateFd hold_local_name(const std::string& name, int type = SOCK_STREAM);
+// To whichever user has the name.
+PrivateFd connect_to_local_name(const std::string& name, int type);
 
 // The peer's process id, which is 0 if it is in another PID namespace; nothing unless it was
 // `user` when it listened or connected.

@@ -31,7 +31,9 @@ class LinkExchange final : public cm::Exchange,
     link_->set_handler(Link::Role::kControl, shared_from_this());
   }
 
-  [[nodiscard]] bool is_local() const override { return link_->is_local(); }
+  [[nodiscard]] cm::Medium medium() const override {
+    return link_->is_local() ? cm::Medium::kSharedMemory : cm::Medium::kTcp;
+  }
   void set_deadline(Clock::time_point deadline) override { link_->close_at(deadline); }
   void keep_alive(Clock::duration patience) override { link_->keep_alive(patience); }
 
@@ -47,6 +49,7 @@ class LinkExchange final : public cm::Exchange,
   }
 
   void attach(const cm::Ends& ends) override {
+    if (ends.peer_number == 0) return;
     const auto takes_link = [&](StreamTransport& to) {
       return !ends.queue_pair->has_ended() &&
              to.attach(link_, {ends.peer_number, ends.peer_gid, ends.own_gid});

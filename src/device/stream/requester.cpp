@@ -28,14 +28,8 @@ wire::Operation operation_of(ibv_wr_opcode opcode) {
 }
 
 ibv_wc_status local_status(const SendRequest& request, std::uint32_t domain) {
-  if (request.length > limits::kMessage) return IBV_WC_LOC_LEN_ERR;
-  if (request.is_atomic() && request.length < sizeof(std::uint64_t)) return IBV_WC_LOC_LEN_ERR;
-  // Its own memory is first needed for the answer, so the peer acts, or objects, before that.
-  if (request.fetches()) return IBV_WC_SUCCESS;
-  return (request.transport_state & kIsUnreadable) == 0 &&
-                 is_allowed(request.sges(), request.access(domain))
-             ? IBV_WC_SUCCESS
-             : IBV_WC_LOC_PROT_ERR;
+  const bool is_unreadable = (request.transport_state & kIsUnreadable) != 0;
+  return is_unreadable ? IBV_WC_LOC_PROT_ERR : request.local_status(domain);
 }
 
 }  // namespace
@@ -78,7 +72,8 @@ bool Requester::must_wait_for_responses(const SendRequest& request) const {
 Requester::Step Requester::step() {
   SendRequest& request = queue_.at(next_);
   if (payload_sent_) return continue_long_payload(request);
-  if (request.is_local()) return is_idle() ? carry_out_locally(request) : Step::kWait;
+  if (request.is_local())
+    return is_idle() ? complete(owner_.carry_out_oldest_locally()) : Step::kWait;
   if (const auto status = local_status(request, owner_.setup().domain); status != IBV_WC_SUCCESS) {
     return is_idle() ? complete(status) : Step::kWait;
   }
@@ -95,16 +90,6 @@ Requester::Step Requester::step() {
     if (request.length > wire::kMaxShortPayload) return Step::kWait;
   }
   return qp_link_->link->has_room() ? transmit(request) : Step::kWait;
-}
-
-Requester::Step Requester::carry_out_locally(const SendRequest& request) {
-  const Access by{.domain = owner_.setup().domain, .queue_pair = owner_.number()};
-  if (request.opcode == IBV_WR_BIND_MW) {
-    return complete(MemoryWindow::bind(queue_.oldest_bind(), by) ? IBV_WC_SUCCESS
-                                                                 : IBV_WC_MW_BIND_ERR);
-  }
-  return complete(MemoryWindow::invalidate(request.immediate, by) ? IBV_WC_SUCCESS
-                                                                  : IBV_WC_MW_BIND_ERR);
 }
 
 bool Requester::dial() {

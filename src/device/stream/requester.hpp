@@ -52,7 +52,6 @@ class Requester {
   [[nodiscard]] std::optional<Clock::duration> patience() const;
 
   Step step();
-  Step carry_out_locally(const SendRequest& request);
   bool dial();
   void on_shortage(const VerbsError& failure);
   Step copy_directly();

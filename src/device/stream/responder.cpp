@@ -268,11 +268,7 @@ bool Responder::place_last(Bytes payload) {
     // The program has only just posted a receive's memory, but a WRITE's may be long gone.
     const Pieces pieces = refs.pieces();
     is_placed = !incoming_->is_write() || fault_in(pieces, payload.size(), true);
-    if (is_placed) {
-      scatter(payload.first(payload.size() - 1), pieces);
-      auto* last = static_cast<std::byte*>(pieces.back().iov_base) + pieces.back().iov_len - 1;
-      std::atomic_ref(*last).store(payload.back(), std::memory_order_release);
-    }
+    if (is_placed) scatter_last_byte_last(payload, pieces);
   }
   if (is_placed) {
     finish_payload();

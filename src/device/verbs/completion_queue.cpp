@@ -110,10 +110,15 @@ void CompletionQueue::stamp(Completion& completion) {
 void CompletionQueue::notify(const Completion& completion) {
   const bool is_urgent = completion.is_solicited || completion.wc.status != IBV_WC_SUCCESS;
   if (armed_for_ == Arming::kNothing || (armed_for_ == Arming::kSolicited && !is_urgent)) return;
-  armed_for_ = Arming::kNothing;
+  set_arming(Arming::kNothing);
   if (!channel_) return;
   channel_->events_.push(this);
   ++events_raised;
+}
+
+void CompletionQueue::set_arming(Arming arming) {
+  const bool was_armed = armed_for_.exchange(arming) != Arming::kNothing;
+  armed_queues_ += int{is_armed()} - int{was_armed};
 }
 
 // Valid until the next push. An emptied ring starts over, so a large one stays mostly untouched.
@@ -184,7 +189,7 @@ void CompletionQueue::arm(bool solicited_only) {
   bool watches = false;
   {
     const std::scoped_lock lock(mutex_);
-    armed_for_ = std::max(armed_for_.load(), solicited_only ? Arming::kSolicited : Arming::kAny);
+    set_arming(std::max(armed_for_.load(), solicited_only ? Arming::kSolicited : Arming::kAny));
     // The specification wants an event only for a new completion. Adapters raise one for any that
     // has not been polled, and UCX sleeps forever without it.
     for (std::uint32_t i = 0; i < count_ && is_armed(); ++i) notify(at(i));
@@ -224,6 +229,7 @@ void CompletionQueue::retire() {
   sources_.clear();
   const std::scoped_lock lock(mutex_);
   has_overrun_ = true;
+  set_arming(Arming::kNothing);
   async_events_.withdraw();
   if (channel_) channel_->events_.withdraw([this](const auto* queue) { return queue == this; });
   channel_.reset();

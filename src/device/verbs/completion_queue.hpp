@@ -66,6 +66,7 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
     is_fed_locally_.store(is_in_memory, std::memory_order_relaxed);
   }
   [[nodiscard]] bool is_armed() const { return armed_for_ != Arming::kNothing; }
+  [[nodiscard]] static bool is_any_armed() { return armed_queues_ != 0; }
   // Whether a thread that has just armed it is polling its sources.
   [[nodiscard]] bool is_watched() const { return watchers_ != 0; }
 
@@ -95,6 +96,9 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   const Completion& pop();
   void stamp(Completion& completion);
   void notify(const Completion& completion);
+  void set_arming(Arming arming);
+
+  static inline std::atomic<int> armed_queues_;  // In this process.
 
   const bool stamps_time_;
   const bool ignores_overrun_;

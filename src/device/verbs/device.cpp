@@ -25,7 +25,20 @@ struct PaddedDevice {
 constexpr std::uint64_t kGuid = 0x0276'6572'6265'6e61;  // Locally administered; "verbena".
 constexpr std::uint32_t kNoVendor = 0xffffff;
 
+std::atomic<const Device*> latest_device;
+
 }  // namespace
+
+const Device& Device::instance() {
+  const Device& device = per_process<Device>();
+  if (latest_device.load(std::memory_order_relaxed) != &device) latest_device = &device;
+  return device;
+}
+
+void Device::on_exit() {
+  const Device* device = latest_device;
+  if (device != nullptr && !device->origin_.is_inherited()) device->provider().on_exit();
+}
 
 ibv_device* Device::c() {
   static PaddedDevice padded;
@@ -99,7 +112,7 @@ ibv_port_attr Device::port_attributes(std::uint32_t port) {
   const bool is_down = faults != nullptr && faults->is_port_down();
   return {.state = is_down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
           .max_mtu = IBV_MTU_4096,
-          .active_mtu = IBV_MTU_4096,
+          .active_mtu = instance().provider().port_mtu(),
           .gid_tbl_len = kGidCount,
           .port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
           .max_msg_sz = limits::kMessage,

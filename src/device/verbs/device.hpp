@@ -16,9 +16,11 @@ inline constexpr std::uint16_t kDefaultPartition = 0xffff;
 class Device {
  public:
   // The first call in a process reads the settings, and so may refuse.
-  static const Device& instance() { return per_process<Device>(); }
+  static const Device& instance();
+  // Does nothing unless this process has used the device.
+  static void on_exit();
 
-  // These need no settings, so that listing devices never fails.
+  // All but `port_attributes` need no settings, so that listing devices never fails.
   static ibv_device* c();
   static ibv_device_attr_ex attributes();
   static void check_port(std::uint32_t port);
@@ -31,6 +33,7 @@ class Device {
   [[nodiscard]] Provider& provider() const { return *provider_; }
 
  private:
+  const Origin origin_;
   const Settings settings_ = Settings::read();
   const std::unique_ptr<Provider> provider_ = make_provider(settings_);
 };

@@ -38,6 +38,17 @@ struct SendGate {
   ibv_wc_status status = IBV_WC_SUCCESS;  // With kComplete: end it so, unsent.
 };
 
+// A packet that is sent, by what it belongs to; or any packet that arrives.
+enum class PacketKind { kSend, kWrite, kRead, kAtomic, kAcknowledgement, kManagement, kArrival };
+
+// What the network does to one packet.
+struct PacketFate {
+  bool is_lost = false;
+  bool is_duplicated = false;
+  bool is_overtaken = false;
+  std::optional<std::uint32_t> flipped_bit;  // Modulo the packet's size.
+};
+
 // Interferes with one queue pair, under its mutex.
 class FaultHooks {
  public:
@@ -47,6 +58,7 @@ class FaultHooks {
   // As in QueuePair.
   virtual SendGate gate_send(std::uint32_t position, bool is_oldest) = 0;
   virtual ibv_wc_status gate_receive(std::uint64_t bytes, bool is_retry) = 0;
+  virtual PacketFate gate_packet(PacketKind kind, std::uint32_t bytes) = 0;
   // In place of Transport::send_datagram, for the oldest request.
   virtual std::optional<ibv_wc_status> send_datagram(std::uint32_t position) = 0;
   [[nodiscard]] virtual bool drops_datagrams() const = 0;
@@ -80,6 +92,7 @@ class DeviceFaultHooks {
   // These count a connection and a disconnection. The second says that TIMEWAIT_EXIT never comes.
   virtual std::optional<ConnectFault> on_connect() = 0;
   virtual bool holds_time_wait() = 0;
+  virtual PacketFate gate_management_packet(PacketKind kind) = 0;
 };
 
 std::unique_ptr<CheckHooks> make_check_hooks(QueuePair& owner);
@@ -87,5 +100,7 @@ std::unique_ptr<FaultHooks> make_fault_hooks(QueuePair& owner, Transport& transp
 DeviceFaultHooks* device_fault_hooks();
 bool is_tracing();
 void trace_connection(std::string_view event, std::string_view detail);
+void trace_retransmission(std::uint32_t queue_pair, std::string_view detail);
+void count_dropped_packet(std::uint64_t count = 1);
 
 }  // namespace verbena::device

@@ -87,7 +87,15 @@ class Provider {
   virtual std::unique_ptr<cm::Endpoint> bind(const SocketAddress& address, bool ipv6_only) = 0;
   // The program cannot bind a socket of its own to this address. True if the provider was in the
   // way, and no longer is. The manager's lock is held.
-  virtual bool yield_port(const SocketAddress& address) = 0;
+  virtual bool yield_port(const SocketAddress& /*address*/) { return false; }
+
+  // The largest packet on the port's own network, and on the route to an address.
+  [[nodiscard]] virtual ibv_mtu port_mtu() const { return IBV_MTU_4096; }
+  [[nodiscard]] virtual ibv_mtu path_mtu(const SocketAddress& /*destination*/) const {
+    return IBV_MTU_4096;
+  }
+  // The process is ending, perhaps in the middle of another call.
+  virtual void on_exit() {}
 };
 
 // The one that the settings ask for. It is in abi/providers.cpp, which alone knows them all.

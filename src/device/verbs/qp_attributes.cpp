@@ -139,10 +139,4 @@ std::optional<Clock::duration> retry_time(std::uint8_t timeout, std::uint8_t ret
   return std::max<Clock::duration>(one_try * (retry_count + 1), kShortestRetryTime);
 }
 
-// 10, 20, 30, 40, 60, 80, 120 microseconds and so on, with zero for the longest.
-Clock::duration rnr_delay(std::uint8_t timer) {
-  const int step = timer % 32 == 0 ? 32 : timer % 32;
-  return std::chrono::microseconds((step % 2 == 0 || step == 1 ? 10 : 15) << (step / 2));
-}
-
 }  // namespace verbena::device

@@ -165,6 +165,15 @@ bool QueuePair::complete_send(ibv_wc_status status) {
   return false;
 }
 
+ibv_wc_status QueuePair::carry_out_oldest_locally() {
+  const SendRequest& request = sends_.at(sends_.oldest());
+  const Access by{.domain = setup_.domain, .queue_pair = number_};
+  const bool is_done = request.opcode == IBV_WR_BIND_MW
+                           ? MemoryWindow::bind(sends_.oldest_bind(), by)
+                           : MemoryWindow::invalidate(request.immediate, by);
+  return is_done ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR;
+}
+
 bool QueuePair::take_receive(Receive& into, std::uint64_t least_size) {
   return setup_.shared_queue ? setup_.shared_queue->take(into, least_size)
                              : receives_.take(into, least_size);

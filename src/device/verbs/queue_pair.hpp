@@ -111,6 +111,11 @@ class QueuePair final : public Watcher, public QueuePairControl {
     return faults_ ? faults_->gate_receive(bytes, is_retry) : IBV_WC_SUCCESS;
   }
 
+  // A transport that has packets asks about each.
+  PacketFate gate_packet(PacketKind kind, std::uint32_t bytes) {
+    return faults_ ? faults_->gate_packet(kind, bytes) : PacketFate();
+  }
+
   // Names the cause of the error completion that comes next.
   void note_cause(const auto&... cause) {
     if (checks_) checks_->note_cause(concat(cause...));
@@ -123,8 +128,10 @@ class QueuePair final : public Watcher, public QueuePairControl {
   }
   // Any status but success stops the send queue. False if it has stopped.
   bool complete_send(ibv_wc_status status);
-  // Places it and completes its receive, or drops it.
-  void receive_datagram(const Datagram& datagram, Bytes payload);
+  // The oldest request binds or invalidates a window. Returns the status to complete it with.
+  ibv_wc_status carry_out_oldest_locally();
+  // Places it and completes its receive, or returns why it drops it.
+  const char* receive_datagram(const Datagram& datagram, Bytes payload);
   // As ReceiveQueue::take.
   bool take_receive(Receive& into, std::uint64_t least_size = 0);
   [[nodiscard]] std::uint32_t receive_domain() const;

@@ -21,11 +21,11 @@ void QueuePair::send_datagrams() {
   }
 }
 
-void QueuePair::receive_datagram(const Datagram& datagram, Bytes payload) {
-  if (!can_receive() || (faults_ && faults_->drops_datagrams()) ||
-      datagram.qkey != attributes_.qkey || payload.size() > limits::kDatagram) {
-    return;
-  }
+const char* QueuePair::receive_datagram(const Datagram& datagram, Bytes payload) {
+  if (!can_receive()) return "the queue pair is not in RTR or RTS";
+  if (faults_ && faults_->drops_datagrams()) return "a fault says so";
+  if (datagram.qkey != attributes_.qkey) return "its Q_Key is not the queue pair's";
+  if (payload.size() > limits::kDatagram) return "it is longer than the MTU";
   // Anyone can send a datagram, so one that is too long is dropped and costs no receive.
   constexpr std::uint32_t kNonePosted = UINT32_MAX;
   const auto size = static_cast<std::uint32_t>(sizeof(ibv_grh) + payload.size());
@@ -36,7 +36,8 @@ void QueuePair::receive_datagram(const Datagram& datagram, Bytes payload) {
       explain(name(), " drops a datagram: with its GRH of 40 bytes, ",
               too_long(size, size_of(receive.sges())), " (said once)");
     }
-    return;
+    return receive.sge_count == kNonePosted ? "no receive is posted"
+                                            : "the next receive is too short";
   }
   note_peer_request();
   const ibv_wc_status status =
@@ -53,6 +54,7 @@ void QueuePair::receive_datagram(const Datagram& datagram, Bytes payload) {
               .sl = datagram.path.is_ipv4() ? kOverIpv4 : kOverIpv6},
        .is_solicited = datagram.is_solicited});
   if (status == IBV_WC_LOC_PROT_ERR) enter_error();
+  return nullptr;
 }
 
 ibv_wc_status QueuePair::place_datagram(const Receive& receive, const ibv_grh& header,

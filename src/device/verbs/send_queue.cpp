@@ -38,6 +38,13 @@ MemoryWindow::Bind bind_of(const ibv_send_wr& request) {
 
 }  // namespace
 
+ibv_wc_status SendRequest::local_status(std::uint32_t domain) const {
+  if (length > limits::kMessage) return IBV_WC_LOC_LEN_ERR;
+  if (is_atomic() && length < sizeof(std::uint64_t)) return IBV_WC_LOC_LEN_ERR;
+  // Its own memory is first needed for the answer, so the peer acts, or objects, before that.
+  return fetches() || is_allowed(sges(), access(domain)) ? IBV_WC_SUCCESS : IBV_WC_LOC_PROT_ERR;
+}
+
 bool SendRequest::add_to(KeyRefs& refs, std::uint32_t domain, std::uint64_t offset,
                          std::uint64_t size) const {
   if (inline_data == nullptr) return refs.add(sges(), access(domain), offset, size);

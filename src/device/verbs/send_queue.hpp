@@ -32,6 +32,8 @@ struct SendRequest {
     return opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
   }
 
+  // What is wrong with it at this end, if anything.
+  [[nodiscard]] ibv_wc_status local_status(std::uint32_t domain) const;
   // Adds its own bytes, as KeyRefs::add does.
   [[nodiscard]] bool add_to(KeyRefs& refs, std::uint32_t domain, std::uint64_t offset = 0,
                             std::uint64_t size = UINT64_MAX) const;

@@ -105,7 +105,7 @@ class Restore {
 
   Expected<> connect_by_rdma(const SocketAddress& host) {
     auto manager = VERBENA_TRY(
-        rdma::ConnectionManager::open(*VERBENA_TRY(rdma::choose_library(options_.device, host))));
+        rdma::ConnectionManager::open(*VERBENA_TRY(rdma::choose_library(options_, host))));
     return rdma_.emplace(std::move(manager), *waiter_, stats_, options_).connect(host);
   }
 

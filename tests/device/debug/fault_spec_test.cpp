@@ -21,11 +21,12 @@ TEST(FaultSpec, AMistakeIsPointedAtWithTheChoices) {
            {"cut,nth=1,nth=2", "given twice"},
            {"cut,for=1s", "use silence"},
            {"lose,p=nan", "not a probability"},
-           {"lose,on=read", "cannot happen on 'read'"},
+           {"corrupt,on=recv", "cannot happen on 'recv'"},
            {"reject,qp=1", "no queue pair"},
            {"cut,rank=-1", "not a rank"},
            {"cut,process=/bin/rping", "without its folder"},
            {" ;", "is no fault"}}) {
+    ASSERT_FALSE(parse_faults(text)) << text;
     EXPECT_THAT(parse_faults(text).error().message, testing::HasSubstr(complaint));
   }
 }

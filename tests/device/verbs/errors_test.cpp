@@ -150,7 +150,7 @@ TEST(Receive, TooShortFailsBothEnds) {
     pair.b.expect(0, size - 1);
     EXPECT_EQ(pair.a.run(pair.request(IBV_WR_SEND, size)), IBV_WC_REM_INV_REQ_ERR);
     EXPECT_EQ(pair.b.received().status, IBV_WC_LOC_LEN_ERR);
-    EXPECT_TRUE(pair.b.buffer.is_untouched());
+    EXPECT_TRUE(pair.b.buffer.holds(Data(pair.b.buffer.size - size + 1), size - 1));
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <deque>
+#include <span>
 #include <thread>
 
 #include "device/support.hpp"
@@ -14,23 +15,28 @@ namespace {
 constexpr std::array<std::size_t, 9> kSizes{0, 1, 63, 4097, 8192, 8193, 70'001, 524'290, 3'000'001};
 constexpr Shape kLarge{.buffer = 4 << 20};
 
-TEST(Send, ArrivesWholeAtEverySize) {
-  for (const ibv_qp_type type : {IBV_QPT_RC, IBV_QPT_UC}) {
-    const Pair pair({.type = type, .buffer = kLarge.buffer});
-    for (const std::size_t size : kSizes) {
-      const Data data = pattern(size, static_cast<unsigned>(size));
-      pair.a.buffer.fill(data);
-      pair.b.expect(1, size + 1, size);
-      ASSERT_EQ(pair.a.run(pair.request(IBV_WR_SEND, size)), IBV_WC_SUCCESS) << size;
-      const ibv_wc received = pair.b.received();
-      EXPECT_EQ(received.opcode, IBV_WC_RECV);
-      EXPECT_EQ(received.wr_id, size);
-      EXPECT_EQ(received.byte_len, size);
-      EXPECT_TRUE(pair.b.buffer.holds(data, 1)) << size;
-      EXPECT_TRUE(pair.b.buffer.holds({0}, size + 1)) << size;
-    }
+void expect_sends_whole(ibv_qp_type type, std::span<const std::size_t> sizes) {
+  const Pair pair({.type = type, .buffer = kLarge.buffer});
+  for (const std::size_t size : sizes) {
+    const Data data = pattern(size, static_cast<unsigned>(size));
+    pair.a.buffer.fill(data);
+    pair.b.expect(1, size + 1, size);
+    ASSERT_EQ(pair.a.run(pair.request(IBV_WR_SEND, size)), IBV_WC_SUCCESS) << size;
+    const ibv_wc received = pair.b.received();
+    EXPECT_EQ(received.opcode, IBV_WC_RECV);
+    EXPECT_EQ(received.wr_id, size);
+    EXPECT_EQ(received.byte_len, size);
+    EXPECT_TRUE(pair.b.buffer.holds(data, 1)) << size;
+    EXPECT_TRUE(pair.b.buffer.holds({0}, size + 1)) << size;
   }
 }
+
+TEST(Send, ArrivesWholeAtEverySize) {
+  expect_sends_whole(IBV_QPT_RC, kSizes);
+  expect_sends_whole(IBV_QPT_UC, std::span(kSizes).first(7));
+}
+
+TEST(Send, OfMegabytesArrivesOnUcToo) { expect_sends_whole(IBV_QPT_UC, std::span(kSizes).last(2)); }
 
 TEST(Send, ManyLongOnesAtOnceArriveWhetherOrNotTheReceiverPolls) {
   constexpr std::uint64_t kCount = 24;
