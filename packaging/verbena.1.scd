@@ -97,8 +97,10 @@ a number of bits as in 10Gbit. A time needs a unit, as in 30ms.
 	Chooses between the system's RDMA devices and the software device. The
 	default, auto, takes a system device if the address belongs to one.
 
-*--link* auto|tcp
-	tcp makes the software device use TCP even within one host.
+*--link* auto|tcp|roce
+	tcp makes the software device use TCP even within one host. roce takes the
+	software device, and makes it speak RoCE v2 on UDP port 4791, so that the peer
+	can be on a kernel's RDMA stack.
 
 *--mode* auto|precopy|postcopy
 	precopy copies the memory while the workload still runs at the source.
@@ -226,8 +228,12 @@ of *send*.
 
 # OPTIONS OF RUN
 
-*--link* auto|tcp
-	tcp makes the software device use TCP even within one host.
+*--link* auto|tcp|roce
+	tcp makes the software device use TCP even within one host. roce makes it
+	speak RoCE v2 on UDP port 4791.
+
+*--pcap* _file_
+	With *--link* roce, records the packets in a file that Wireshark opens.
 
 *--address* _ip_
 	Gives this host's address. It is needed when programs on different hosts
