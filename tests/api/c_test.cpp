@@ -97,6 +97,18 @@ struct CApi : testing::Test {
   verbena_migration* receiving = nullptr;
 };
 
+TEST_F(CApi, ChoosesTheLinkForEachMigration) {
+  const verbena_options on_roce{.struct_size = sizeof on_roce, .link = VERBENA_LINK_ROCE};
+  listen(&on_roce);
+  ASSERT_EQ(send(&on_roce), VERBENA_COMPLETED);
+  EXPECT_STREQ(verbena_last_report()->link, "roce");
+  EXPECT_EQ(to, from);
+  verbena_migration_free(receiving);
+  listen(nullptr);
+  ASSERT_EQ(send(), VERBENA_COMPLETED);
+  EXPECT_STREQ(verbena_last_report()->link, "local");
+}
+
 TEST_F(CApi, MovesMemoryAndStateAndReports) {
   const verbena_options options{
       .struct_size = sizeof options, .user = this, .on_log = [](void* user, const char* line) {

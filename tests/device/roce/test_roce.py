@@ -172,7 +172,9 @@ def test_a_strangers_packets_change_nothing(rping, start, host, folder):
     client, chance = server.call(), random.Random(1)
     server.wait_until(lambda: (folder / "server.pcap").stat().st_size > 50_000, "traffic")
     client.signal(signal.SIGSTOP)
-    models = [packet for _, packet in packets_in(folder / "server.pcap")[3:20]]
+    # None of the manager's, some of which rightly draw an answer.
+    models = [packet for _, packet in packets_in(folder / "server.pcap")[:20]
+              if packet[5:8] != b"\0\0\1"]
     request = packets_in(folder / "server.pcap")[0][1]
     with stranger_in(host, start) as udp:
         for _ in range(2000):
