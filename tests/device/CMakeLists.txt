@@ -3,7 +3,7 @@
 verbena_test_program(conformance_tests
   SOURCES verbs/objects_test.cpp verbs/transfers_test.cpp verbs/errors_test.cpp
     verbs/queues_test.cpp cm/manager_test.cpp cm/endpoints_test.cpp verbs/xrc_test.cpp
-    verbs/processes_test.cpp differences.cpp
+    verbs/processes_test.cpp verbs/bursts_test.cpp differences.cpp
   USES ibverbs rdmacm)
 add_dependencies(conformance_tests verbena_device)
 

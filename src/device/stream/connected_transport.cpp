@@ -25,7 +25,10 @@ class ConnectedTransport final : public StreamTransport {
         requester_(owner, responder_),
         relay_(owner, responder_) {}
 
-  void advance() override { requester_.advance(); }
+  void advance() override {
+    requester_.advance();
+    responder_.push_held();
+  }
   void on_timer() override { requester_.on_timer(); }
   [[nodiscard]] bool is_sending() const override { return requester_.is_sending(); }
 

@@ -12,6 +12,7 @@ using wire::Operation;
 using wire::Request;
 
 constexpr auto kSignOfLife = std::chrono::milliseconds(10);
+constexpr std::uintptr_t kSmallestPage = 4096;
 
 std::uint32_t right_for(Operation operation) {
   switch (operation) {
@@ -154,7 +155,7 @@ bool Responder::start_fetch(const Request& request, Bytes rest) {
   const ibv_sge word{request.address.value(), sizeof(std::uint64_t), request.rkey.value()};
   KeyRefs refs;
   const bool is_aligned = word.addr % word.length == 0;
-  if (is_aligned && (!refs.add({&word, 1}, access) || !fault_in(refs.pieces(), 8, true))) {
+  if (is_aligned && (!refs.add({&word, 1}, access) || !is_still_mapped(refs.pieces()[0]))) {
     refuse_request(NakCode::kAccess, why_refused({&word, 1}, access));
   } else if (!is_aligned ||
              reinterpret_cast<std::uintptr_t>(refs.pieces()[0].iov_base) % word.length != 0) {
@@ -267,7 +268,7 @@ bool Responder::place_last(Bytes payload) {
       !is_placed && refs.add(destination(), incoming_->access, incoming_->placed, payload.size())) {
     // The program has only just posted a receive's memory, but a WRITE's may be long gone.
     const Pieces pieces = refs.pieces();
-    is_placed = !incoming_->is_write() || fault_in(pieces, payload.size(), true);
+    is_placed = !incoming_->is_write() || is_still_mapped(pieces[0]);
     if (is_placed) scatter_last_byte_last(payload, pieces);
   }
   if (is_placed) {
@@ -275,6 +276,17 @@ bool Responder::place_last(Bytes payload) {
   } else {
     fail_destination();
   }
+  return true;
+}
+
+// WRITEs that arrive together are often to the same pages, and one look then does for them all.
+bool Responder::is_still_mapped(const iovec& piece) {
+  const auto start = reinterpret_cast<std::uintptr_t>(piece.iov_base);
+  if (start >= mapped_from_ && start + piece.iov_len <= mapped_to_) return true;
+  if (!fault_in(piece.iov_base, piece.iov_len, true)) return false;
+  const bool follows_on = start >= mapped_from_ && start <= mapped_to_;
+  if (!follows_on) mapped_from_ = start & ~(kSmallestPage - 1);
+  mapped_to_ = (start + piece.iov_len + kSmallestPage - 1) & ~(kSmallestPage - 1);
   return true;
 }
 
@@ -393,10 +405,11 @@ bool Responder::show_life() {
 }
 
 void Responder::settle() {
+  mapped_from_ = mapped_to_ = 0;
   if (!qp_link_) return;
   Link& link = *qp_link_->link;
-  const bool may_get_reply = !completions_.empty() && responses_.are_all_acks() &&
-                             !link.has_output() && owner_.setup().type == IBV_QPT_RC;
+  const bool has_only_acks =
+      responses_.are_all_acks() && !link.has_output() && owner_.setup().type == IBV_QPT_RC;
   std::optional<NakCode> nak_code;
   do {
     nak_code = responses_.send(link);
@@ -410,15 +423,32 @@ void Responder::settle() {
       owner_.enter_error();
     }
   }
-  if (may_get_reply) {
+  if (has_only_acks && !completions_.empty()) {
     link.flush_lazily();
+  } else if (has_only_acks && !link.is_local() && std::exchange(has_replied_, false) &&
+             owner_.sends().is_empty() && owner_.advance_later()) {
+    link.flush_lazily(true);  // A program that watches its memory for WRITEs answers them too.
+    qp_link_->set_in_dialogue(link.is_holding());
   } else {
     link.flush();
+    if (has_only_acks) qp_link_->set_in_dialogue(false);
   }
+  review_dialogue();
   publish();
 }
 
+void Responder::push_held() {
+  if (!qp_link_) return;
+  qp_link_->link->push_held();
+  review_dialogue();
+}
+
+void Responder::review_dialogue() {
+  if (owner_.sends().is_empty() && !qp_link_->link->is_holding()) qp_link_->set_in_dialogue(false);
+}
+
 void Responder::acknowledge_across(Link& link) {
+  has_replied_ = true;
   if (!qp_link_ || qp_link_->link.get() == &link || link.has_output()) return;
   if (qp_link_->link->overtake_held())
     link.queue(wire::Kind::kAckAcross, wire::bytes_of(ack_total()));

@@ -34,6 +34,8 @@ class Responder {
   void refuse_request(wire::NakCode nak_code, const std::string& cause = {});
   // Sends the answers, and then shows the program what has arrived.
   void settle();
+  // The program has had its chance to reply.
+  void push_held();
   // Lets the acknowledgements that its own link holds back travel on this one.
   void acknowledge_across(Link& link);
   [[nodiscard]] wire::AckTotal ack_total() const { return responses_.total(); }
@@ -62,6 +64,7 @@ class Responder {
   bool start_payload(const wire::Request& request, Bytes rest);
   bool prepare_destination();
   bool place_last(Bytes payload);
+  bool is_still_mapped(const iovec& piece);
   bool fetch_references(Bytes rest);
   void finish_payload();
   void fail_destination();
@@ -72,6 +75,7 @@ class Responder {
   void complete_receive(ibv_wc_status status);
   void drop_unreliable();
   bool show_life();
+  void review_dialogue();
   void publish();
 
   QueuePair& owner_;
@@ -82,7 +86,10 @@ class Responder {
   bool is_failing_ = false;   // Once its Nak has been sent.
   bool has_failed_receive_ = false;
   bool has_seen_request_ = false;
+  bool has_replied_ = false;  // This end has sent a request since it last acknowledged a WRITE.
   std::optional<Incoming> incoming_;
+  std::uintptr_t mapped_from_ = 0;  // What has been found writable since the last `settle`.
+  std::uintptr_t mapped_to_ = 0;
   Clock::time_point last_sign_of_life_;
   const Clock::duration grace_ = Device::instance().settings().rnr_grace;
   std::optional<Clock::time_point> held_until_;  // While a request finds no receive.

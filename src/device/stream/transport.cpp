@@ -83,7 +83,7 @@ void QpLink::note_direct_copy(std::uint64_t bytes) {
 
 bool QpLink::needs_wake_ups() const {
   const QueuePair::Setup& setup = owner_->setup();
-  if (passive_credit_.load(std::memory_order_relaxed) != 0 || !setup.send_cq) return true;
+  if ((is_passive() && !is_in_dialogue_) || !setup.send_cq) return true;
   const auto either_queue = [&setup](auto is_so) {
     return (*setup.send_cq.*is_so)() || (setup.receive_cq && (*setup.receive_cq.*is_so)());
   };

@@ -36,6 +36,13 @@ class QpLink final : public LinkHandler, public std::enable_shared_from_this<QpL
   void offer_for_polling() const;
   // A peer's WRITE, READ or atomic gives the program no cause to poll.
   void note_request(bool is_one_sided);
+  // Unless the program answers each, and then polls for that answer's completion. That comes only
+  // with the peer's next request, if the peer does the same.
+  void set_in_dialogue(bool is_in_dialogue) {
+    if (is_in_dialogue_.load(std::memory_order_relaxed) == is_in_dialogue) return;
+    is_in_dialogue_ = is_in_dialogue;
+    if (!is_in_dialogue) link->review_soon();
+  }
   // The peer's requests wait while we copy directly, so it must hear now and then that we live.
   void note_direct_copy(std::uint64_t bytes);
 
@@ -44,6 +51,9 @@ class QpLink final : public LinkHandler, public std::enable_shared_from_this<QpL
   void on_idle() override;
   void on_closed(Link& closed, int error) override;
   [[nodiscard]] bool needs_wake_ups() const override;
+  [[nodiscard]] bool is_passive() const override {
+    return passive_credit_.load(std::memory_order_relaxed) != 0;
+  }
 
   const std::shared_ptr<Link> link;
   const Peer peer;
@@ -54,6 +64,7 @@ class QpLink final : public LinkHandler, public std::enable_shared_from_this<QpL
  private:
   const std::shared_ptr<QueuePair> owner_;
   std::atomic<int> passive_credit_ = 0;
+  std::atomic<bool> is_in_dialogue_ = false;
   std::uint64_t copied_in_silence_ = 0;
 };
 

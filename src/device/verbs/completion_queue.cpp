@@ -143,6 +143,12 @@ void CompletionQueue::purge(std::uint32_t queue_pair) {
 }
 
 bool CompletionQueue::has_completions() {
+  polls_.store(polls() + 1, std::memory_order_relaxed);
+  if (count_ == 0) deferred_work_.catch_up();
+  if (has_seen_burst_.load(std::memory_order_relaxed)) {
+    has_seen_burst_.store(false, std::memory_order_relaxed);
+    sources_.for_each(&PollSource::poll);
+  }
   if (count_ != 0) {
     has_event_for_old_completion_.store(false, std::memory_order_relaxed);
     PendingSetup::yield_to_any();
@@ -186,6 +192,7 @@ bool CompletionQueue::advance_cursor() {
 }
 
 void CompletionQueue::arm(bool solicited_only) {
+  deferred_work_.catch_up();
   bool watches = false;
   {
     const std::scoped_lock lock(mutex_);

@@ -7,6 +7,7 @@
 
 #include "device/os/mutex.hpp"
 #include "device/verbs/context.hpp"
+#include "device/verbs/deferral.hpp"
 #include "device/verbs/polling.hpp"
 
 namespace verbena::device {
@@ -65,6 +66,12 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
     sources_.note(source);
     is_fed_locally_.store(is_in_memory, std::memory_order_relaxed);
   }
+  DeferredWork& deferred_work() { return deferred_work_; }
+  // A program that posts bursts may never find the queue empty. It should read the sources all the
+  // same, since a worker would only get in its way.
+  void note_burst() { has_seen_burst_.store(true, std::memory_order_relaxed); }
+  // Changes whenever the program polls.
+  [[nodiscard]] std::uint32_t polls() const { return polls_.load(std::memory_order_relaxed); }
   [[nodiscard]] bool is_armed() const { return armed_for_ != Arming::kNothing; }
   [[nodiscard]] static bool is_any_armed() { return armed_queues_ != 0; }
   // Whether a thread that has just armed it is polling its sources.
@@ -105,6 +112,9 @@ class CompletionQueue final : public Object, public ibv_cq_ex {
   AsyncEvents async_events_;
   UnacknowledgedEvents held_events_;
   PolledSources sources_;
+  DeferredWork deferred_work_;
+  std::atomic<std::uint32_t> polls_ = 0;
+  std::atomic<bool> has_seen_burst_ = false;
   std::atomic<std::uint32_t> idle_polls_ = 0;  // Since it was last armed; a hint.
   std::atomic<unsigned> watchers_ = 0;
   std::atomic<bool> has_event_for_old_completion_ = false;  // Until the next poll.

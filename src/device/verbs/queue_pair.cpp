@@ -59,12 +59,13 @@ void QueuePair::add_send(const ibv_send_wr& request) {
 int QueuePair::post_send(ibv_send_wr* requests, ibv_send_wr** refused) {
   if (is_inherited()) return post_each(requests, refused, [](auto&) { return kInherited; });
   const std::scoped_lock lock(mutex_);
+  const std::uint32_t first = sends_.end();
   const int error = post_each(requests, refused, [this](const ibv_send_wr& request) {
     const int failure = check_send(request, 0);
     if (failure == 0) add_send(request);
     return failure;
   });
-  advance();
+  advance_after_posting(first);
   return error;
 }
 
@@ -74,9 +75,41 @@ int QueuePair::post_all_or_none(std::span<const ibv_send_wr> requests) {
   for (std::uint32_t i = 0; i < requests.size(); ++i) {
     if (const int error = check_send(requests[i], i); error != 0) return error;
   }
+  const std::uint32_t first = sends_.end();
   for (const ibv_send_wr& request : requests) add_send(request);
-  advance();
+  advance_after_posting(first);
   return 0;
+}
+
+void QueuePair::advance_after_posting(std::uint32_t first) {
+  std::uint64_t bytes = 0;
+  for (std::uint32_t i = first; i != sends_.end(); ++i) bytes += sends_.at(i).length;
+  const bool is_held = first != sends_.end() && setup_.type != IBV_QPT_UD &&
+                       burst_.may_hold(setup_.send_cq->polls(), sends_.end() - first, bytes) &&
+                       advance_later();
+  is_held ? setup_.send_cq->note_burst() : advance();
+}
+
+// Under faults, what happens must not depend on the program's speed.
+bool QueuePair::advance_later() {
+  if (state() != IBV_QPS_RTS || faults_) return false;
+  const std::array queues{setup_.send_cq.get(), setup_.receive_cq.get()};
+  if (std::ranges::any_of(queues, [](auto* it) { return it && it->is_armed(); })) return false;
+  if (std::exchange(is_deferring_, true)) return true;
+  wake_at(Clock::now() + kLongestDeferral);
+  for (CompletionQueue* queue : queues) {
+    if (queue == nullptr || std::ranges::count(listed_in_, &queue->deferred_work()) != 0) continue;
+    queue->deferred_work().add(shared());
+    *std::ranges::find(listed_in_, nullptr) = &queue->deferred_work();
+  }
+  return true;
+}
+
+void QueuePair::catch_up(const DeferredWork& list) {
+  if (is_inherited()) return;
+  const std::scoped_lock lock(mutex_);
+  std::ranges::replace(listed_in_, &list, nullptr);
+  if (is_deferring_) advance();
 }
 
 int QueuePair::post_receive(ibv_recv_wr* requests, ibv_recv_wr** refused) {
@@ -97,18 +130,21 @@ int QueuePair::post_receive(ibv_recv_wr* requests, ibv_recv_wr** refused) {
 }
 
 void QueuePair::advance() {
+  is_deferring_ = false;
   if (state() == IBV_QPS_ERR || state() == IBV_QPS_SQE) {
     flush_sends();
   } else {
     if (setup_.type == IBV_QPT_UD) send_datagrams();
     transport_->advance();
   }
+  burst_.on_sent();
 }
 
 void QueuePair::modify(const ibv_qp_attr& wish, int mask) {
   require(!is_inherited(), kInherited, "the queue pair is the parent process's");
   const std::scoped_lock lock(mutex_);
   require(!has_ended_, EINVAL, "the queue pair has been destroyed");
+  if (is_deferring_) advance();
   ibv_qp_attr next;
   try {
     next = modified(setup_.type, attributes_, wish, mask);
@@ -204,7 +240,9 @@ void QueuePair::on_wake() {
     raise(IBV_EVENT_QP_FATAL);
   }
   if (faults_) faults_->on_timer();
+  burst_.on_timer();
   transport_->on_timer();
+  if (is_deferring_) advance();
 }
 
 void QueuePair::raise(ibv_event_type event) {
@@ -270,6 +308,7 @@ void QueuePair::shut_down() {
 
 void QueuePair::end() {
   if (std::exchange(has_ended_, true)) return;
+  if (is_deferring_) advance();
   attributes_.qp_state = IBV_QPS_ERR;
   reset();
   if (checks_) checks_->on_destroyed();

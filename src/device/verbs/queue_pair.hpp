@@ -47,7 +47,7 @@ struct Datagram {
 };
 
 // A queue pair's state and queues; its transport moves the messages. One mutex guards both.
-class QueuePair final : public Watcher, public QueuePairControl {
+class QueuePair final : public Watcher, public QueuePairControl, public DeferredWork::Debtor {
  public:
   struct Setup {
     ibv_qp_type type;
@@ -81,6 +81,7 @@ class QueuePair final : public Watcher, public QueuePairControl {
   void leave(const QueuePairUser& user) override;
   void shut_down();
   void on_wake() override;
+  void catch_up(const DeferredWork& list) override;
   // For a provider that has input for the queue pair.
   auto with_transport(auto action) {
     const std::scoped_lock lock(mutex_);
@@ -97,6 +98,9 @@ class QueuePair final : public Watcher, public QueuePairControl {
   [[nodiscard]] bool has_ended() const { return has_ended_; }
   // Sends what can be sent.
   void advance();
+  // Has `advance` called once the program has had its chance to post; see deferral.hpp. False if
+  // that must not wait, as when the program may be asleep.
+  [[nodiscard]] bool advance_later();
 
   // A connected transport asks before each try at a request, so that faults can step in.
   // `is_oldest` says that all requests before it have completed.
@@ -146,6 +150,7 @@ class QueuePair final : public Watcher, public QueuePairControl {
  private:
   [[nodiscard]] int check_send(const ibv_send_wr& request, std::uint32_t ahead) const;
   void add_send(const ibv_send_wr& request);
+  void advance_after_posting(std::uint32_t first);
   void end_oldest_send(ibv_wc_status status);
   void send_datagrams();
   ibv_wc_status place_datagram(const Receive& receive, const ibv_grh& header, Bytes payload);
@@ -165,6 +170,9 @@ class QueuePair final : public Watcher, public QueuePairControl {
   std::unique_ptr<FaultHooks> faults_;
   std::unique_ptr<CheckHooks> checks_;
   std::vector<QueuePairUser*> users_;
+  PostingBurst burst_{setup_.capacity.max_send_wr};
+  bool is_deferring_ = false;
+  std::array<const DeferredWork*, 2> listed_in_{};  // Those of its two completion queues.
   bool has_lost_completion_ = false;
   bool has_explained_drop_ = false;
   bool has_ended_ = false;

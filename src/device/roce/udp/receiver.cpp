@@ -3,6 +3,7 @@
 #include <linux/sock_diag.h>
 #include <netinet/udp.h>
 #include <sys/epoll.h>
+#include <sys/syscall.h>
 
 #include "device/os/diagnostics.hpp"
 #include "device/roce/udp/capture.hpp"
@@ -129,6 +130,7 @@ void Receiver::after_input(std::function<void()> action) {
   {
     const std::scoped_lock lock(mutex_);
     if (actions_.size() < kMostActions) actions_.push_back(std::move(action));
+    has_actions_ = true;
   }
   on_wake();
 }
@@ -197,12 +199,25 @@ void Receiver::serve_wake() {
   }
   std::unique_lock lock(mutex_);
   const auto actions = std::exchange(actions_, {});
+  has_actions_ = false;
   lock.unlock();
 
   int batches = 0;
-  while (!is_closed_ && read_batch() && ++batches < kBatchesPerTurn) continue;
+  for (bool has_more = true; has_more && !is_closed_ && batches < kBatchesPerTurn; ++batches) {
+    has_more = read_batch();
+    if (batches == 0 && actions.empty() && !arrivals_.empty()) linger();
+  }
   if (batches == kBatchesPerTurn) wake_soon();
   for (const auto& action : actions) action();
+}
+
+void Receiver::linger() {
+  const auto must_leave = [this] { return is_closed_ || has_actions_ || passive_credit_ == 0; };
+  if (is_polled_ || must_leave()) return;
+  // Watching the socket again wakes a worker if anything has come.
+  lingering_.run(
+      [this](bool is_quiet) { watch(socket_.get(), is_quiet ? 0 : std::uint32_t{EPOLLIN}); },
+      [this] { return read_batch() || !arrivals_.empty(); }, must_leave);
 }
 
 // Any thread that has armed a queue may be asleep, and which packet it waits for is not known.
@@ -219,8 +234,12 @@ void Receiver::set_polled(bool is_polled) {
 // False if it has emptied the socket.
 bool Receiver::read_batch() {
   Buffers& buffers = *buffers_;
-  const int count = recvmmsg(socket_.get(), buffers.messages.data(), kBatch, 0, nullptr);
-  const bool is_full = count == kBatch;
+  // Looking for a second datagram would delay a lone one.
+  const int most = is_polled_ && is_dry_ ? 1 : int{kBatch};
+  const auto count = static_cast<int>(
+      syscall(SYS_recvmmsg, socket_.get(), buffers.messages.data(), most, 0, nullptr));
+  const bool is_full = count == most;
+  is_dry_ = count <= 0;
 
   arrivals_.clear();
   std::size_t bytes = 0;
@@ -231,7 +250,7 @@ bool Receiver::read_batch() {
     buffers.prepare(i);
   }
   if (!arrivals_.empty()) {
-    const bool is_busy = is_for_bulk_ && (is_full || bytes > buffer_size_ / 4);
+    const bool is_busy = is_for_bulk_ && (count == kBatch || bytes > buffer_size_ / 4);
     const bool is_passive = sink_->take(arrivals_, is_busy && is_crowded(bytes));
     passive_credit_ = is_passive ? kPassiveCredit : std::max(passive_credit_ - 1, 0);
   }

@@ -4,7 +4,7 @@
 
 #include "device/os/reactor.hpp"
 #include "device/roce/protocol/icrc.hpp"
-#include "device/verbs/polling.hpp"
+#include "device/verbs/lingering.hpp"
 
 namespace verbena::device::roce {
 
@@ -59,6 +59,7 @@ class Receiver final : public Watcher, public PollSource {
   void serve_until_done(bool is_poll);
   void serve_poll();
   void serve_wake();
+  void linger();
   bool read_batch();
   void split(msghdr& message, Bytes datagram);
   bool is_crowded(std::size_t bytes_just_read);
@@ -78,6 +79,8 @@ class Receiver final : public Watcher, public PollSource {
   std::shared_ptr<Buffers> buffers_;
   std::vector<Arrival> arrivals_;
   int passive_credit_ = 0;
+  bool is_dry_ = false;  // The last read found nothing.
+  Lingering lingering_;
   bool was_polled_lately_ = false;
   Clock::time_point next_review_;
   std::uint32_t drops_ = 0;  // As the kernel counts them.
@@ -86,6 +89,7 @@ class Receiver final : public Watcher, public PollSource {
 
   std::mutex mutex_;  // Guards the actions.
   std::vector<std::function<void()>> actions_;
+  std::atomic<bool> has_actions_ = false;
 };
 
 }  // namespace verbena::device::roce

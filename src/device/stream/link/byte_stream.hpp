@@ -33,6 +33,14 @@ class ByteStream {
   virtual Transfer write_held(Pieces from) { return write(from, Memory::kOwn); }
   virtual void push() {}
 
+  // A stream in memory saves a copy at each end. `append` takes that many bytes if `has_room_for`
+  // has said so, and the peer gets them with the next `write` or `push`, or sooner.
+  [[nodiscard]] virtual bool has_room_for(std::size_t /*size*/) { return false; }
+  virtual void append(Bytes /*bytes*/) {}
+  // Some of what `read` would give, where it lies. The peer may change it until it is consumed.
+  [[nodiscard]] virtual Bytes peek() const { return {}; }
+  virtual void consume(std::size_t /*size*/) {}
+
   [[nodiscard]] virtual int fd() const = 0;
   // The events to watch `fd` for, depending on whether the program's polling serves the stream.
   [[nodiscard]] virtual std::uint32_t events(bool is_polled) const = 0;
@@ -40,8 +48,8 @@ class ByteStream {
   virtual void on_wake() {}
   // The reader calls this when it has run dry. False if it must read again instead of sleeping.
   virtual bool ask_for_wake_up() { return true; }
-  // And this when it starts to poll instead.
-  virtual void cancel_wake_up() {}
+  // And this when it starts or stops polling instead. It flushes the output meanwhile, and after.
+  virtual void set_quiet(bool /*is_quiet*/) {}
   // A hint for the reader, cheaper than `read`.
   [[nodiscard]] virtual bool may_have_input() const { return true; }
 

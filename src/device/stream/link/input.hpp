@@ -14,7 +14,7 @@ class Input {
  public:
   struct Frame {
     wire::Kind kind;
-    Bytes body;  // Empty for a data frame. Valid until the next `fill`.
+    Bytes body;  // Empty for a data frame. Valid until `fill` or `give_back`.
   };
 
   explicit Input(ByteStream& stream) : stream_(stream) {}
@@ -23,6 +23,8 @@ class Input {
   std::optional<Frame> next();
   // Reads more. False if there was none.
   bool fill();
+  // Ends a batch of frames, which may have been handled where they lay in the stream.
+  void give_back();
   // Whether the last read left the stream empty.
   [[nodiscard]] bool is_dry() const { return is_dry_; }
   [[nodiscard]] bool has_buffered() const { return begin_ != end_; }
@@ -39,10 +41,13 @@ class Input {
  private:
   static constexpr std::size_t kCapacity = 32 << 10;
 
+  static constexpr std::size_t kWorthBorrowing = 1 << 10;
+
   std::size_t note(const Transfer& transfer);
 
   ByteStream& stream_;
   std::unique_ptr<std::byte[]> buffer_ = std::make_unique_for_overwrite<std::byte[]>(kCapacity);
+  const std::byte* bytes_ = buffer_.get();  // Or else they are borrowed from the stream.
   std::size_t begin_ = 0;
   std::size_t end_ = 0;
   wire::Kind data_kind_{};

@@ -8,18 +8,11 @@ namespace {
 
 // Input can wait twice this long when a program stops polling without asking for an event.
 constexpr auto kPollingReview = std::chrono::milliseconds(1);
-// Holding frames back for a reply that does not come delays them: a little if the program polls
-// again, and until a review if not. So many flushes then go at once, to keep the mean delay small.
-constexpr unsigned kPauseAfterPoll = 32;
-constexpr unsigned kPauseAfterReview = 4096;
 
 }  // namespace
 
 Link::Link(std::unique_ptr<ByteStream> stream)
-    : is_local_(stream->direct_access() != nullptr),
-      stream_(std::move(stream)),
-      flushes_before_holding_(kPauseAfterPoll),
-      input_(*stream_) {}
+    : is_local_(stream->direct_access() != nullptr), stream_(std::move(stream)), input_(*stream_) {}
 
 bool Link::set_handler(Role role, std::shared_ptr<LinkHandler> handler) {
   const std::scoped_lock lock(mutex_);
@@ -78,7 +71,7 @@ void Link::start() {
 void Link::close(int error) {
   std::unique_lock lock(mutex_);
   if (is_closed_) return;
-  output_.flush(*stream_);
+  write_output();
   close_error_ = error;
   is_closed_ = true;
   const bool has_handlers = handlers_[0] || handlers_[1];
@@ -143,7 +136,17 @@ std::optional<SocketAddress> Link::tcp_peer() const {
 void Link::queue(wire::Kind kind, Bytes message, Pieces payload) {
   const std::scoped_lock lock(mutex_);
   if (is_closed_) return;
-  const std::span body = output_.add(kind, message.size() + size_of(payload));
+  const std::size_t size = message.size() + size_of(payload);
+  if (output_.is_empty() && stream_->has_room_for(sizeof(wire::Header) + size)) {
+    stream_->append(wire::bytes_of(wire::Header::of(kind, size)));
+    stream_->append(message);
+    for (const iovec& piece : payload) {
+      stream_->append({static_cast<const std::byte*>(piece.iov_base), piece.iov_len});
+    }
+    has_appended_ = true;
+    return note_output();
+  }
+  const std::span body = output_.add(kind, size);
   if (!message.empty()) std::memcpy(body.data(), message.data(), message.size());
   gather(payload, body.subspan(message.size()));
   note_output();
@@ -161,18 +164,22 @@ void Link::flush() {
   if (!has_output_) return;
   const std::scoped_lock lock(mutex_);
   if (is_closed_) return;
-  if (output_.flush(*stream_)) ++output_progress_;
+  write_output();
   held_.store(Held::kNothing, std::memory_order_relaxed);
   note_output();
 }
 
-void Link::flush_lazily() {
+void Link::write_output() {
+  if (std::exchange(has_appended_, false)) stream_->push();
+  if (output_.flush(*stream_)) ++output_progress_;
+}
+
+void Link::flush_lazily(bool will_be_pushed) {
   if (!is_local_) {
     const std::scoped_lock lock(mutex_);
-    if (flushes_before_holding_ != 0) {
-      --flushes_before_holding_;
-    } else if (is_polled_ && !is_closed_) {
+    if (holding_budget_.allows() && (is_polled_ || will_be_pushed) && !is_closed_) {
       output_.flush_held(*stream_);
+      held_since_ = Clock::now();
       held_ = Held::kForReply;
       note_output();
     }
@@ -188,11 +195,14 @@ bool Link::overtake_held() {
   return true;
 }
 
-void Link::push_held(unsigned pause) {
+void Link::push_held() {
+  if (held_ == Held::kNothing) return;
   const std::scoped_lock lock(mutex_);
   if (is_closed_ || held_ == Held::kNothing) return;
   stream_->push();
-  if (held_.exchange(Held::kNothing) == Held::kForReply) flushes_before_holding_ = pause;
+  if (held_.exchange(Held::kNothing) == Held::kForReply) {
+    holding_budget_.on_miss(Clock::now() - held_since_);
+  }
 }
 
 void Link::send(wire::Kind kind, Bytes message, Bytes more) {
@@ -218,7 +228,7 @@ bool Link::take_fault(wire::Kind kind) {
 }
 
 void Link::note_output() {
-  has_output_.store(!output_.is_empty(), std::memory_order_release);
+  has_output_.store(has_appended_ || !output_.is_empty(), std::memory_order_release);
   is_backed_up_.store(output_.is_backed_up(), std::memory_order_release);
   is_congested_.store(!output_.has_room(), std::memory_order_release);
 }
@@ -265,7 +275,7 @@ void Link::serve_until_done(Cause cause) {
 void Link::serve(Cause cause) {
   if (cause == Cause::kPoll) {
     was_polled_lately_ = true;
-    if (held_ != Held::kNothing) push_held(kPauseAfterPoll);
+    push_held();
     if (input_->has_buffered() || stream_->may_have_input()) read_batch();
     if (is_polled_ && has_output_) resume_output();
     // What the batch left in the buffer, or in a stream that has signalled already, wakes nobody.
@@ -281,12 +291,16 @@ void Link::serve(Cause cause) {
   review_polling();
   flush();
   const std::uint64_t turn_ends = bytes_taken() + kBytesPerTurn;
-  while (!is_closed_ && !is_paused_) {
+  for (bool is_first = true; !is_closed_ && !is_paused_; is_first = false) {
     if (bytes_taken() >= turn_ends) {
       wake_soon();
       break;
     }
-    if (!read_batch() && (is_polled_ || stream_->ask_for_wake_up())) break;
+    if (!read_batch()) {
+      if (is_polled_ || stream_->ask_for_wake_up()) break;
+    } else if (is_first) {
+      linger();
+    }
   }
   if (LinkHandler* traffic = handler(Role::kTraffic)) traffic->on_idle();
 
@@ -294,6 +308,19 @@ void Link::serve(Cause cause) {
     if (Clock::now() >= deadline) close(ETIMEDOUT);
     wake_at(deadline);
   }
+}
+
+void Link::linger() {
+  const auto must_leave = [this] {
+    const LinkHandler* traffic = handler(Role::kTraffic);
+    return is_closed_ || is_paused_ || has_output_ || traffic == nullptr || !traffic->is_passive();
+  };
+  if (is_polled_ || must_leave()) return;
+  lingering_.run(
+      [this](bool is_quiet) { set_quiet(is_quiet); },
+      [this] { return (input_->has_buffered() || stream_->may_have_input()) && read_batch(); },
+      must_leave);
+  flush();
 }
 
 void Link::resume_output() {
@@ -333,6 +360,7 @@ bool Link::read_batch() {
     handled_any = true;
   }
 
+  input_->give_back();
   input_progress_.store(input_->bytes_read(), std::memory_order_relaxed);
   const bool found_any = handled_any || input_->bytes_read() != before;
   if (LinkHandler* traffic = found_any ? handler(Role::kTraffic) : nullptr) traffic->on_idle();
@@ -341,13 +369,17 @@ bool Link::read_batch() {
   return found_any;
 }
 
+void Link::set_quiet(bool is_quiet) {
+  if (stream_->events(true) != stream_->events(false)) {
+    watch(stream_->fd(), stream_->events(is_quiet));
+  }
+  stream_->set_quiet(is_quiet);
+}
+
 void Link::set_polled(bool is_polled) {
   is_polled_ = is_polled;
-  if (stream_->events(true) != stream_->events(false)) {
-    watch(stream_->fd(), stream_->events(is_polled));
-  }
-  if (!is_polled) return push_held(kPauseAfterReview);
-  stream_->cancel_wake_up();
+  set_quiet(is_polled);
+  if (!is_polled) return push_held();
   next_review_ = Clock::now() + kPollingReview;
   wake_at(next_review_);
 }
@@ -357,7 +389,13 @@ void Link::review_polling() {
   const LinkHandler* traffic = handler(Role::kTraffic);
   if (traffic == nullptr || traffic->needs_wake_ups()) return set_polled(false);
   if (const auto now = Clock::now(); now >= next_review_) {
-    if (!std::exchange(was_polled_lately_, false)) return set_polled(false);
+    if (!std::exchange(was_polled_lately_, false)) {
+      if (traffic->is_passive()) {  // A WRITE may have waited all this time.
+        const std::scoped_lock lock(mutex_);
+        holding_budget_.on_miss(kLongestDeferral);
+      }
+      return set_polled(false);
+    }
     next_review_ = now + kPollingReview;
   }
   wake_at(next_review_);

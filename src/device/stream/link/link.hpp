@@ -9,7 +9,8 @@
 #include "device/os/pending_setup.hpp"
 #include "device/stream/link/input.hpp"
 #include "device/stream/link/output.hpp"
-#include "device/verbs/polling.hpp"
+#include "device/verbs/deferral.hpp"
+#include "device/verbs/lingering.hpp"
 
 namespace verbena::device {
 
@@ -32,6 +33,8 @@ class LinkHandler {
   virtual void on_closed(Link& link, int error) = 0;
   // Whether input must be handled even if the program does not poll again.
   [[nodiscard]] virtual bool needs_wake_ups() const { return true; }
+  // Whether the latest input was such that the program has no cause to poll for more.
+  [[nodiscard]] virtual bool is_passive() const { return false; }
 };
 
 // Frames to and from one peer.
@@ -77,8 +80,14 @@ class Link final : public Watcher, public PollSource {
   void send(wire::Kind kind, Bytes message = {}, Bytes more = {});
   // For acknowledgements, which a program that polls may be about to follow with a reply. On TCP,
   // where each packet is dear, they are held back until the next flush or poll, or the polling
-  // ends.
-  void flush_lazily();
+  // ends. If the program is not polling, that needs the caller's promise to call `push_held` soon.
+  void flush_lazily(bool will_be_pushed = false);
+  void push_held();
+  [[nodiscard]] bool is_holding() const { return held_ != Held::kNothing; }
+  // The traffic handler has come to need wake-ups, while this link had no input.
+  void review_soon() {
+    if (is_polled_) wake_soon();
+  }
   // Whether any are held back that the caller should now copy into a reply on another link.
   [[nodiscard]] bool overtake_held();
   // If not, the traffic handler's `on_idle` follows when there is.
@@ -108,11 +117,13 @@ class Link final : public Watcher, public PollSource {
 
   void serve_until_done(Cause cause);
   void serve(Cause cause);
-  void push_held(unsigned pause);
+  void write_output();
+  void linger();
   void resume_output();
   bool read_batch();
   void take_offer(Bytes padding);
   [[nodiscard]] std::uint64_t bytes_taken() const { return input_->bytes_read() + bytes_fetched_; }
+  void set_quiet(bool is_quiet);
   void set_polled(bool is_polled);
   void review_polling();
   void finish();
@@ -129,7 +140,9 @@ class Link final : public Watcher, public PollSource {
   Output output_;
   std::array<std::shared_ptr<LinkHandler>, 2> handlers_;
   int close_error_ = 0;
-  unsigned flushes_before_holding_;
+  bool has_appended_ = false;  // To the stream itself, past `output_`.
+  DeferralBudget holding_budget_{DeferralBudget::kForAPacket};
+  Clock::time_point held_since_;
 
   // Written under `mutex_`, read without.
   std::atomic<bool> handlers_changed_ = false;
@@ -148,6 +161,7 @@ class Link final : public Watcher, public PollSource {
   std::uint64_t bytes_fetched_ = 0;
   std::atomic<std::uint64_t> input_progress_ = 0;
   std::atomic<bool> is_polled_ = false;
+  Lingering lingering_;
   bool was_polled_lately_ = false;
   Clock::time_point next_review_;
 

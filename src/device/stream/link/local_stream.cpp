@@ -21,6 +21,7 @@ constexpr std::size_t kSmallRing = 64 << 10;
 constexpr std::size_t kLargeRing = 1 << 20;
 // Published a step at a time, so that the two ends copy at once.
 constexpr std::size_t kStep = 128 << 10;
+constexpr std::size_t kShortStep = 17 << 10;  // Of short frames: four pages, with their headers.
 
 // In place of any other byte on the socket, from an end that could not take the shared area.
 constexpr std::byte kNoResources{0xff};
@@ -71,17 +72,50 @@ class LocalStream final : public ByteStream {
     if (in_ == nullptr) return {0, error_};
     const std::size_t from_head = memory == Memory::kOwn ? read_head(into) : 0;
     const Transfer transfer = from_head != 0 ? Transfer{from_head} : read_ring(into, memory);
-    if (transfer.bytes == 0) return transfer;
-    if (read_ == 0) direct_->meet_peer();
-    in_->consumed = read_ += transfer.bytes;
-    wake_if(in_->writer_sleeps);
+    if (transfer.bytes != 0) consume(transfer.bytes);
     return transfer;
+  }
+
+  // The first frames are read, since `meet_peer` must come before they are handled.
+  [[nodiscard]] Bytes peek() const override {
+    if (in_ == nullptr || read_ == 0) return {};
+    const std::uint64_t end = in_->head.end();
+    if (end <= read_ || end - read_ > ring_size_) return {};
+    show_order_to_sanitizer();
+    const std::size_t at = read_ & (ring_size_ - 1);
+    return {in_bytes_ + at, std::min<std::size_t>({end - read_, ring_size_ - at, kShortStep})};
+  }
+
+  void consume(std::size_t size) override {
+    if (read_ == 0) direct_->meet_peer();
+    in_->consumed = read_ += size;
+    wake_if(in_->writer_sleeps);
+  }
+
+  [[nodiscard]] bool has_room_for(std::size_t size) override {
+    if (written_ - published_ + size > kShortStep) push();
+    if (room() < size) consumed_ = out_->consumed;
+    return room() >= size;
+  }
+
+  void append(Bytes bytes) override {
+    const iovec piece{const_cast<std::byte*>(bytes.data()), bytes.size()};
+    copy_in({&piece, 1}, bytes.size());
+    written_ += bytes.size();
+  }
+
+  void push() override {
+    if (std::exchange(published_, written_) == written_) return;
+    show_order_to_sanitizer();
+    out_->written = written_;
+    post_head();
+    wake_if(out_->reader_sleeps);
   }
 
   Transfer write(Pieces from, Memory memory) override {
     const std::size_t wanted = std::min(size_of(from), kStep);
     if (room() < wanted) consumed_ = out_->consumed;
-    if (room() == 0) {
+    if (room() == 0 && !is_quiet_) {
       out_->writer_sleeps = 1;
       consumed_ = out_->consumed;
     }
@@ -92,10 +126,8 @@ class LocalStream final : public ByteStream {
     } else if (!copy_in_safely(from, limit)) {
       return {0, EFAULT};
     }
-    show_order_to_sanitizer();
-    out_->written = written_ += limit;
-    post_head();
-    wake_if(out_->reader_sleeps);
+    written_ += limit;
+    push();
     return {limit};
   }
 
@@ -117,8 +149,9 @@ class LocalStream final : public ByteStream {
     }
   }
 
-  void cancel_wake_up() override {
-    if (in_ != nullptr) in_->reader_sleeps = 0;
+  void set_quiet(bool is_quiet) override {
+    is_quiet_ = is_quiet;
+    if (is_quiet && in_ != nullptr) in_->reader_sleeps = 0;
   }
 
   bool ask_for_wake_up() override {
@@ -256,11 +289,13 @@ class LocalStream final : public ByteStream {
   const std::byte* in_bytes_ = nullptr;
   std::uint64_t read_ = 0;
   int error_ = 0;
+  std::atomic<bool> is_quiet_ = false;  // The writer reads it too.
 
   // The writer's.
   SharedEnd* out_ = nullptr;
   std::byte* out_bytes_ = nullptr;
   std::uint64_t written_ = 0;
+  std::uint64_t published_ = 0;
   std::uint64_t consumed_ = 0;
   SafeCopy safe_copy_{Device::instance().settings().allows_direct_copy};
 };
