@@ -116,8 +116,9 @@ def migrations(new_wire, verbena):
     write_noise(wire.folder / "in", 9 * MIB + 1).chmod(0o644)
     wire.do(f"{verbena} keygen key && chmod 644 key && cp {BUILD}/tests/live_peer /tmp")
     device = {KERNEL: "--device=system", VERBENA: "--link=roce"}
-    setting = {KERNEL: "", VERBENA: f"env VERBENA_LINK=roce VERBENA_DEVICE_LIBRARY="
-                                    f"{verbena.parents[1]}/lib/verbena/libverbena-device.so"}
+    setting = {KERNEL: f"env VERBENA_TEST_SYSTEM_ADDRESS={ADDRESSES[KERNEL]}",
+               VERBENA: f"env VERBENA_LINK=roce VERBENA_DEVICE_LIBRARY="
+                        f"{verbena.parents[1]}/lib/verbena/libverbena-device.so"}
     for to in SIDES:
         address, away = f"{ADDRESSES[to]}:4444", other(to)
         wire.converse(("file", to),
@@ -171,7 +172,7 @@ set -e
 truncate -s 32M /tmp/disk && chmod 666 /tmp/disk
 on_roce() {{ {as_nobody} env TGT_IPC_SOCKET=/tmp/tgt {verbena} run --link=roce --check -- "$@"; }}
 on_roce /usr/sbin/tgtd --foreground >tgtd 2>&1 &
-until is_ready verbena cm; do kill -0 $! && sleep 0.1; done
+for _ in $(seq 600); do is_ready verbena cm || sleep 0.1; done
 for what in '-m target -o new -T iqn.2026-01.test:disk' '-m logicalunit -o new -l 1 -b /tmp/disk' \\
     '-m target -o bind -I ALL'; do
     on_roce /usr/sbin/tgtadm --lld iser -t 1 $what

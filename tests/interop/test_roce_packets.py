@@ -12,6 +12,9 @@ from harness.process import output_of
 # These would fill a capture with gigabytes that all look alike, or with what a grandchild sends.
 BULK = ("Send.Streams*:Send.ManyLong*:OneSided.OfTens*:Scale.*:Processes.APeerThatIsBusy*:"
         "Processes.TheLastByte*:Processes.AStopped*:Processes.NoWrite*:Traffic.*")
+# tshark would take some of the tests' payloads for these, and then find them malformed.
+GUESSED = ("ethertype fcoib infiniband.eoib infiniband_sdp iser lnet nvme-rdma rpcordma smb_direct "
+           "smc").split()
 COMPARE_ICRCS = """
 import sys
 from scapy.all import IP, PcapReader, raw
@@ -33,9 +36,7 @@ def test_roce_capture_of_the_conformance_tests(start, run, new_host, folder, not
     start(*new_host().prefix, *run, "--link=roce", f"--pcap={capture}", "--",
           BUILD / "tests" / "conformance_tests", "--roce-link",
           f"--gtest_filter=-{BULK}").exits(patience=600)
-    # Otherwise tshark takes some of the tests' random payloads for other protocols.
-    tshark = ["tshark", "-r", capture, "--disable-protocol=ALL",
-              *(f"--enable-protocol={it}" for it in ["frame", "raw", "ip", "ipv6", "udp", "infiniband"]),
+    tshark = ["tshark", "-r", capture, *(f"--disable-protocol={it}" for it in GUESSED),
               "-o", "ip.check_checksum:TRUE", "-o", "udp.check_checksum:TRUE"]
     faulty = "_ws.malformed || _ws.expert.severity >= warning || !infiniband.bth"
     assert not output_of(*tshark, "-Y", faulty)

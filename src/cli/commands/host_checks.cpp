@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <sstream>
 
 #include <fmt/format.h>
 
@@ -165,8 +166,30 @@ Finding locked_memory(bool has_adapter) {
                  "ulimit -l unlimited, or grant CAP_IPC_LOCK");
 }
 
+// Of one that has RoCE's port on any address. Listening there would be no harmless way to find out.
+std::optional<uid_t> other_user_of_roce_port() {
+  for (const char* path : {"/proc/net/udp", "/proc/net/udp6"}) {
+    std::ifstream table(path);
+    for (std::string line; std::getline(table, line);) {
+      std::istringstream fields(line);
+      std::string local;
+      std::string skipped;
+      uid_t user = 0;
+      fields >> skipped >> local >> skipped >> skipped >> skipped >> skipped >> skipped >> user;
+      if (fields && local.ends_with(":12B7") && user != geteuid()) return user;
+    }
+  }
+  return std::nullopt;
+}
+
 Finding roce_port() {
   constexpr const char* kName = "RoCE port";
+  if (const std::optional<uid_t> user = other_user_of_roce_port()) {
+    return missing(
+        kName,
+        fmt::format("user {} has UDP port 4791 on an address, where the RoCE link fails", *user),
+        std::string(rdma::kRemedyForRocePort));
+  }
   const Result<Receiver> receiver = Receiver::listen("127.0.0.1:0", {.link = Link::kRoce});
   if (receiver) return found(kName, "UDP port 4791 of 127.0.0.1 can be used for the RoCE link");
   return blame_limit(

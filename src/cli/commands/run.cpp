@@ -101,12 +101,21 @@ Result<> preload(const fs::path& device) {
       [](const std::string& name) { append_to_list("LD_LIBRARY_PATH", name); });
 }
 
-// The device's processes append to it.
-Result<> begin_capture(const std::string& path) {
+Result<> check_options_suit_link(const RunCommand& command) {
   const char* link = std::getenv("VERBENA_LINK");
-  if (link == nullptr || std::string_view(link) != "roce") {
+  if (link != nullptr && std::string_view(link) == "roce") {
+    if (command.rnr_grace.value_or(std::chrono::microseconds()).count() == 0) return {};
+    return fail(ErrorCode::kInvalidArgument, "--rnr-grace: the RoCE link cannot hold a SEND");
+  }
+  if (!command.pcap.empty()) {
     return fail(ErrorCode::kInvalidArgument, "--pcap: only --link roce has packets to capture");
   }
+  return {};
+}
+
+// The device's processes append to it.
+Result<> begin_capture(const std::string& path) {
+  if (path.empty()) return {};
   const UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
   if (!file)
     return fail(ErrorCode::kSystem, fmt::format("cannot write {}: {}", path, error_text()));
@@ -135,7 +144,8 @@ ExitStatus execute(const RunCommand& command) {
   append_to_list("ASAN_OPTIONS", "verify_asan_link_order=0");
   for (const auto& [name, value] : kStackSettings) setenv(name, value, 0);
   choose_link(command.link);
-  if (const Result<> begun = command.pcap.empty() ? Result<>() : begin_capture(command.pcap);
+  if (const Result<> begun =
+          check_options_suit_link(command).and_then([&] { return begin_capture(command.pcap); });
       !begun) {
     console::error(begun.error().message);
     return begun.error().code == ErrorCode::kInvalidArgument ? kExitUsage : kExitFailed;

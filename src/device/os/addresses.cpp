@@ -33,15 +33,31 @@ bool is_on_this_host(const SocketAddress& address) {
   return source && source->has_same_ip(address);
 }
 
-unsigned interface_with(const SocketAddress& address) {
+namespace {
+
+void for_each_own_address(auto visit) {
   ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) return 0;
+  if (getifaddrs(&first) != 0) return;
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> list(first, freeifaddrs);
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    const auto own = SocketAddress::from(entry->ifa_addr);
-    if (own && own->has_same_ip(address)) return if_nametoindex(entry->ifa_name);
+    if (const auto own = SocketAddress::from(entry->ifa_addr)) visit(*own, entry->ifa_name);
   }
-  return 0;
+}
+
+}  // namespace
+
+std::vector<SocketAddress> own_addresses() {
+  std::vector<SocketAddress> all;
+  for_each_own_address([&](const SocketAddress& own, const char*) { all.push_back(own); });
+  return all;
+}
+
+unsigned interface_with(const SocketAddress& address) {
+  unsigned index = 0;
+  for_each_own_address([&](const SocketAddress& own, const char* interface) {
+    if (index == 0 && own.has_same_ip(address)) index = if_nametoindex(interface);
+  });
+  return index;
 }
 
 }  // namespace verbena::device

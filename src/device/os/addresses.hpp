@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include <infiniband/verbs.h>
 
@@ -28,6 +29,8 @@ SocketAddress unmapped(const SocketAddress& address);
 // The address that traffic to `destination` would come from, if there is a route. Sends nothing.
 std::optional<SocketAddress> source_towards(const SocketAddress& destination);
 bool is_on_this_host(const SocketAddress& address);
+// Those of its network interfaces.
+std::vector<SocketAddress> own_addresses();
 // The index of the network interface that has the address; zero if none has.
 unsigned interface_with(const SocketAddress& address);
 

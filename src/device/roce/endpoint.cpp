@@ -78,7 +78,13 @@ Management::Endpoint::Endpoint(Management& management, const SocketAddress& addr
 bool Management::Endpoint::claim(std::uint16_t port) {
   address_ = address_.with_port(port);
   const SocketAddress any = SocketAddress::any(unmapped(address_).family()).with_port(port);
-  if (connect_to_local_name(claim_name(any), SOCK_DGRAM)) return false;
+  const auto is_claimed = [&](const SocketAddress& other) {
+    return other.family() == any.family() &&
+           connect_to_local_name(claim_name(other.with_port(port)), SOCK_DGRAM);
+  };
+  if (address_.is_any() ? std::ranges::any_of(own_addresses(), is_claimed) : is_claimed(any)) {
+    return false;
+  }
   claim_ = hold_local_name(claim_name(address_), SOCK_DGRAM);
   return static_cast<bool>(claim_);
 }

@@ -1,11 +1,14 @@
 #include "device/roce/management.hpp"
 
 #include "device/roce/endpoint.hpp"
+#include "device/roce/protocol/manager_messages.hpp"
 
 namespace verbena::device::roce {
 namespace {
 
 constexpr auto kLongestFarewellWait = std::chrono::milliseconds(20);
+constexpr auto kBetweenLooksForListener = std::chrono::milliseconds(20);
+constexpr std::size_t kMostEarlyRequests = 64;
 
 Gid any_like(const Gid& address) {
   return to_gid(SocketAddress::any(to_address(address).family()));
@@ -33,11 +36,11 @@ std::unique_ptr<cm::Endpoint> Management::bind(const SocketAddress& address, boo
   return std::make_unique<Endpoint>(*this, address, ipv6_only);
 }
 
-void Management::take(const Arrival& arrival, bool was_forwarded) {
+void Management::take(const Arrival& arrival, bool was_forwarded, Clock::time_point refused_at) {
   Mad mad;
   if (const Drop drop = decode(arrival.packet, mad)) return drop_packet(arrival, drop);
   const Route route{arrival.envelope.destination, arrival.envelope.source};
-  if (!was_forwarded && pass_on(arrival, route, mad)) return;
+  if (!was_forwarded && pass_on(arrival, route, mad, refused_at)) return;
 
   // A request comes by another socket than the RTU before it, and must not overtake that.
   const std::shared_ptr<Port> port = mad.opens_exchange() ? ports_.find(route.own) : nullptr;
@@ -46,7 +49,8 @@ void Management::take(const Arrival& arrival, bool was_forwarded) {
       std::bind_front(&Management::take_message, this, arrival.envelope, mad));
 }
 
-bool Management::pass_on(const Arrival& arrival, const Route& route, const Mad& mad) {
+bool Management::pass_on(const Arrival& arrival, const Route& route, const Mad& mad,
+                         Clock::time_point refused_at) {
   const auto lock = cm::lock_manager();
   if (manager_.knows(route, mad)) return false;
   if (mad.opens_exchange()) {
@@ -54,7 +58,8 @@ bool Management::pass_on(const Arrival& arrival, const Route& route, const Mad& 
       if (listeners_.contains(name)) return false;
       if (forward(arrival, name)) return true;
     }
-    return false;
+    return mad.attribute == Attribute::kRequest && !is_verbenas(mad.guid) &&
+           keep_for_listener(arrival, refused_at);
   }
   const unsigned slot = mad.remote_id >> 24;
   if (slot != 0) return slot != ports_.slot_number() && forward(arrival, Slot::name_of(slot));
@@ -68,6 +73,25 @@ bool Management::pass_on(const Arrival& arrival, const Route& route, const Mad& 
     has_passed = has_passed || is_there;
   }
   return has_passed;
+}
+
+bool Management::keep_for_listener(const Arrival& arrival, Clock::time_point refused_at) {
+  const auto now = Clock::now();
+  if (now >= refused_at || early_requests_.size() >= kMostEarlyRequests) return false;
+  early_requests_.push_back(
+      {refused_at, arrival.envelope, {arrival.bytes.begin(), arrival.bytes.end()}});
+  wake_at(now + kBetweenLooksForListener);
+  return true;
+}
+
+void Management::retry_early_requests() {
+  auto lock = cm::lock_manager();
+  const std::vector<EarlyRequest> requests = std::exchange(early_requests_, {});
+  lock.unlock();
+  for (const EarlyRequest& request : requests) {
+    Arrival arrival{.envelope = request.envelope, .bytes = request.bytes};
+    if (decode(arrival.bytes, arrival.packet) == nullptr) take(arrival, false, request.refused_at);
+  }
 }
 
 void Management::take_message(const Envelope& envelope, const Mad& mad) {
@@ -106,6 +130,7 @@ void Management::on_request(Manager::Id id, const Route& route, const cm::Reques
 }
 
 void Management::on_wake() {
+  retry_early_requests();
   const auto lock = cm::lock_manager();
   manager_.on_timer(Clock::now());
   wake_at(manager_.alarm());

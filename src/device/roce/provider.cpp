@@ -82,7 +82,11 @@ class RoceProvider final : public Provider, public Receiver::Sink {
       if (number == kManagementQueuePair) {
         management_->take(arrival, was_forwarded);
       } else if (!is_astray || !forward(arrival, Slot::name_of(number >> 16))) {
-        drop_packet(arrival, "there is no such queue pair");
+        drop_packet(
+            arrival,
+            to_address(arrival.envelope.source).is_loopback()
+                ? "there is no such queue pair here; between hosts, give each end its own --address"
+                : "there is no such queue pair");
       }
     }
     return false;

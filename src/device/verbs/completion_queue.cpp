@@ -203,6 +203,7 @@ void CompletionQueue::arm(bool solicited_only) {
     has_event_for_old_completion_.store(!is_armed(), std::memory_order_relaxed);
     watches = channel_ && is_fed_locally_ && count_ == 0 && spin_policy_.should_spin();
   }
+  deferred_work_.catch_up();  // Of a post that another thread made meanwhile.
   if (watches) watch();
   idle_polls_.store(0, std::memory_order_relaxed);
   sources_.for_each(&PollSource::stop_polling);

@@ -17,6 +17,17 @@ class Lingering {
     const Seat seat;
     if (!seat.is_ours) return;
     set_quiet(true);
+    try {
+      poll_while_input_comes(read, must_leave);
+    } catch (...) {
+      set_quiet(false);
+      throw;
+    }
+    set_quiet(false);
+  }
+
+ private:
+  void poll_while_input_comes(auto read, auto must_leave) {
     Clock::time_point last_input = Clock::now();
     const Clock::time_point turn_ends = last_input + kTurn;
     while (last_input < turn_ends && !must_leave()) {
@@ -28,10 +39,8 @@ class Lingering {
         break;
       }
     }
-    set_quiet(false);
   }
 
- private:
   static constexpr auto kLongestSilence = std::chrono::microseconds(50);
   static constexpr auto kTurn = std::chrono::milliseconds(4);
 

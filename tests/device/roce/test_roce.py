@@ -124,6 +124,14 @@ def test_processes_share_an_address_and_outlive_each_other(rping):
     assert not steady.stderr + steady_client.stderr
 
 
+def test_a_capture_has_the_requests_that_another_process_passed_on(rping, folder):
+    rping(port=7173)
+    for port in range(7174, 7182):
+        server = rping(f"--pcap={port}.pcap", port=port, count=1)
+        server.call().exits()
+        assert packets_in(folder / f"{port}.pcap")[0][1][37] == 0x10
+
+
 def test_a_port_number_has_one_listener(rping, on_roce):
     rping(address="0.0.0.0")
     for address in "0.0.0.0", HERE:

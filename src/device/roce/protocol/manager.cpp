@@ -91,10 +91,11 @@ void Manager::reject(Id id, std::uint16_t reason, Bytes private_data, Time now) 
     mad.info_size = sizeof mad.guid;
   }
   put_private_data(private_data, mad);
+  const bool is_to_stranger = exchange.state == State::kRequestReceived;
   enter(exchange, State::kOver);
-  if (exchange.handler != nullptr) return send(exchange, mad);
-  // No program has heard of the request.
-  mad.local_id = 0;
+  if (!is_to_stranger) return send(exchange, mad);
+  if (exchange.handler == nullptr) mad.local_id = 0;  // No program has heard of the request.
+  exchange.last_sent = mad;
   if (reason != cm::kRejectPortDown) answer_stranger(exchange.route, mad, now);
 }
 

@@ -1,6 +1,7 @@
 #include "device/roce/udp/capture.hpp"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include "base/system_error.hpp"
 #include "device/os/append_file.hpp"
@@ -56,10 +57,12 @@ Capture::Capture() {
   };
   file_ = PrivateFd(open_file);
   locks_ = PrivateFd(open_file);
-  if (!file_ || !locks_) {
+  struct stat status{};
+  if (!file_ || !locks_ || fstat(file_.get(), &status) != 0) {
     say(concat("cannot capture to ", path, ": ", error_text()));
     return;
   }
+  file_id_ = {status.st_dev, status.st_ino};
   is_open_ = true;
   struct flock header_lock{F_WRLCK, SEEK_SET, 0, 1};
   TEMP_FAILURE_RETRY(fcntl(locks_.get(), F_OFD_SETLKW, &header_lock));
@@ -76,8 +79,16 @@ void Capture::add_sender(const Gid& address, std::uint16_t port) {
 }
 
 void Capture::received(const Envelope& envelope, Bytes packet) {
-  struct flock lock = lock_for(envelope.source, envelope.source_port, F_WRLCK);
-  if (fcntl(file_.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type == F_UNLCK) sent(envelope, packet);
+  const auto is_sender = [&](const Gid& address) {
+    struct flock lock = lock_for(address, envelope.source_port, F_WRLCK);
+    return fcntl(file_.get(), F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+  };
+  const SocketAddress source = to_address(envelope.source);
+  if (is_sender(envelope.source) ||
+      (is_sender(to_gid(SocketAddress::any(source.family()))) && is_on_this_host(source))) {
+    return;
+  }
+  sent(envelope, packet);
 }
 
 void Capture::sent(const Envelope& envelope, Bytes packet) {

@@ -19,6 +19,10 @@ class Capture {
   }
   Capture();
 
+  // Tells one file from another. It is zero for none.
+  using FileId = std::array<std::uint64_t, 2>;
+  static FileId file_id() { return per_process<Capture>().file_id_; }
+
   // Tells all the file's writers that what comes from there is recorded as it is sent.
   void add_sender(const Gid& address, std::uint16_t port);
   void sent(const Envelope& envelope, Bytes packet);
@@ -29,6 +33,7 @@ class Capture {
 
   PrivateFd file_;
   PrivateFd locks_;  // A lock does not show to the descriptor that holds it.
+  FileId file_id_{};
   std::atomic<bool> is_open_ = false;
 };
 

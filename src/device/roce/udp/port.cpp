@@ -6,11 +6,18 @@
 #include "base/concat.hpp"
 #include "device/os/errors.hpp"
 #include "device/os/sockets.hpp"
+#include "device/roce/udp/capture.hpp"
 
 namespace verbena::device::roce {
 namespace {
 
 constexpr std::size_t kMostPorts = 64;
+
+// What comes before a packet that one process passes to another.
+struct Forwarding {
+  Envelope envelope;
+  Capture::FileId captured_in;
+};
 
 ibv_mtu largest_within(int ip_mtu, int family) {
   const std::size_t overhead = (family == AF_INET ? kIpv4AndUdp : kIpv6AndUdp) + kMaxOverhead;
@@ -64,17 +71,21 @@ Slot::~Slot() {
 }
 
 bool forward(const Arrival& arrival, const std::string& mailbox) {
+  Forwarding header{arrival.envelope, Capture::file_id()};
   const std::array<iovec, 2> mail{
-      {{const_cast<Envelope*>(&arrival.envelope), sizeof arrival.envelope},
+      {{&header, sizeof header},
        {const_cast<std::byte*>(arrival.bytes.data()), arrival.bytes.size()}}};
   return Mailbox::send(mailbox, mail);
 }
 
 std::optional<Arrival> forwarded_in(Bytes mail) {
-  Arrival arrival;
-  if (mail.size() < sizeof arrival.envelope) return std::nullopt;
-  std::memcpy(&arrival.envelope, mail.data(), sizeof arrival.envelope);
-  arrival.bytes = mail.subspan(sizeof arrival.envelope);
+  Forwarding header;
+  if (mail.size() < sizeof header) return std::nullopt;
+  std::memcpy(&header, mail.data(), sizeof header);
+  Arrival arrival{.envelope = header.envelope, .bytes = mail.subspan(sizeof header)};
+  if (Capture* capture = Capture::instance(); capture && header.captured_in != Capture::file_id()) {
+    capture->received(arrival.envelope, arrival.bytes);
+  }
   return admit_packet(arrival) ? std::optional(arrival) : std::nullopt;
 }
 
