@@ -157,6 +157,9 @@ class ConnectedTransport final : public StreamTransport {
 
   void on_idle() override {
     relay_.on_idle();
+    // On a full link, whoever is first takes all the room, so requests and responses take turns.
+    if (responder_.has_responses_waiting() && (requester_is_first_ = !requester_is_first_))
+      requester_.advance();
     responder_.settle();
     requester_.advance();
   }
@@ -258,6 +261,7 @@ class ConnectedTransport final : public StreamTransport {
   XrcRelay relay_;
   bool is_relaying_ = false;  // The current request.
   bool is_paused_ = false;
+  bool requester_is_first_ = false;
   std::shared_ptr<QpLink> managed_;
   std::deque<std::shared_ptr<QpLink>> early_links_;
   DescriptorReservation incoming_link_;  // Until the peer has dialled.

@@ -34,6 +34,7 @@ class Responder {
   void refuse_request(wire::NakCode nak_code, const std::string& cause = {});
   // Sends the answers, and then shows the program what has arrived.
   void settle();
+  [[nodiscard]] bool has_responses_waiting() const { return responses_.has_more_than_acks(); }
   // The program has had its chance to reply.
   void push_held();
   // Lets the acknowledgements that its own link holds back travel on this one.

@@ -30,6 +30,7 @@ class ResponseQueue {
   [[nodiscard]] bool is_overfull() const { return waiting_.size() > 1024; }
   [[nodiscard]] bool is_empty() const { return acks_ == 0 && waiting_.empty(); }
   [[nodiscard]] bool are_all_acks() const { return acks_ != 0 && waiting_.empty(); }
+  [[nodiscard]] bool has_more_than_acks() const { return !waiting_.empty(); }
   [[nodiscard]] wire::AckTotal total() const { return {total_}; }
 
   // Queues what the link has room for. It stops after a Nak, and returns it; a Read whose memory

@@ -61,6 +61,29 @@ TEST(Manager, ConnectsWithTermsAndPaddedPrivateData) {
   EXPECT_TRUE(carries_a_message(server, client));
 }
 
+// Both share one link, whose requests and responses must take turns.
+TEST(Manager, ASendGetsThroughWhileThePeerKeepsReading) {
+  constexpr std::size_t kLong = 2 << 20;
+  const Connection ends;
+  const Buffer source(ends.server->pd, kLong);
+  const Buffer sink(ends.client->pd, kLong + 8);
+  const auto read = [&] {
+    must(post(ends.client->qp,
+              {IBV_WR_RDMA_READ, {sink.part(0, kLong)}, source.address(), source.region->rkey}));
+  };
+  must(post_receive(ends.client->qp, {sink.part(kLong, 8)}));
+  for (int i = 0; i < 8; ++i) read();
+  must(next_completion(ends.client->send_cq).status);
+  must(post(ends.server->qp, {.parts = {source.part(0, 8)}}));
+  int reads = 0;
+  for (; reads < 200 && !poll_for(ends.client->recv_cq, {}); ++reads) {
+    read();
+    must(next_completion(ends.client->send_cq).status);
+  }
+  EXPECT_LT(reads, 200);
+  for (int i = 0; i < 7; ++i) must(next_completion(ends.client->send_cq).status);
+}
+
 TEST(Manager, ConnectsOverIpv6AndFromIpv4ToAWildcard) {
   const Channel server_events;
   const Channel client_events;
