@@ -25,6 +25,7 @@ find_package(fmt REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
 find_package(tl-expected REQUIRED)
 find_library(VERBENA_XXHASH xxhash REQUIRED)
+find_library(VERBENA_ZSTD zstd REQUIRED)
 # Static, since the device may need only glibc.
 find_library(VERBENA_LIBDEFLATE libdeflate.a REQUIRED)
 # Headers only: the RDMA libraries are opened at run time.
@@ -32,7 +33,7 @@ find_path(VERBENA_RDMA_HEADERS rdma/rdma_cma.h REQUIRED)
 find_path(VERBENA_VALGRIND_HEADERS valgrind/valgrind.h REQUIRED)
 
 # Each folder depends only on those before it in this list; docs/architecture.md has the picture.
-foreach(layer base device crypto rdma memory stats session migration qemu tunnel api)
+foreach(layer base device compression crypto rdma memory stats session migration qemu tunnel api)
   add_subdirectory(src/${layer})
 endforeach()
 if(VERBENA_COMMAND)

@@ -112,6 +112,10 @@ a number of bits as in 10Gbit. A time needs a unit, as in 30ms.
 	Authenticates the peer and encrypts the migration with the shared key in
 	this file.
 
+*--compress*
+	Compresses data that shrinks, unless the link is faster than that. Either
+	end can ask for it.
+
 *--no-encryption*
 	With a shared key, leaves the pages unencrypted. Both ends must give this
 	option.
@@ -176,8 +180,8 @@ a number of bits as in 10Gbit. A time needs a unit, as in 30ms.
 
 # OPTIONS OF TUNNEL
 
-*--device*, *--link*, *--key-file*, *--no-encryption* and *--progress* are those
-of *send*.
+*--device*, *--link*, *--key-file*, *--no-encryption*, *--compress* and
+*--progress* are those of *send*.
 
 *--timeout* _time_
 	Closes a connection when its outage has lasted this long. The default is 30s.

@@ -66,6 +66,9 @@ struct Options {
   // up.
   std::function<std::optional<std::string>(const Outage&)> on_outage;
   Link link = Link::kAuto;
+  // Compresses pages that shrink, unless the link is faster than that. Either end can ask for it.
+  // The sizes on the wire then say more about the pages; see docs/security.md.
+  bool compress = false;
 };
 
 struct SendOptions : Options {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <optional>
@@ -54,7 +55,8 @@ struct ByteCounts {
   std::uint64_t payload = 0;  // The bytes of normal pages.
   std::uint64_t control = 0;  // Messages with their headers, the state included.
   std::uint64_t resent = 0;   // Payload in flight when the link broke; in neither of the above.
-  [[nodiscard]] std::uint64_t total() const { return payload + control; }
+  std::uint64_t saved = 0;    // What compression took off the payload.
+  [[nodiscard]] std::uint64_t total() const { return payload - std::min(saved, payload) + control; }
 };
 
 // These add up to `Report::total`.

@@ -159,6 +159,7 @@ typedef struct verbena_report {
   const verbena_fault_bucket* fault_histogram; /* The buckets that are not empty, shortest first. */
   size_t fault_bucket_count;
   uint64_t fault_blocked_ns; /* The sum of all waits. */
+  uint64_t saved_bytes;      /* What compression took off the payload. */
 } verbena_report;
 
 typedef struct verbena_options {
@@ -195,6 +196,9 @@ typedef struct verbena_options {
    * only cancel, and does so for every migration of that receiver. */
   verbena_steering* steering;
   uint64_t link; /* A verbena_link. */
+  /* If not zero, pages that shrink are compressed, unless the link is faster than that. Either end
+   * can ask for it. */
+  uint64_t compress;
 } verbena_options;
 
 typedef struct verbena_region {

@@ -63,7 +63,8 @@ ReportView::ReportView(Report report) : report_(std::move(report)) {
            .history_count = history_.size(),
            .fault_histogram = fault_histogram_.data(),
            .fault_bucket_count = fault_histogram_.size(),
-           .fault_blocked_ns = ns_of(report_.faults.blocked)};
+           .fault_blocked_ns = ns_of(report_.faults.blocked),
+           .saved_bytes = report_.bytes.saved};
 }
 
 }  // namespace verbena::c

@@ -190,6 +190,7 @@ Result<SendOptions> options_from(const verbena_options* given) {
   options.timeout = time_or(wish.timeout_ms, options.timeout);
   options.max_downtime = max_downtime_from(wish.max_downtime_us);
   options.max_bandwidth = wish.max_bandwidth;
+  options.compress = wish.compress != 0;
   options.verify = wish.verify != 0;
   if (wish.steering != nullptr) {
     options.steering = wish.steering->steering;

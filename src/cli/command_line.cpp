@@ -111,6 +111,8 @@ void add_session_options(CLI::App& app, MigrationSettings& settings) {
          "With a key, let pages travel plain; both ends must say so")
       ->needs(key_file);
   app.add_flag("--insecure", options.insecure, "Go beyond loopback without a key");
+  app.add_flag("--compress", options.compress,
+               "Compress what shrinks, unless the link is faster; either end can ask");
   add_json(app, settings.json);
   add_choice(app, "--progress", settings.progress,
              {{"auto", ProgressStyle::kAuto},
@@ -225,6 +227,13 @@ void describe(CLI::App& app, SendCommand& command) {
             "Keep trying for this long until a receiver listens (0s)");
   add_sending_options(app, command);
   app.parse_complete_callback([&command] {
+    if (!command.qemu && command.address.starts_with("unix:") &&
+        command.address.find_first_not_of("0123456789", 5) != std::string::npos) {
+      throw CLI::ValidationError("ADDRESS", "only --qemu sends to a unix socket");
+    }
+    if (command.qemu && command.options.compress) {
+      throw CLI::ValidationError("--compress", "QEMU's protocol has none; send through a tunnel");
+    }
     check_report_is_apart(command, command.file);
     load_key(command);
   });
@@ -248,7 +257,8 @@ void describe(CLI::App& app, ReceiveCommand& command) {
   add_migration_options(app, command);
   folder->excludes("--report");
   app.parse_complete_callback([&command, output] {
-    if (output->empty() && command.output_dir.empty()) throw CLI::RequiredError("--output");
+    if (output->empty() && command.output_dir.empty())
+      throw CLI::RequiredError("--output or --output-dir");
     if (command.output == "-" && command.json) {
       throw CLI::ValidationError("--json", "would mix with the data; use --progress json");
     }
@@ -278,7 +288,10 @@ void describe(CLI::App& app, TunnelCommand& command) {
   app.get_option("--json")->description("Print a JSON object for each connection that ends");
   app.get_option("--report")->description("Write an HTML page whenever the last connection ends");
   app.get_option("--insecure")->description("Go beyond loopback without a key, or with tcp:");
-  app.parse_complete_callback([&command] {
+  app.parse_complete_callback([&command, &app] {
+    if (app.count("--socket-mode") != 0 && !command.from.starts_with("unix:")) {
+      throw CLI::ValidationError("--socket-mode", "is only for an end whose FROM is unix:PATH");
+    }
     check_report_is_apart(command, "");
     load_key(command);
   });

@@ -10,9 +10,11 @@
 namespace {
 
 // With a standard stream closed, the next file opened would take its number, and our messages.
+// What fills its place must not pass for an empty input or an output.
 void fill_closed_streams() {
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR | O_CLOEXEC);
+    if (fcntl(stream, F_GETFD) < 0)
+      open("/dev/null", (stream == STDIN_FILENO ? O_WRONLY : O_RDONLY) | O_CLOEXEC);
   }
 }
 

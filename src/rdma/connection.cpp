@@ -12,6 +12,8 @@ namespace {
 
 constexpr int kResolveMilliseconds = 5000;
 constexpr int kRejectedForResources = 3;
+constexpr int kRejectedAsStale = 10;
+constexpr int kRejectedForMtu = 26;
 constexpr int kRejectedByListener = 28;  // InfiniBand's "consumer reject".
 constexpr std::uint8_t kMostRetries = 7;
 // An adapter keeps the queues in pinned memory, and does not say how much.
@@ -146,9 +148,22 @@ void Connection::handle_event(const rdma_cm_event& event) {
                            " has no descriptor or memory left for the connection; see "
                            "the receiver's limits on those and on file size",
                        Cause::kConnectionFailed};
+      } else if (event.status == kRejectedForMtu) {
+        why_closed_ = {ErrorCode::kRefused,
+                       peer_.text() +
+                           " cannot take packets of this size; give both hosts' "
+                           "interfaces the same MTU"};
+      } else if (event.status == kRejectedAsStale) {
+        why_closed_ = {ErrorCode::kPeerFailed,
+                       peer_.text() + " still had an older connection of ours",
+                       Cause::kConnectionFailed, "try again"};
       } else {
-        why_closed_ = {ErrorCode::kUnreachable, "nobody is listening on " + peer_.text(),
-                       Cause::kConnectionFailed, "start the receiver first"};
+        why_closed_ = {
+            ErrorCode::kUnreachable, "nobody is listening on " + peer_.text(),
+            Cause::kConnectionFailed,
+            library_.is_soft && link() != "roce"
+                ? "start the receiver first; if it speaks RoCE, set `link` to roce here too"
+                : "start the receiver first"};
       }
       break;
     default:
@@ -172,10 +187,10 @@ Failure Connection::unreachable(int error) const {
     return {ErrorCode::kSystem, fmt::format("cannot connect to {}: {}; {}", peer_.text(),
                                             error_text(error), kRemedyForRocePort)};
   }
-  return {ErrorCode::kUnreachable,
-          fmt::format("cannot reach {}: {}", peer_.text(), error_text(error)),
-          Cause::kConnectionFailed,
-          "check the address, and that a receiver listens there on the same kind of device"};
+  return {
+      ErrorCode::kUnreachable, fmt::format("cannot reach {}: {}", peer_.text(), error_text(error)),
+      Cause::kConnectionFailed,
+      "check the address, and that a receiver listens there on the same kind of device and link"};
 }
 
 Expected<> Connection::await(State wanted, const Waiter& waiter, Time deadline,

@@ -23,7 +23,7 @@ class MessageChannel {
   static constexpr std::size_t kFrameSize = 16 << 10;
   static constexpr std::size_t kMaxMessage = kFrameSize - sizeof(Be16) - sizeof(crypto::Tag);
   static constexpr std::uint16_t kWindow = 16;
-  static constexpr std::uint16_t kMaxReads = 16;
+  static constexpr std::uint16_t kMaxReads = 64;
 
   // Creates the connection's queues and posts its receives. The caller then connects or accepts.
   static Expected<std::unique_ptr<MessageChannel>> create(std::unique_ptr<Connection> connection,
@@ -62,8 +62,11 @@ class MessageChannel {
   // Whether the peer's device has everything that was sent.
   [[nodiscard]] bool is_flushed() const { return outbox_.empty() && completed_ == posted_; }
   [[nodiscard]] Time last_heard() const { return last_heard_; }
-  // In both directions, headers included.
-  [[nodiscard]] std::uint64_t bytes_carried() const { return bytes_carried_; }
+  // In both directions, headers included, but not what is counted as payload.
+  [[nodiscard]] std::uint64_t bytes_carried() const {
+    return bytes_carried_ - std::min(payload_, bytes_carried_);
+  }
+  void count_as_payload(std::size_t bytes) { payload_ += bytes; }
 
  private:
   [[nodiscard]] std::span<std::byte> frame(Queue queue, std::uint64_t number) const;
@@ -95,6 +98,7 @@ class MessageChannel {
   Time last_heard_ = Clock::now();
   Time last_sent_ = last_heard_;
   std::uint64_t bytes_carried_ = 0;
+  std::uint64_t payload_ = 0;
 };
 
 }  // namespace verbena::rdma

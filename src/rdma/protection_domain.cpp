@@ -108,6 +108,14 @@ std::optional<std::uint64_t> ProtectionDomain::enforced_limit_below(std::uint64_
   return limit;
 }
 
+// The usual limit is spoken for, and of a higher one the application needs its share.
+std::uint64_t ProtectionDomain::room_to_grow() const {
+  constexpr std::uint64_t kUsualLimit = 8 << 20;
+  constexpr std::uint64_t kAmpleLimit = 256 << 20;
+  const std::uint64_t limit = enforced_limit_below(kAmpleLimit).value_or(kAmpleLimit);
+  return (std::max(limit, kUsualLimit) - kUsualLimit) / 8;
+}
+
 Expected<> ProtectionDomain::check_pin_all(std::uint64_t size) const {
   const std::optional<std::uint64_t> limit = enforced_limit_below(size);
   if (!limit) return {};

@@ -57,6 +57,8 @@ class ProtectionDomain {
   // The process's locked-memory limit, if it is below `wanted` bytes and a trial shows that the
   // device enforces it.
   [[nodiscard]] std::optional<std::uint64_t> enforced_limit_below(std::uint64_t wanted) const;
+  // How much a transfer may register beyond its first buffers, to fill a long path.
+  [[nodiscard]] std::uint64_t room_to_grow() const;
   // Fails, naming that limit, if it rules out registering so many bytes at once.
   [[nodiscard]] Expected<> check_pin_all(std::uint64_t size) const;
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <span>
-#include <vector>
+#include <utility>
 
 #include "rdma/connection.hpp"
 
@@ -15,35 +15,37 @@ struct RemoteAddress {
   std::uint32_t rkey = 0;
 };
 
-// Issues READs on a connection in lists, as many at once as its send queue holds. It belongs to one
-// thread, and is of no use after a failure.
+// Issues READs on a connection in lists, as many at once as its send queue holds. It never waits.
+// It belongs to one thread, and is of no use after a failure.
 class Reader {
  public:
   static constexpr std::uint32_t kDepth = 256;
 
-  // A wait fails when `waiter` is cancelled, or nothing has completed for `timeout`. At the last
-  // list's speed, something does a hundred times as often.
-  Reader(Connection& connection, const Waiter& waiter, std::chrono::milliseconds timeout);
+  explicit Reader(Connection& connection);
 
-  // The bytes are in `target` only after `finish`. A READ that goes on from the last joins it.
-  Expected<> read(std::span<std::byte> target, std::uint32_t lkey, RemoteAddress source);
-  Expected<> finish();
+  // It begins with a later `post`. A READ that goes on from the last joins it.
+  void read(std::span<std::byte> target, std::uint32_t lkey, RemoteAddress source);
+  Expected<> post();
+  // How many calls of `read` have their bytes in place. They end in order.
+  Expected<std::uint64_t> poll();
+  // Whether anything has completed since the last call, if only a part of a long one.
+  bool take_progress() { return std::exchange(has_progressed_, false); }
 
  private:
-  Expected<> post_list();
-  Expected<> collect_completions();
-  Expected<> await_completed(std::uint64_t count);
+  struct Request {
+    ibv_sge target;
+    RemoteAddress source;
+    std::uint64_t calls_done = 0;  // Once it has completed.
+  };
 
   Connection& connection_;
-  const Waiter& waiter_;
-  const std::chrono::milliseconds timeout_;
   const std::size_t largest_read_;
-  const std::size_t longest_list_;
-  std::vector<ibv_send_wr> list_;  // Not yet posted; `targets_` runs parallel to it.
-  std::vector<ibv_sge> targets_;
-  std::uint64_t posted_ = 0;
+  std::deque<Request> requests_;  // Those that have not completed. The first are posted.
+  std::size_t posted_ = 0;
   std::uint64_t completed_ = 0;
-  std::size_t bytes_per_completion_ = 0;  // By the speed of the last list.
+  std::uint64_t calls_ = 0;
+  std::uint64_t calls_done_ = 0;
+  bool has_progressed_ = false;
 };
 
 }  // namespace verbena::rdma

@@ -301,8 +301,17 @@ void Acceptor::turn_away(ConnectRequest request, Answer answer) {
   reject(std::move(request), answer);
 }
 
-void Acceptor::notice(const SocketAddress& peer, std::string_view why) const {
-  if (options_.on_log) options_.on_log(fmt::format("turned away {}: {}", peer.text(), why));
+void Acceptor::notice(const SocketAddress& peer, std::string_view why) {
+  // Anyone can cause these, so after a burst there is only one a second.
+  constexpr std::chrono::seconds kCost(1);
+  constexpr std::chrono::seconds kBurst(100);
+  const Time now = Clock::now();
+  if (notices_paid_until_ > now + kBurst) return void(++notices_left_out_);
+  notices_paid_until_ = std::max(notices_paid_until_, now) + kCost;
+  const std::uint64_t others = std::exchange(notices_left_out_, 0);
+  if (!options_.on_log) return;
+  options_.on_log(fmt::format("turned away {}{}: {}", peer.text(),
+                              others != 0 ? fmt::format(", after {} others", others) : "", why));
 }
 
 }  // namespace verbena::session

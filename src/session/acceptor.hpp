@@ -110,7 +110,7 @@ class Acceptor {
   Bytes reply_to(const Greeting& greeting, Answer answer);
   void reject(ConnectRequest request, Answer answer);
   void turn_away(ConnectRequest request, Answer answer);
-  void notice(const SocketAddress& peer, std::string_view why) const;
+  void notice(const SocketAddress& peer, std::string_view why);
 
   Options options_;
   const Support support_;
@@ -118,6 +118,8 @@ class Acceptor {
   std::unique_ptr<rdma::ConnectionManager> manager_;
   SocketAddress address_;
   std::deque<Record> records_;
+  Time notices_paid_until_;
+  std::uint64_t notices_left_out_ = 0;
 };
 
 }  // namespace verbena::session

@@ -58,9 +58,18 @@ void ConnectionGroup::send(Bytes message) {
   channels_.front()->send(std::move(message));
 }
 
-void ConnectionGroup::send_on_return_path(Bytes message) {
+void ConnectionGroup::send_on_return_path(Bytes message, std::size_t payload) {
   const std::scoped_lock lock(mutex_);
   own_channels().back()->send(std::move(message));
+  own_channels().back()->count_as_payload(payload);
+}
+
+// It is unsignalled: the peer's answer shows that it has arrived.
+Expected<> ConnectionGroup::send_on_lane(std::span<std::byte> bytes, std::uint32_t lkey) {
+  ibv_sge piece{reinterpret_cast<std::uintptr_t>(bytes.data()),
+                static_cast<std::uint32_t>(bytes.size()), lkey};
+  ibv_send_wr request{.sg_list = &piece, .num_sge = 1, .opcode = IBV_WR_SEND};
+  return lanes_.front()->post(request);
 }
 
 rdma::MessageChannel& ConnectionGroup::lend_return_path() {

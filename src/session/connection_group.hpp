@@ -15,6 +15,8 @@
 
 namespace verbena::session {
 
+constexpr std::uint8_t kMaxLaneSends = 4;
+
 // One generation of a session's connections: the control channel, the return path, and the lanes
 // for bulk data. After a break the session makes a new group.
 //
@@ -43,7 +45,10 @@ class ConnectionGroup {
 
   // Neither blocks; a failure shows in `receive`.
   void send(Bytes message);
-  void send_on_return_path(Bytes message);
+  // So many of its bytes are payload, and do not count in `bytes_carried`.
+  void send_on_return_path(Bytes message, std::size_t payload = 0);
+  // A SEND on the first lane, up to `kMaxLaneSends` times. The peer must have posted a receive.
+  Expected<> send_on_lane(std::span<std::byte> bytes, std::uint32_t lkey);
   // From now on it is the borrower's alone, and all else goes on the control channel.
   rdma::MessageChannel& lend_return_path();
   // Messages that wait for credit.

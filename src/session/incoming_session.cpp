@@ -26,10 +26,10 @@ Expected<> IncomingSession::check_cancelled() const {
   return patience_.outlasts_cancel() ? Expected<>() : waiter_.check_cancelled();
 }
 
-Expected<> IncomingSession::welcome(Bytes message, std::size_t lanes) {
+Expected<> IncomingSession::welcome(std::vector<Bytes> messages, std::size_t lanes) {
   lanes_wanted_ = lanes;
   VERBENA_TRY(await_connections(0));
-  connections_->send(std::move(message));
+  for (Bytes& message : messages) connections_->send(std::move(message));
   return await_connections(1 + lanes_wanted_);
 }
 
@@ -72,7 +72,8 @@ Expected<> IncomingSession::add_connection(Acceptor::Addition addition) {
     connections_->add_return_path(std::move(return_path));
   } else if (addition.greeting.purpose == Purpose::kLane &&
              connections_->lanes().size() < lanes_wanted_) {
-    VERBENA_TRY(connection.create_queues(connections_->domain(), rdma::Reader::kDepth, 1));
+    VERBENA_TRY(
+        connection.create_queues(connections_->domain(), rdma::Reader::kDepth, kMaxLaneSends));
     connections_->add_lane(std::move(addition.connection));
   } else {
     return {};

@@ -17,7 +17,7 @@ class IncomingSession : public Session {
 
   // Begins the work on each generation of connections: sends the message that asks for this many
   // lanes, and returns once the sender has opened them and the return path.
-  Expected<> welcome(Bytes message, std::size_t lanes);
+  Expected<> welcome(std::vector<Bytes> messages, std::size_t lanes);
   // As ConnectionGroup::receive. It also serves the acceptor, and fails on a cancel.
   Expected<std::optional<Bytes>> receive(Time until = Time::max());
   // As ConnectionGroup::diagnose.

@@ -125,7 +125,7 @@ Expected<> OutgoingSession::widen(std::size_t lanes) {
   while (connections_->lanes().size() < lanes) {
     const Time deadline = Clock::now() + options_.timeout;
     auto lane = VERBENA_TRY(Connection::towards(*manager_, peer_, waiter_, deadline));
-    VERBENA_TRY(lane->create_queues(connections_->domain(), 1, 1));
+    VERBENA_TRY(lane->create_queues(connections_->domain(), kMaxLaneSends, 1));
     VERBENA_TRY(connect(*lane, Purpose::kLane, deadline));
     connections_->add_lane(std::move(lane));
   }
@@ -185,6 +185,10 @@ Expected<Answer> OutgoingSession::request(Connection& connection, const Greeting
   if (reply && credentials_.vouches_for(*reply, greeting) &&
       connected.has_value() == (reply->answer == Answer::kAccepted)) {
     return reply->answer;
+  }
+  if (reply && reply->answer == Answer::kUnknownSession &&
+      !std::exchange(has_told_of_restart_, true)) {
+    log("the receiver seems to have restarted, but cannot prove that; waiting out the time-out");
   }
   VERBENA_TRY(connected);
   return fail(ErrorCode::kRefused, "the receiver's answer is not proven");

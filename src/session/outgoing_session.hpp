@@ -50,6 +50,7 @@ class OutgoingSession : public Session {
   const Support support_;
   std::unique_ptr<rdma::Waiter> past_cancel_;  // For the waits that outlast a cancel.
   std::uint32_t serial_ = 0;
+  bool has_told_of_restart_ = false;
   SocketAddress peer_;
   std::unique_ptr<rdma::ConnectionManager> manager_;
   Time opened_;

@@ -24,9 +24,11 @@ struct Support {
 
 constexpr std::uint32_t kKnowsLabels = 1;   // A migration may begin with a name for what it moves.
 constexpr std::uint32_t kKnowsStreams = 2;  // A session may carry a stream instead of a migration.
+// Offers may be compressed, pushed or enclosed, and the state may travel in offers.
+constexpr std::uint32_t kKnowsAnnexes = 4;
 
 // This release. A new message or field gets a capability if it is optional, or else a version.
-constexpr Support kSupport{.capabilities = kKnowsLabels | kKnowsStreams};
+constexpr Support kSupport{.capabilities = kKnowsLabels | kKnowsStreams | kKnowsAnnexes};
 // No receiver has it. Every sender claims it, so that receivers keep ignoring what they do not
 // know.
 constexpr std::uint32_t kReservedCapability = 1 << 23;

@@ -59,6 +59,7 @@ void Stats::landed(const Tally& step) {
   report_.pages.zero += step.pages.zero;
   report_.pages.requested += step.pages.requested;
   report_.bytes.payload += step.payload;
+  report_.bytes.saved += step.saved;
   covered_ += step.covered;
   record(step);
   progress_.round_done = std::min(progress_.round_size, progress_.round_done + step.covered);

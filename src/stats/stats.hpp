@@ -15,6 +15,7 @@ struct Tally {
   PageCounts pages;
   std::uint64_t payload = 0;
   std::uint64_t covered = 0;  // The bytes of its zero pages too.
+  std::uint64_t saved = 0;    // Of the payload, by compression.
 };
 
 // Keeps one end's accounts: its Report, and the Progress that it shows on the way.

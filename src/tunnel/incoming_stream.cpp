@@ -9,8 +9,8 @@
 namespace verbena::tunnel {
 namespace {
 
-Expected<> carry(session::IncomingSession& session, Stream& stream) {
-  session.connections().send(encode(Welcome()));
+Expected<> carry(session::IncomingSession& session, Stream& stream, bool compresses) {
+  session.connections().send(encode(Welcome{compresses}));
   while (true) {
     const Expected<> outcome =
         stream.run(session.connections(), [&](Time until) { return session.receive(until); });
@@ -26,22 +26,25 @@ Expected<> carry(session::IncomingSession& session, Stream& stream) {
 }  // namespace
 
 std::optional<Outcome> receive_stream(session::Acceptor& acceptor, const rdma::Waiter& waiter,
-                                      session::PendingConnection sender, Hello::Kind kind,
+                                      session::PendingConnection sender, const Hello& hello,
                                       const Stream::Open& open, Traffic& traffic) {
   Stats stats(acceptor.options());
   stats.connected(sender.control->connection(), sender.since);
   const std::string peer = sender.control->connection().peer().text();
+  const Hello::Kind kind = hello.kind;
+  const bool compresses = hello.compress || acceptor.options().compress;
   bool was_called = false;
-  Stream stream({session::End::kReceiver, kind, acceptor.options().timeout,
-                 sender.credentials.data_key(0), [&] { return was_called = true, open(); }},
-                traffic);
+  Stream stream(
+      {session::End::kReceiver, kind, acceptor.options().timeout, sender.credentials.data_key(0),
+       compresses, [&] { return was_called = true, open(); }},
+      traffic);
 
   // The acceptor keeps it after the end, for a sender that comes back late.
   const auto answer = std::make_shared<std::optional<session::Answer>>();
   std::optional<session::IncomingSession> session;
   const Expected<> outcome = guarded([&] {
     session.emplace(acceptor, waiter, sender, [answer](const auto&) { return *answer; });
-    return carry(*session, stream);
+    return carry(*session, stream, compresses);
   });
   stats.stop();
   *answer = stream.is_complete() ? session::Answer::kCompleted : session::Answer::kNotCommitted;

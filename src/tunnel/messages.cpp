@@ -10,7 +10,12 @@ bool is_within_limits(const Hello& hello) { return hello.name.size() <= kMaxName
 bool is_within_limits(const Chunk& chunk) {
   if (chunk.position > UINT64_MAX / 4) return false;
   if (!chunk.remote) return chunk.bytes.size() <= kMaxInline;
-  return chunk.bytes.empty() && chunk.size() != 0 && chunk.size() <= kMaxChunk;
+  return chunk.bytes.empty() && chunk.size() > chunk.remote->saved && chunk.size() <= kMaxChunk;
+}
+
+bool is_within_limits(const Chunks& message) {
+  return !message.chunks.empty() && message.chunks.size() <= kMaxChunksInMessage &&
+         std::ranges::all_of(message.chunks, [](const Chunk& it) { return is_within_limits(it); });
 }
 
 bool is_within_limits(const auto& /*message*/) { return true; }

@@ -51,7 +51,7 @@ class OutgoingStream {
     stats_.connected(connections.control(), session_->opened());
     peer_ = connections.control().peer().text();
     stream_.emplace(Stream::Setting{session::End::kSender, call_.hello.kind, options_.timeout,
-                                    connections.data_key(), call_.open},
+                                    connections.data_key(), compresses_, call_.open},
                     traffic_);
     return {};
   }
@@ -63,14 +63,19 @@ class OutgoingStream {
       return fail(ErrorCode::kRefused,
                   "the receiver is too old to take a pipe or a tunnel; upgrade Verbena there");
     }
-    session_->connections().send(encode(call_.hello));
+    Hello hello = call_.hello;
+    hello.compress = options_.compress;
+    session_->connections().send(encode(hello));
     std::optional<Bytes> answer;
     while (!answer) {
       Expected<std::optional<Bytes>> received = receive(Time::max());
       if (!received) return tl::unexpected(session_->connections().diagnose(received.error()));
       answer = std::move(*received);
     }
-    return *answer == encode(Welcome()) ? Expected<>() : violation("a message out of turn");
+    const Message message = VERBENA_TRY(decode(*answer));
+    if (!std::holds_alternative<Welcome>(message)) return violation("a message out of turn");
+    compresses_ = std::get<Welcome>(message).compress;
+    return {};
   }
 
   Expected<std::optional<Bytes>> receive(Time until) {
@@ -99,6 +104,7 @@ class OutgoingStream {
   Traffic& traffic_;
   Stats stats_{options_};
   std::string peer_;
+  bool compresses_ = false;
   std::unique_ptr<rdma::Waiter> waiter_;
   // The session goes first, so that no READ is under way when the stream's memory does.
   std::optional<Stream> stream_;

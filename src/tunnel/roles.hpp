@@ -18,7 +18,7 @@ Outcome send_stream(const Call& call, const Options& options, Traffic& traffic);
 
 // Nothing if the sender went away before `open` was called.
 std::optional<Outcome> receive_stream(session::Acceptor& acceptor, const rdma::Waiter& waiter,
-                                      session::PendingConnection sender, Hello::Kind kind,
+                                      session::PendingConnection sender, const Hello& hello,
                                       const Stream::Open& open, Traffic& traffic);
 
 }  // namespace verbena::tunnel

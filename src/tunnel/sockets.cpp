@@ -51,7 +51,7 @@ UniqueFd connect_one(const auto& address, const rdma::Waiter& waiter, Time deadl
 
 Expected<LocalAddress> LocalAddress::parse(std::string_view text) {
   LocalAddress address{std::string(text)};
-  if (text.starts_with("tcp:")) {
+  if (text.starts_with("tcp:") && text.rfind(':') > 3) {
     address.hosts = VERBENA_TRY(rdma::resolve(text.substr(4)));
     return address;
   }
@@ -86,6 +86,13 @@ Expected<std::unique_ptr<SocketListener>> SocketListener::open(const LocalAddres
     const UnixAddress name(address.path);
     if (is_abandoned_socket(name)) unlink(name.sun_path);
     struct stat file{};
+    if (lstat(name.sun_path, &file) == 0 && !S_ISSOCK(file.st_mode)) {
+      return fail(
+          ErrorCode::kUnreachable,
+          fmt::format("cannot listen on {}: it exists and is no socket; remove it, or choose "
+                      "another path",
+                      address.text));
+    }
     if (bind(fd, name.get(), name.size()) != 0 || lstat(name.sun_path, &file) != 0) {
       return cannot_listen();
     }

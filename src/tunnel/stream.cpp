@@ -17,11 +17,15 @@ End other_than(End end) { return end == End::kSender ? End::kReceiver : End::kSe
 
 Stream::Directions::Directions(LocalEnd local, const Setting& setting, Traffic& traffic)
     : end(std::move(local)),
-      sender(end, traffic, {setting.key, setting.end}),
+      sender(end, traffic, {setting.key, setting.end}, setting.compresses),
       receiver(end, traffic, {setting.key, other_than(setting.end)}) {}
 
 std::uint64_t Stream::bytes_sent() const { return open_ ? open_->sender.bytes_acknowledged() : 0; }
 std::uint64_t Stream::bytes_received() const { return open_ ? open_->receiver.bytes_written() : 0; }
+
+std::uint64_t Stream::bytes_saved() const {
+  return open_ ? open_->sender.bytes_saved() + open_->receiver.bytes_saved() : 0;
+}
 
 bool Stream::is_complete() const {
   if (!open_) return false;
@@ -66,6 +70,7 @@ Expected<> Stream::carry(session::ConnectionGroup& connections, const Receive& r
 
 Expected<> Stream::advance(session::ConnectionGroup& connections, Wait& wait) {
   VERBENA_TRY(open_->receiver.advance(connections, wait));
+  if (open_->receiver.has_seen_reset()) open_->sender.note_reset();
   VERBENA_TRY(open_->sender.advance(connections, wait));
   // An honest peer leaves at most one of our messages unread for each chunk in either direction.
   if (connections.backlog() > 4 * kMaxChunksInFlight) return violation("bytes, but took none");
@@ -78,22 +83,25 @@ Expected<> Stream::advance(session::ConnectionGroup& connections, Wait& wait) {
 }
 
 // A program may answer and hang up without reading all that it was sent. Its answer still travels.
+// That has a deadline only if the other program may be stuck in a write, and so would never read
+// it.
 Expected<> Stream::check_local_end(Wait& wait) {
   const Expected<>& output = open_->receiver.output_health();
   const Expected<>& health = output ? open_->sender.input_health() : output;
   if (health) return {};
-  if (!local_failure_) local_failure_ = Clock::now();
+  if (!stuck_since_ && open_->receiver.may_hold_up_writer()) stuck_since_ = Clock::now();
   const bool is_draining = open_->end.input >= 0 && open_->end.output >= 0 &&
                            !open_->sender.is_idle() &&
-                           wait.is_before(*local_failure_ + setting_.timeout);
+                           (!stuck_since_ || wait.is_before(*stuck_since_ + setting_.timeout));
   return is_draining ? Expected<>() : health;
 }
 
 Expected<> Stream::take(session::ConnectionGroup& connections, const Bytes& bytes) {
   if (bytes == session::encode(session::Close())) return take_close(connections);
   Message message = VERBENA_TRY(decode(bytes));
-  if (auto* chunk = std::get_if<Chunk>(&message); chunk != nullptr && phase_ == Phase::kCarrying) {
-    return open_->receiver.take(std::move(*chunk));
+  if (auto* some = std::get_if<Chunks>(&message); some != nullptr && phase_ == Phase::kCarrying) {
+    for (Chunk& chunk : some->chunks) VERBENA_TRY(open_->receiver.take(std::move(chunk)));
+    return {};
   }
   const auto* ack = std::get_if<Ack>(&message);
   if (ack == nullptr) return violation("a message out of turn");
@@ -102,7 +110,7 @@ Expected<> Stream::take(session::ConnectionGroup& connections, const Bytes& byte
     if (!is_near()) connections.send(encode(open_->receiver.ack()));
     phase_ = Phase::kCarrying;
   }
-  return open_->sender.take(*ack);
+  return open_->sender.take(*ack, !connections.control().is_local());
 }
 
 Expected<> Stream::take_close(session::ConnectionGroup& connections) {
@@ -120,7 +128,8 @@ void count(const session::Session& session, const Stream& stream, Outcome& outco
   outcome.report.security = session.security();
   outcome.report.reconnections = session.reconnections();
   outcome.report.bytes = {.payload = outcome.sent + outcome.received,
-                          .resent = stream.bytes_resent()};
+                          .resent = stream.bytes_resent(),
+                          .saved = stream.bytes_saved()};
 }
 
 }  // namespace verbena::tunnel

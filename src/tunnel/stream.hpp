@@ -17,6 +17,7 @@ class Stream {
     Hello::Kind kind;
     std::chrono::milliseconds timeout;
     std::optional<session::DataKey> key;
+    bool compresses;
     Open open;  // Called once, when the peer's first Ack comes.
   };
 
@@ -37,6 +38,7 @@ class Stream {
   [[nodiscard]] bool has_read_all() const { return open_ && open_->sender.has_read_all(); }
   [[nodiscard]] std::uint64_t bytes_sent() const;
   [[nodiscard]] std::uint64_t bytes_received() const;
+  [[nodiscard]] std::uint64_t bytes_saved() const;
   [[nodiscard]] std::uint64_t bytes_resent() const { return bytes_resent_; }
 
  private:
@@ -62,7 +64,7 @@ class Stream {
   Traffic& traffic_;
   std::optional<Directions> open_;
   Phase phase_ = Phase::kAwaitingAck;
-  std::optional<Time> local_failure_;  // When the socket or file failed.
+  std::optional<Time> stuck_since_;
   bool has_advanced_ = false;
   std::uint64_t bytes_resent_ = 0;
 };

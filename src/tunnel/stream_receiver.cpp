@@ -33,12 +33,17 @@ Expected<> StreamReceiver::advance(session::ConnectionGroup& connections, Wait& 
   const std::size_t before = arrivals_.size();
   VERBENA_TRY(start_reads(connections, reads_done));
   while (arrivals_begun_ != 0 && output_health_ && VERBENA_TRY(deliver_oldest(reads_done, wait))) {
-    if (arrivals_.front().chunk.remote) buffer_.release_oldest();
+    if (const auto& remote = arrivals_.front().chunk.remote) {
+      bytes_saved_ += remote->saved;
+      buffer_.release_oldest();
+    }
     arrivals_.pop_front();
     --arrivals_begun_;
     VERBENA_TRY(start_reads(connections, reads_done));
   }
-  if (arrivals_.size() != before) connections.send(encode(ack()));
+  // A queue of acknowledgements would only grow stale, and the next arrival brings a newer one.
+  const bool can_wait = connections.backlog() != 0 && !arrivals_.empty() && output_health_;
+  if (arrivals_.size() != before && !can_wait) connections.send(encode(ack()));
   return {};
 }
 
@@ -48,14 +53,18 @@ Expected<> StreamReceiver::start_reads(session::ConnectionGroup& connections,
     Arrival& arrival = arrivals_[arrivals_begun_];
     const std::optional<Chunk::Remote>& remote = arrival.chunk.remote;
     if (!remote) continue;
-    const ibv_mr* registration = VERBENA_TRY(buffer_.attach(connections.domain()));
+    VERBENA_TRY(buffer_.attach(connections.domain()));
+    if (!connections.control().is_local()) buffer_.grow_to(path_.window());
     if (reads_posted_ - reads_done == rdma::MessageChannel::kMaxReads ||
-        !buffer_.has_room(remote->size)) {
+        !buffer_.has_room(remote->encoded_size())) {
       break;
     }
-    arrival.fetched = buffer_.take(remote->size);
+    arrival.fetched = buffer_.take(remote->encoded_size());
     arrival.read = ++reads_posted_;
-    connections.read(arrival.fetched, registration->lkey, {remote->address, remote->rkey});
+    arrival.ticket = path_.begin(Clock::now());
+    const auto address = reinterpret_cast<std::uintptr_t>(arrival.fetched.data());
+    connections.read(arrival.fetched, buffer_.registration_of(address).lkey,
+                     {remote->address, remote->rkey});
   }
   return {};
 }
@@ -68,15 +77,24 @@ Expected<bool> StreamReceiver::deliver_oldest(std::uint64_t reads_done, Wait& wa
     return has_written_all_ = output_health_.has_value();
   }
   if (arrival.read > reads_done) return false;
-  if (chunk.remote && !std::exchange(arrival.is_open, true)) {
-    VERBENA_TRY(cipher_.open(chunk.position, arrival.fetched, chunk.remote->tag));
-  }
-  const std::span<const std::byte> bytes =
-      chunk.remote ? arrival.fetched : std::span(arrival.chunk.bytes);
-  return write_rest(bytes.subspan(bytes_written_ - chunk.position), wait);
+  if (arrival.plain.empty()) VERBENA_TRY(decode(arrival));
+  return write_rest(arrival.plain.subspan(bytes_written_ - chunk.position), chunk, wait);
 }
 
-bool StreamReceiver::write_rest(std::span<const std::byte> rest, Wait& wait) {
+Expected<> StreamReceiver::decode(Arrival& arrival) {
+  const Chunk& chunk = arrival.chunk;
+  if (!chunk.remote) return arrival.plain = chunk.bytes, Expected<>();
+  path_.end(arrival.ticket, arrival.fetched.size(), Clock::now());
+  VERBENA_TRY(cipher_.open(chunk.position, arrival.fetched, chunk.remote->tag));
+  if (chunk.remote->saved == 0) return arrival.plain = arrival.fetched, Expected<>();
+  decompressed_.resize(kMaxChunk);
+  const std::span<std::byte> space = std::span(decompressed_).first(chunk.size());
+  VERBENA_TRY(decompressor_.decompress(arrival.fetched, space));
+  arrival.plain = space;
+  return {};
+}
+
+bool StreamReceiver::write_rest(std::span<const std::byte> rest, const Chunk& chunk, Wait& wait) {
   while (!rest.empty() && !wait.is_before(not_before_)) {
     const ssize_t size =
         write(end_.output, rest.data(), std::min(rest.size(), traffic_.longest_step()));
@@ -85,13 +103,15 @@ bool StreamReceiver::write_rest(std::span<const std::byte> rest, Wait& wait) {
       break;
     }
     if (size < 0) {
+      has_seen_reset_ = errno == ECONNRESET;
       output_health_ = Expected<>(fail(
           ErrorCode::kApplication, fmt::format("cannot write to {}: {}", end_.name, error_text())));
       break;
     }
     bytes_written_ += size;
     rest = rest.subspan(size);
-    not_before_ = traffic_.add(size);
+    not_before_ = traffic_.add(
+        size, chunk.remote ? size * chunk.remote->encoded_size() / chunk.size() : size);
   }
   return rest.empty();
 }

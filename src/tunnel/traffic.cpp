@@ -14,13 +14,14 @@ constexpr std::uint64_t kStepsPerSecond = 200;
 }  // namespace
 
 Traffic::Traffic(std::uint64_t bytes_per_second, std::function<void(const Progress&)> on_progress)
-    : longest_step_(bytes_per_second == 0 ? kMaxChunk
+    : limit_(bytes_per_second),
+      longest_step_(bytes_per_second == 0 ? kMaxChunk
                                           : std::clamp<std::uint64_t>(
                                                 bytes_per_second / kStepsPerSecond, 1, kMaxChunk)),
       on_progress_(std::move(on_progress)),
       limiter_(bytes_per_second) {}
 
-Time Traffic::add(std::size_t bytes) {
+Time Traffic::add(std::size_t bytes, std::size_t on_the_link) {
   const std::scoped_lock lock(mutex_);
   const Time now = Clock::now();
   bytes_ += bytes;
@@ -32,7 +33,7 @@ Time Traffic::add(std::size_t bytes) {
               .rate = moved / std::chrono::duration<double>(passed).count()};
     on_progress_(shown_);
   }
-  const Time paid = limiter_.schedule(bytes, now);
+  const Time paid = limiter_.schedule(on_the_link, now);
   return bytes <= kMaxInline && bytes < longest_step_ ? paid - kLeadOfShortMessages : paid;
 }
 

@@ -18,12 +18,14 @@ class Traffic {
 
   // The most to move in one step.
   [[nodiscard]] std::size_t longest_step() const { return longest_step_; }
+  [[nodiscard]] std::uint64_t limit() const { return limit_; }
   // Counts bytes that have moved, and returns when that direction of that stream may go on.
-  Time add(std::size_t bytes);
+  Time add(std::size_t bytes, std::size_t on_the_link);
   // Progress counts from now.
   void restart();
 
  private:
+  const std::uint64_t limit_;
   const std::size_t longest_step_;
   const std::function<void(const Progress&)> on_progress_;
 

@@ -138,9 +138,10 @@ Expected<> serve_far_end(const Settings& settings, Traffic& traffic) {
       socket = VERBENA_TRY(connect_to(to, *seat.waiter, Clock::now() + options.timeout));
       return local_end_for(socket.get(), "the program on " + to.text);
     };
-    const std::optional<Outcome> outcome = receive_stream(
-        *seat.acceptor, *seat.waiter, std::get<session::PendingConnection>(std::move(sender)),
-        Hello::Kind::kTunnel, open, traffic);
+    auto& caller = std::get<session::PendingConnection>(sender);
+    const Hello hello = caller.introduction.target<Introduction>()->hello;
+    const std::optional<Outcome> outcome =
+        receive_stream(*seat.acceptor, *seat.waiter, std::move(caller), hello, open, traffic);
     socket.reset();
     if (outcome) settings.on_end(number, *outcome);
   };

@@ -202,4 +202,37 @@ def test_a_folder_takes_guests(start, verbena, server, source, incoming, folder)
 
 
 def test_a_missing_folder_is_named_at_once(start, verbena):
-    start(verbena, "receive", "127.0.0.1:0", "--output-dir=missing").fails("cannot write missing/")
+    start(verbena, "receive", "127.0.0.1:0", "--output-dir=missing").fails("cannot write into missing:")
+
+
+def test_ctrl_c_is_not_taken_for_the_end_of_the_pipe(start, verbena, receive, folder):
+    for _ in range(10):
+        receiver = receive("out")
+        job = start("sh", "-c", f"trap : INT; (echo a; exec cat) | {verbena} send - {receiver.address}")
+        receiver.says("using device")
+        os.killpg(job.popen.pid, signal.SIGINT)
+        job.fails("cancelled")
+        # If its sender left before it began, it waits for another.
+        receiver.signal(signal.SIGTERM)
+        receiver.popen.wait()
+        assert not (folder / "out").exists()
+
+
+def test_a_closed_stream_is_neither_an_empty_input_nor_an_output(start, verbena, receive, folder):
+    start("sh", "-c", f"{verbena} send - {receive('out').address} <&-").fails("standard input")
+    assert not (folder / "out").exists()
+    receiver = start("sh", "-c", f"exec {verbena} receive 127.0.0.1:0 -o - >&-")
+    start(verbena, "send", write_noise(folder / "in", MIB),
+          receiver.says(r"Listening on (\S+)\n")[1]).fails("standard output")
+    receiver.fails("standard output")
+
+
+def test_a_file_on_standard_input_must_not_change(start, verbena, receive, folder):
+    file, receiver = write_noise(folder / "in", 64 * MIB), receive("out")
+    with file.open() as opened:
+        sender = start(verbena, "send", "-", receiver.address, "--max-bandwidth=1M", stdin=opened)
+        wait_until(lambda: os.lseek(opened.fileno(), 0, os.SEEK_CUR) != 0, "a read")
+    os.truncate(file, 0)
+    sender.fails("changed while it was being sent")
+    receiver.exits(1)
+    assert not (folder / "out").exists()

@@ -50,7 +50,7 @@ def test_nobody_listens(send):
     address = f"127.0.0.1:{free_port()}"
     result = send(address).fails(f"listen.*{address}|{address}.*listen").json
     assert result["status"] == "failed" and address in result["error"]
-    assert result["bytes"] == {"payload": 0, "control": 0, "resent": 0, "total": 0}
+    assert result["bytes"] == {"payload": 0, "control": 0, "resent": 0, "saved": 0, "total": 0}
 
 
 def test_the_listener_is_not_verbena(send):

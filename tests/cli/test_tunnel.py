@@ -1,10 +1,13 @@
 """`verbena tunnel`."""
 
 import contextlib
+import fcntl
 import json
+import os
 import random
 import signal
 import socket
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +15,7 @@ import pytest
 
 from harness import KIB, MIB
 from harness.process import PATIENCE_S, free_port
-from harness.tunnel import MARKER, reports_of
+from harness.tunnel import MARKER, Tunnel, reports_of
 
 LIMITED = ["env", "VERBENA_FAULTS=memlock=8M"]
 
@@ -257,7 +260,7 @@ def test_its_socket_is_private_and_replaces_only_an_abandoned_one(start, verbena
     assert not path.exists()
 
     path.write_text("data")
-    listen().fails("Address already in use")
+    listen().fails("is no socket")
     assert path.read_text() == "data"
 
 
@@ -302,3 +305,61 @@ def test_a_running_guest_crosses_a_link_that_breaks(tunnel, two_hosts, key, sour
     assert "cut" in ends.relay.stderr
     for end in ends.near, ends.far:
         assert {it["status"] for it in reports_of(end, 5)} == {"completed"}, end
+
+
+def text_of(size):
+    return bytes(random.Random(1).choices(b"abcd", k=MIB)) * (size // MIB)
+
+
+@pytest.mark.parametrize("has_cuts", [False, True])
+def test_it_compresses_what_shrinks(tunnel, accept, key, has_cuts):
+    ends = tunnel(key, "--compress", "--max-bandwidth=20M",
+                  relayed={"longest_life": MIB} if has_cuts else None)
+    data = text_of(6 * MIB) + random.Random(2).randbytes(2 * MIB)
+    with ends.connect() as client, accept() as server, ThreadPoolExecutor() as pool:
+        heard = pool.submit(read_all, server)
+        client.sendall(data)
+        client.shutdown(socket.SHUT_WR)
+        assert heard.result() == data
+    for end in ends.near, ends.far:
+        assert 3 * MIB < reports_of(end, 1)[0]["bytes"]["saved"] < 5 * MIB
+
+
+def test_a_reset_that_its_writer_meets_is_no_clean_end(tunnel):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ends = tunnel("--timeout=1s",
+                      ends=("tcp:127.0.0.1:0", f"tcp:127.0.0.1:{listener.getsockname()[1]}"))
+        with socket.create_connection(("127.0.0.1", ends.near.address.split(":")[2])) as client:
+            with accept_from(listener) as server:
+                client.settimeout(0.5)
+                with pytest.raises(TimeoutError):
+                    client.sendall(bytes(256 * MIB))
+                server.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            client.settimeout(PATIENCE_S)
+            with pytest.raises(ConnectionResetError):
+                read_all(client)
+
+
+def test_an_answer_waits_for_a_slow_reader_though_its_writer_has_gone(tunnel, accept):
+    ends, answer = tunnel("--timeout=1s"), text_of(MIB)
+    with ends.connect() as client:
+        with accept() as server:
+            server.sendall(answer)
+        client.sendall(b"?")
+        time.sleep(2)
+        assert read_all(client) == answer
+
+
+def test_a_log_that_nobody_reads_holds_up_no_connection(start, verbena, accept, folder):
+    unread, log = os.pipe()
+    fcntl.fcntl(log, fcntl.F_SETPIPE_SZ, 4 * KIB)
+    far = start(verbena, "tunnel", "rdma:127.0.0.1:0", "unix:in", "--json", stdout=log)
+    near = start(verbena, "tunnel", "unix:out", far.says(r"Listening on (\S+)\n")[1])
+    near.says("Listening")
+    ends = Tunnel(folder, near, far, None)
+    for _ in range(60):
+        with ends.connect() as client, accept() as server:
+            assert_echoes(client, server)
+    ends.stop()
+    for end in unread, log:
+        os.close(end)

@@ -44,7 +44,7 @@ def test_the_manual_has_every_option(start, verbena, command):
     ("demo --device best", r"auto\|system\|soft"),
     ("demo --mode sideways", r"auto\|precopy"),
     ("send file", "ADDRESS is required"),
-    ("receive 127.0.0.1:0", "--output is required"),
+    ("receive 127.0.0.1:0", "--output or --output-dir is required"),
     ("receive 127.0.0.1 --output file", "has no port"),
     ("receive 127.0.0.1:65536 --output file", "port from 0 to 65535"),
     ("receive 127.0.0.1:0 --output file --report ./file", "would replace file"),

@@ -11,7 +11,7 @@ verbena_test_program(fuzz_targets
   SOURCES libfuzzer.cpp replay_test.cpp network.cpp victim.cpp
     arguments.cpp native_messages.cpp qemu_file.cpp qemu_source.cpp qemu_destination.cpp
     tcp_link.cpp connection_manager.cpp local_link.cpp verbs_walk.cpp discovery_paths.cpp
-    stream_messages.cpp roce_packets.cpp guest_file.cpp
+    stream_messages.cpp roce_packets.cpp guest_file.cpp compressed.cpp
   USES verbena_cli verbena_unpack verbena_tunnel verbena_device verbena_fault_spec verbena_roce_protocol
     discovery_tree)
 target_compile_definitions(fuzz_targets PRIVATE VERBENA_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/corpus")

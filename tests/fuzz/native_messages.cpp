@@ -41,6 +41,7 @@ std::vector<Bytes> seeds() {
   all.push_back(encode(Reply{}));
   all.push_back(encode(Regions{.entries = {{.name = "heap", .size = 1 << 20}}}));
   all.push_back(encode(Offer{.extents = {{.pages = {1, 2}, .seal = Seal{}}}}));
+  all.push_back(encode(Offer{.extents = {{.pages = {1, 2}}}, .way = Offer::Way::kEnclosed}));
   return all;
 }
 

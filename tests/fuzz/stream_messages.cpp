@@ -17,7 +17,7 @@ bool parse(View input) {
 
 std::vector<Bytes> messages() {
   return {encode(Hello{.name = "file"}), encode(Welcome()), encode(Ack{1}), test::chunk(1, "text"),
-          encode(Chunk{1, Chunk::Remote{.size = 1}})};
+          encode(Chunks{{Chunk{1, Chunk::Remote{.size = 1}}}})};
 }
 
 // Each byte of the stream is a letter that its position decides.

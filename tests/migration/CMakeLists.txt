@@ -1,5 +1,6 @@
 verbena_test_program(protocol_tests
-  SOURCES decisions_test.cpp handover_test.cpp keys_test.cpp messages_test.cpp USES verbena_api)
+  SOURCES decisions_test.cpp handover_test.cpp keys_test.cpp messages_test.cpp paths_test.cpp
+  USES verbena_api)
 verbena_test(protocol COMMAND protocol_tests)
 
 add_executable(doomed_peer doomed_peer.cpp)
@@ -22,9 +23,9 @@ target_compile_definitions(restless_peer PRIVATE ${folder})
 target_link_libraries(restless_peer PRIVATE verbena_cli uring)
 
 verbena_test_program(migration_tests
-  SOURCES accounting_test.cpp adapter_test.cpp bounds_test.cpp failure_test.cpp live_test.cpp
-    postcopy_test.cpp regions_test.cpp resume_test.cpp scripted_test.cpp security_test.cpp
-    steering_test.cpp unreadable_test.cpp unseen_writes_test.cpp
+  SOURCES accounting_test.cpp adapter_test.cpp bounds_test.cpp encodings_test.cpp failure_test.cpp
+    live_test.cpp postcopy_test.cpp regions_test.cpp resume_test.cpp scripted_test.cpp
+    security_test.cpp steering_test.cpp unreadable_test.cpp unseen_writes_test.cpp
   USES verbena_api uring)
 target_compile_definitions(migration_tests PRIVATE ${folder}
   VERBENA_DOOMED_PEER="$<TARGET_FILE:doomed_peer>"
@@ -37,7 +38,7 @@ foreach(half 0 1)
 endforeach()
 verbena_test(migration_tcp COMMAND migration_tests ENVIRONMENT VERBENA_LINK=tcp)
 # What moves pages runs twice more: with a key, and as on a device that pins memory.
-set(moving --gtest_filter=Each*:Regions.*:Files.*:Postcopy.*:Verify.*:Accounting.*:Steered*)
+set(moving --gtest_filter=Each*:Regions.*:Files.*:Postcopy.*:Verify.*:Accounting.*:Steered*:Encodings*)
 string(REPEAT 5a 32 digits)
 verbena_test(migration_encrypted ENVIRONMENT VERBENA_TEST_KEY=verbena-key-1:${digits}
   COMMAND migration_tests ${moving}:Resume.*)

@@ -63,12 +63,11 @@ TEST(Accounting, AgreesWithWhatWasPostedToTheDevice) {
   const Tap tap(trip.listen());
   ASSERT_TRUE(trip.succeeds());
 
-  EXPECT_EQ(Tap::read, size - 5 * kPage + kPage);
-  EXPECT_GT(Tap::sent, 500'000);
   EXPECT_GE(Tap::largest_read, 512 << 10);
   for (const Report& report : {trip.sent, trip.received}) {
-    EXPECT_EQ(report.bytes.payload, Tap::read);
-    EXPECT_EQ(report.bytes.control, Tap::sent);
+    EXPECT_EQ(report.bytes.payload, size - 5 * kPage + kPage);
+    EXPECT_GT(report.bytes.control, 500'000);
+    EXPECT_EQ(report.bytes.payload + report.bytes.control, Tap::read + Tap::sent);
     EXPECT_EQ(report.pages.zero, 5 + 2);
     EXPECT_EQ(report.pages.normal, 4 * kMiB / kPage - 5 + 1);
     EXPECT_EQ(report.pages.requested, 0);

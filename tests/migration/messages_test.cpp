@@ -38,7 +38,9 @@ const std::vector<Message> kOneOfEach{Hello{4096, 2, true},
                                       Request{{1, {2, 1}}},
                                       Hint{{1, {2, 1}}},
                                       Complete{{1, 2, 3}, 4, 5, {{6, 7}}},
-                                      Label{"name"}};
+                                      Label{"name"},
+                                      Wishes{true, 4},
+                                      StateSize{1}};
 
 TEST(Messages, TheLayoutIsAsDocumented) {
   EXPECT_EQ(encode(Offer{9, {kExtent}}),
@@ -57,6 +59,24 @@ TEST(Messages, EachSurvivesTheTripAndNoPrefixOrExtensionPasses) {
     bytes.emplace_back();
     EXPECT_FALSE(decode(bytes));
   }
+}
+
+TEST(Messages, AnOfferHasAnAnnexOnlyIfThatSaysSomething) {
+  Offer offer{9, {kSealed, kExtent}};
+  const Bytes plain = encode(offer);
+  const auto with = [&](const Bytes& annex) {
+    Bytes bytes = plain;
+    bytes.insert(bytes.end(), annex.begin(), annex.end());
+    return bytes;
+  };
+  offer.extents[1].compressed_size = 7;
+  offer.way = Offer::Way::kEnclosed;
+  offer.enclosed = bytes_of({42});
+  EXPECT_EQ(encode(offer), with(bytes_of({3, 0, 2, 0, 0, 0, 0, 0, 0, 0, 7, 0, 1, 42})));
+  EXPECT_EQ(encode(decode(encode(offer)).value()), encode(offer));
+  EXPECT_FALSE(decode(with(bytes_of({1, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}))));
+  EXPECT_FALSE(decode(with(bytes_of({2, 0, 1, 0, 0, 0, 0, 0, 0}))));
+  EXPECT_FALSE(decode(with(bytes_of({2, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 42}))));
 }
 
 TEST(Messages, DamageIsRefusedOrIsExactlyAnotherMessage) {

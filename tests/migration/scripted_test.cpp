@@ -118,6 +118,14 @@ TEST(BadSender, IsCaughtBeforeAnythingIsWrittenOrRun) {
       {last, Offer{.extents = {{.pages = {1, 1023}}}}, Finish{.attempt = 1}},
       {last, Offer{.extents = {{.pages = {0, 1024}}}}, Finish{.attempt = 1, .state_size = 1}},
       {last, Offer{.extents = {{Extent::Kind::kData, 0, {0, 1}, 0, 0, Seal{}}}}},
+      {last, Offer{.extents = {{Extent::Kind::kData, 0, {0, 1}, 0, 0, {}, 4096}}}},
+      {last, Offer{.extents = {{Extent::Kind::kData, 0, {0, 17}, 0, 0, {}, 1}}}},
+      {last, Offer{.extents = {{.pages = {0, 1}}}, .way = Offer::Way::kEnclosed}},
+      {last, StateSize{8192}, Offer{.extents = {{Extent::Kind::kData, 1, {1, 1}}}}},
+      {last, StateSize{8192}, Offer{.extents = {{Extent::Kind::kData, 1, {0, 3}}}}},
+      {last, StateSize{8192}, Offer{.extents = {{.region = 1, .pages = {0, 2}}}}},
+      {last, Offer{.extents = {{.pages = {0, 1024}}}}, StateSize{1}, Finish{1, 1}},
+      {last, StatePart{{std::byte{1}}}, StateSize{1}},
       {Round{}, Finish{.attempt = 1}},
       {Commit{.attempt = 1}},
       {Stale{{{0, {0, 1}}}}},
@@ -219,7 +227,7 @@ class ScriptedReceiver : public Script {
     session::IncomingSession session(acceptor, *waiter, sender, [this](const Greeting& greeting) {
       return handover.handle_greeting(greeting);
     });
-    ASSERT_TRUE(session.welcome(encode(Welcome{.lanes = 1}), 1));
+    ASSERT_TRUE(session.welcome({encode(Wishes()), encode(Welcome{.lanes = 1})}, 1));
     const std::uint32_t attempt = await<Finish>(session).attempt;
     EXPECT_TRUE(handover.handle_loaded(attempt));
     session.connections().send(encode(Ready{attempt}));

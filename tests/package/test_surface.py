@@ -8,8 +8,8 @@ from harness import ROOT
 from harness.process import exports_of, output_of
 
 # Each folder may include from those before it.
-ENGINE = ["base", "errors", "crypto", "rdma", "memory", "stats", "session", "migration", "qemu",
-          "tunnel", "api", "cli"]
+ENGINE = ["base", "errors", "compression", "crypto", "rdma", "memory", "stats", "session",
+          "migration", "qemu", "tunnel", "api", "cli"]
 # Except that the first of each pair, with all that is in it, may include none of the rest.
 APART = [
     ("memory", "rdma"),

@@ -67,7 +67,7 @@ class ScriptedPeer {
     Traffic traffic(0, {});
     return receive_stream(
         acceptor_, *waiter, std::get<session::PendingConnection>(std::move(sender.value())),
-        Hello::Kind::kPipe,
+        Hello{Hello::Kind::kPipe},
         [this]() -> Expected<LocalEnd> { return LocalEnd{.output = file_.get()}; }, traffic);
   }
 
@@ -82,7 +82,7 @@ class ScriptedPeer {
 
 inline Bytes chunk(std::uint64_t position, std::string_view text) {
   const std::span bytes = std::as_bytes(std::span(text));
-  return encode(Chunk{.position = position, .bytes = {bytes.begin(), bytes.end()}});
+  return encode(Chunks{{Chunk{.position = position, .bytes = {bytes.begin(), bytes.end()}}}});
 }
 
 }  // namespace verbena::tunnel::test

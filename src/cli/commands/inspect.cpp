@@ -34,9 +34,10 @@ bool is_main_ram(std::string_view name) {
 }
 
 // A memory backend's block has its id for a name. Devices' and firmware's have a dot or a slash.
-std::optional<std::string_view> backend_of(std::string_view name) {
+std::optional<std::string_view> backend_of(std::string_view name, bool is_ram) {
   if (name.starts_with(kObjectPrefix)) return name.substr(kObjectPrefix.size());
-  return name.find_first_of("./") == std::string_view::npos ? std::optional(name) : std::nullopt;
+  return name.find_first_of(is_ram ? "/" : "./") == std::string_view::npos ? std::optional(name)
+                                                                           : std::nullopt;
 }
 
 std::vector<std::string> options_for(const GuestSummary& guest, bool is_described) {
@@ -47,12 +48,14 @@ std::vector<std::string> options_for(const GuestSummary& guest, bool is_describe
   if (!guest.machine.empty()) {
     add("-machine", option_value(guest.machine) + (is_described ? "" : ",suppress-vmdesc=on"));
   }
+  // A backend's id may have a dot too, but a guest's RAM is its largest block.
+  const auto largest = std::ranges::max_element(guest.blocks, {}, &GuestSummary::Block::size);
   std::uint64_t main_size = 0;
   std::uint64_t backends_size = 0;
   for (const GuestSummary::Block& block : guest.blocks) {
     if (is_main_ram(block.name)) {
       main_size = std::max(main_size, block.size);
-    } else if (const auto id = backend_of(block.name)) {
+    } else if (const auto id = backend_of(block.name, &block == &*largest)) {
       add("-object", fmt::format("memory-backend-ram,id={},size={}", option_value(*id),
                                  option_size(block.size)));
       backends_size += block.size;
@@ -125,7 +128,10 @@ std::string text_of(const GuestSummary& guest) {
   }
   text += "\noptions ";
   for (const std::string& word : guest.qemu_options) text += " " + shell_word(word);
-  return text + "\n\nQEMU also needs the -cpu, devices and disks that the guest was saved with.";
+  return text +
+         "\n\nQEMU also needs the -cpu, devices and disks that the guest was saved with.\n"
+         "Each -object needs what used it: -machine memory-backend=, a NUMA node or a DIMM.\n"
+         "A DIMM's size counts towards the maxmem of -m, and not towards its size.";
 }
 
 }  // namespace

@@ -56,6 +56,14 @@ Interrupt::~Interrupt() {
   watcher_.join();
 }
 
+bool Interrupt::has_come(const std::stop_token& token) {
+  const sigset_t signals = interrupting_signals();
+  sigset_t pending;
+  sigpending(&pending);
+  sigandset(&pending, &pending, &signals);
+  return sigisemptyset(&pending) == 0 || token.stop_requested();
+}
+
 void Interrupt::watch(int lifeline) {
   using Clock = std::chrono::steady_clock;
   std::array<pollfd, 3> events{
@@ -70,13 +78,14 @@ void Interrupt::watch(int lifeline) {
       request_.request_stop();
     }
     signalfd_siginfo signal{};
-    if (signalled.revents == 0 || read(signals_.get(), &signal, sizeof signal) <= 0) continue;
+    if (signalled.revents == 0) continue;
+    request_.request_stop();  // While the signal is still pending; see `has_come`.
+    if (read(signals_.get(), &signal, sizeof signal) <= 0) continue;
     // One order to stop often arrives twice: sent to the process, and to its group.
     if (!first_signal) first_signal = Clock::now();
     if (Clock::now() - *first_signal >= std::chrono::seconds(1)) {
       die_of(static_cast<int>(signal.ssi_signo));
     }
-    request_.request_stop();
   }
 }
 

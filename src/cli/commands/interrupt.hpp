@@ -16,6 +16,8 @@ class Interrupt {
   ~Interrupt();
 
   [[nodiscard]] std::stop_token token() const { return request_.get_token(); }
+  // As the token says, but without its short delay.
+  static bool has_come(const std::stop_token& token);
 
  private:
   void watch(int lifeline);

@@ -87,8 +87,15 @@ Outcome receive_one(const ReceiveCommand& command, const Options& options) {
 // The time comes first, so a sender chooses neither the folder nor the whole of the name.
 std::function<std::string(unsigned)> paths_in(const std::string& folder, std::string name) {
   constexpr std::size_t kLongest = 200;
-  const bool is_text = name.size() <= kLongest && printable(name) == name;
-  name.resize(std::min(name.size(), kLongest));
+  const bool is_text = printable(name) == name;
+  // UTF-8 is cut between characters. Its invisible marks, which can reorder a name, go too.
+  std::size_t size = std::min(name.size(), kLongest);
+  while (is_text && (name[size] & 0xc0) == 0x80) --size;
+  name.resize(size);
+  for (const char* start : {"\xe2\x80", "\xe2\x81"}) {
+    for (std::size_t at = 0; (at = name.find(start, at)) != std::string::npos;)
+      name.replace(at, 3, "_");
+  }
   for (char& letter : name) {
     const auto code = static_cast<unsigned char>(letter);
     if (code >= 0x80 ? !is_text : std::isalnum(code) == 0 && letter != '.' && letter != '-') {
@@ -137,6 +144,10 @@ void receive_into_folder(const ReceiveCommand& command, session::Server::Seat& s
 
 Expected<> serve_folder(const ReceiveCommand& command) {
   const Interrupt interrupt;
+  if (std::error_code error; !std::filesystem::is_directory(command.output_dir, error)) {
+    return fail(ErrorCode::kSystem, fmt::format("cannot write into {}: {}", command.output_dir,
+                                                error ? error.message() : "it is not a folder"));
+  }
   VERBENA_TRY(OutputFile(paths_in(command.output_dir, "file")).open());
   Options options = command.options;
   options.cancel = interrupt.token();

@@ -63,7 +63,8 @@ Destination destination_for(OutputFile& output, std::uint64_t max_size) {
 }
 
 std::optional<Outcome> receive_pipe(const Transfer& transfer, session::PendingConnection sender) {
-  const mode_t mode = introduction_of(sender).pipe->hello.permissions & FileState::kPermissionBits;
+  const tunnel::Hello hello = introduction_of(sender).pipe->hello;
+  const mode_t mode = hello.permissions & FileState::kPermissionBits;
   tunnel::LocalEnd end{.name = "standard output", .output = STDOUT_FILENO};
   std::optional<Nonblocking> nonblocking;
   if (OutputFile* output = transfer.output) {
@@ -77,7 +78,7 @@ std::optional<Outcome> receive_pipe(const Transfer& transfer, session::PendingCo
 
   tunnel::Traffic traffic(0, transfer.acceptor.options().on_progress);
   const auto outcome = tunnel::receive_stream(
-      transfer.acceptor, transfer.waiter, std::move(sender), tunnel::Hello::Kind::kPipe,
+      transfer.acceptor, transfer.waiter, std::move(sender), hello,
       [&]() -> Expected<tunnel::LocalEnd> { return end; }, traffic);
   if (!outcome) return std::nullopt;
   return Outcome{.report = outcome->report, .is_stream = true};

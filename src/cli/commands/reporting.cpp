@@ -17,9 +17,10 @@
 namespace verbena::cli {
 
 std::string with_option_names(std::string text) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 6> kOptions{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kOptions{
       {{"`key`", "--key-file"},
        {"`insecure`", "--insecure"},
+       {"`link`", "--link"},
        {"`max_size`", "--max-size"},
        {"`pin_all`", "--pin-all"},
        {"`verify`", "--verify"},
@@ -86,6 +87,9 @@ void summarize(const Report& report) {
   if (report.verification.compared != 0) {
     console::note(fmt::format("  checked {} pages in the pause; {} had changed and were sent again",
                               report.verification.compared, report.verification.mismatched));
+  }
+  if (report.bytes.saved != 0) {
+    console::note(fmt::format("  saved   {} by compression", size_text(report.bytes.saved)));
   }
   if (report.reconnections != 0) {
     console::note(fmt::format("  breaks  {}, with {} in flight", report.reconnections,

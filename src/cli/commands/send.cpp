@@ -58,11 +58,7 @@ Result<> check_unchanged(const InputFile& file) {
   // Reading also catches the files of /proc, which all claim to be empty.
   char beyond = 0;
   if (pread(file.fd.get(), &beyond, 1, static_cast<off_t>(file.size)) > 0) return complain("grew");
-  if (now.st_mtim.tv_sec != file.opened.st_mtim.tv_sec ||
-      now.st_mtim.tv_nsec != file.opened.st_mtim.tv_nsec) {
-    return complain("changed");
-  }
-  return {};
+  return is_unchanged(file.opened, now) ? Result<>() : complain("changed");
 }
 
 Outcome send_in_order(const InputFile& file, const std::string& name, const std::string& address,

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include "cli/commands/file_state.hpp"
+#include "cli/commands/interrupt.hpp"
 #include "cli/commands/nonblocking.hpp"
 #include "cli/commands/reporting.hpp"
 #include "tunnel/roles.hpp"
@@ -36,8 +37,19 @@ Outcome send_standard_input(const std::string& address, const SendOptions& optio
   struct stat input{};
   const bool is_file = fstat(STDIN_FILENO, &input) == 0 && S_ISREG(input.st_mode);
   const Nonblocking nonblocking(STDIN_FILENO);
-  return send_stream({.name = "standard input", .input = STDIN_FILENO}, "stream",
-                     is_file ? input.st_mode : S_IRUSR | S_IWUSR, address, options);
+  const auto check_end = [&]() -> Expected<> {
+    // Ctrl-C also ends the program that writes to the pipe, which then has not written all.
+    if (Interrupt::has_come(options.cancel)) {
+      return fail(ErrorCode::kCancelled, "the migration was cancelled");
+    }
+    struct stat now{};
+    if (!is_file || (fstat(STDIN_FILENO, &now) == 0 && is_unchanged(input, now))) return {};
+    return fail(ErrorCode::kApplication,
+                "standard input's file changed while it was being sent; stop what writes to it, or "
+                "send a copy");
+  };
+  return send_stream({.name = "standard input", .input = STDIN_FILENO, .on_input_end = check_end},
+                     "stream", is_file ? input.st_mode : S_IRUSR | S_IWUSR, address, options);
 }
 
 }  // namespace verbena::cli

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/stat.h>
+
 // What `verbena send` sends in order, from the first byte to the last.
 
 #include <sys/types.h>
@@ -9,6 +11,11 @@
 #include "tunnel/local_end.hpp"
 
 namespace verbena::cli {
+
+inline bool is_unchanged(const struct stat& before, const struct stat& now) {
+  return now.st_size == before.st_size && now.st_mtim.tv_sec == before.st_mtim.tv_sec &&
+         now.st_mtim.tv_nsec == before.st_mtim.tv_nsec;
+}
 
 // A receiver that stores the data as a file takes the name and the permissions as hints.
 Outcome send_stream(const tunnel::LocalEnd& end, const std::string& name, mode_t permissions,

@@ -9,6 +9,7 @@
 #include "base/text.hpp"
 #include "cli/commands/interrupt.hpp"
 #include "cli/commands/reporting.hpp"
+#include "cli/output/background_console.hpp"
 #include "cli/output/console.hpp"
 #include "cli/output/json.hpp"
 #include "cli/output/report_page.hpp"
@@ -17,6 +18,19 @@
 namespace verbena::cli {
 namespace {
 
+void tell_of(const ConnectionOutcome& ended, bool as_json) {
+  const std::string figures =
+      fmt::format("sent {} and received {} in {}", size_text(ended.sent), size_text(ended.received),
+                  duration_text(ended.report.total));
+  if (const std::optional<Error>& error = ended.report.error) {
+    console::error(
+        fmt::format("connection {} failed: {} (it {})", ended.number, error->message, figures));
+  } else {
+    console::note(fmt::format("connection {} ended: it {}", ended.number, figures));
+  }
+  if (as_json) console::result(json_text(ended));
+}
+
 // A migration is several connections that overlap. So progress and the report cover each stretch of
 // time in which any is open. Any thread may use it.
 class Monitor {
@@ -24,6 +38,10 @@ class Monitor {
   explicit Monitor(const TunnelCommand& command) : command_(command) {}
 
   tunnel::Traffic& traffic() { return traffic_; }
+
+  void note(const std::string& line) {
+    console_.print([line] { console::note(with_option_names(line)); });
+  }
 
   void begin_connection() {
     const std::scoped_lock lock(mutex_);
@@ -43,23 +61,14 @@ class Monitor {
     const std::scoped_lock lock(mutex_);
     add_to_sum(shown.report);
     if (--open_connections_ == 0 && !command_.report_file.empty()) write_report();
-    const std::string figures =
-        fmt::format("sent {} and received {} in {}", size_text(shown.sent),
-                    size_text(shown.received), duration_text(shown.report.total));
-    if (error) {
-      console::error(
-          fmt::format("connection {} failed: {} (it {})", number, error->message, figures));
-    } else {
-      console::note(fmt::format("connection {} ended: it {}", number, figures));
-    }
-    if (command_.json) console::result(json_text(shown));
+    console_.print([shown, as_json = command_.json] { tell_of(shown, as_json); });
   }
 
  private:
   void take_progress(const Progress& progress) {
     const std::scoped_lock lock(timeline_mutex_);
     timeline_.add(progress);
-    show(progress, command_.progress);
+    console_.print([progress, style = command_.progress] { show(progress, style); });
   }
 
   void add_to_sum(const Report& report) {
@@ -73,6 +82,7 @@ class Monitor {
       sum_.security = report.security;
     }
     sum_.bytes.payload += report.bytes.payload;
+    sum_.bytes.saved += report.bytes.saved;
     sum_.reconnections += report.reconnections;
   }
 
@@ -83,10 +93,11 @@ class Monitor {
     const Result<> written = page.open().and_then([&] {
       return write_page(page, page_text({.report = sum_, .is_stream = true}, timeline_));
     });
-    if (!written) console::error(written.error().message);
+    if (!written) console_.print([written] { console::error(written.error().message); });
   }
 
   const TunnelCommand& command_;
+  BackgroundConsole console_;
   tunnel::Traffic traffic_{command_.options.max_bandwidth,
                            std::bind_front(&Monitor::take_progress, this)};
 
@@ -123,7 +134,7 @@ ExitStatus execute(const TunnelCommand& command) {
       .on_begin = std::bind_front(&Monitor::begin_connection, &monitor),
       .on_end = std::bind_front(&Monitor::end_connection, &monitor)};
   settings.options.cancel = interrupt.token();
-  settings.options.on_log = [](const std::string& line) { console::note(with_option_names(line)); };
+  settings.options.on_log = std::bind_front(&Monitor::note, &monitor);
 
   Expected<> served;
   if (!command.report_file.empty()) served = to_expected(OutputFile(command.report_file).open());

@@ -112,7 +112,8 @@ std::string json_text(const Outcome& outcome) {
        {{"payload", report.bytes.payload},
         {"control", report.bytes.control},
         {"total", report.bytes.total()},
-        {"resent", report.bytes.resent}}},
+        {"resent", report.bytes.resent},
+        {"saved", report.bytes.saved}}},
       {"reconnections", report.reconnections},
       {"verification",
        {{"compared", report.verification.compared},
@@ -145,7 +146,8 @@ std::string json_text(const ConnectionOutcome& outcome) {
                 {{"sent", outcome.sent},
                  {"received", outcome.received},
                  {"total", report.bytes.total()},
-                 {"resent", report.bytes.resent}}},
+                 {"resent", report.bytes.resent},
+                 {"saved", report.bytes.saved}}},
                {"reconnections", report.reconnections}});
 }
 

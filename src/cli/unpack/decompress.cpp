@@ -36,10 +36,12 @@ constexpr std::array kCompressions{
 };
 
 tl::unexpected<Error> cannot_decompress(std::string_view compression, const char* why) {
-  return fail(ErrorCode::kRefused,
-              fmt::format("its {0} data is truncated or damaged ({1}); if `{0} -t` agrees, use "
-                          "another copy, and if not, pipe it through `{0} -d`",
-                          compression, why != nullptr ? why : "it cannot be decoded"));
+  return fail(
+      ErrorCode::kRefused,
+      fmt::format("its {0} data is truncated or damaged ({1}); if `{0} -t` agrees, use "
+                  "another copy, and if not, pipe it through `{0} -d`{2}",
+                  compression, why != nullptr ? why : "it cannot be decoded",
+                  compression == "zstd" ? "; give both --long=31 if it was made with --long" : ""));
 }
 
 // libarchive does not check gzip's CRC, and would pass damaged memory on to the guest.
@@ -57,6 +59,10 @@ Expected<> inflate_gzip(const Input& input, const Output& output) {
     }
     if (status == Z_STREAM_END) {
       if (stream.avail_in == 0) return {};
+      if (*stream.next_in == 0) {  // Padding, as from a tape or `dd conv=sync`.
+        ++stream.next_in, --stream.avail_in;
+        continue;
+      }
       inflateReset(&stream);  // Another member follows.
     }
     stream.next_out = reinterpret_cast<Bytef*>(piece.data());

@@ -8,7 +8,7 @@ Expected<> Attempt::begin_precopy() {
   auto receiver =
       std::make_unique<PrecopyReceiver>(connections_, setting_.stats, setting_.received);
   return phase_.emplace<Copying>(std::move(receiver))
-      .receiver->start(setting_.welcome.pin_all, setting_.timeout);
+      .receiver->start(setting_.welcome.pin_all, setting_.wishes.pushes, setting_.timeout);
 }
 
 PrecopyReceiver* Attempt::precopy() {
@@ -23,7 +23,9 @@ PostcopyReceiver* Attempt::postcopy() {
 }
 
 const Attempt::Ending* Attempt::finished() {
-  const Ending* ending = ending_in_postcopy();
+  const Ending* ending = nullptr;
+  if (ending_in_postcopy() != nullptr && postcopy()->lanes().is_idle())
+    ending = ending_in_postcopy();
   if (const auto* in_precopy = std::get_if<EndingInPrecopy>(&phase_)) {
     if (in_precopy->receiver->is_idle()) ending = in_precopy;
   }
@@ -32,6 +34,7 @@ const Attempt::Ending* Attempt::finished() {
 
 Expected<> Attempt::advance(const std::optional<Message>& message) {
   if (message) VERBENA_TRY(std::visit([&](auto& phase) { return take(phase, *message); }, phase_));
+  if (ending_in_postcopy() != nullptr) VERBENA_TRY(postcopy()->lanes().acknowledge_landed());
   return precopy() != nullptr ? precopy()->acknowledge_landed() : Expected<>();
 }
 
@@ -73,26 +76,61 @@ Expected<> Attempt::take(Switched& phase, const Message& message) {
 
 Expected<> Attempt::take(EndingInPrecopy& phase, const Message& message) {
   const auto* offer = std::get_if<Offer>(&message);
-  return offer != nullptr && !phase.finish ? phase.receiver->take(*offer)
-                                           : take_state(phase, message);
+  return offer != nullptr && !phase.finish && !phase.state_to_come
+             ? phase.receiver->take(*offer)
+             : take_state(phase, phase.receiver->lanes(), message);
 }
 
 Expected<> Attempt::take(EndingInPostcopy& phase, const Message& message) {
   const auto* stale = std::get_if<Stale>(&message);
-  return stale != nullptr ? setting_.received.forget(*stale) : take_state(phase, message);
+  return stale != nullptr ? setting_.received.forget(*stale)
+                          : take_state(phase, phase.receiver->lanes(), message);
 }
 
-Expected<> Attempt::take_state(Ending& ending, const Message& message) const {
+Expected<> Attempt::take_state(Ending& ending, LanePool& lanes, const Message& message) const {
   if (ending.finish) return out_of_turn();
   if (const auto* finish = std::get_if<Finish>(&message)) {
+    if (ending.state_to_come && !ending.state_to_come->empty()) {
+      return violation("only part of the workload");
+    }
+    if (ending.state_to_come) setting_.stats.report().bytes.control += ending.state.bytes().size();
     ending.finish = *finish;
     return {};
   }
-  const auto* part = std::get_if<StatePart>(&message);
-  if (part == nullptr) return out_of_turn();
-  if (part->bytes.size() <= setting_.max_state_size - ending.state.bytes().size()) {
+  if (ending.state_to_come) {
+    const auto* offer = std::get_if<Offer>(&message);
+    return offer != nullptr ? take_state_offer(ending, lanes, *offer) : out_of_turn();
+  }
+  if (const auto* part = std::get_if<StatePart>(&message)) {
+    VERBENA_TRY(check_state_size(ending.state.bytes().size() + part->bytes.size()));
     return ending.state.append(part->bytes);
   }
+  const auto* announced = std::get_if<StateSize>(&message);
+  if (announced == nullptr || !ending.state.bytes().empty()) return out_of_turn();
+  VERBENA_TRY(check_state_size(announced->size));
+  const memory::Region state{.memory = VERBENA_TRY(ending.state.allocate(announced->size)),
+                             .grid = {setting_.stats.report().page_size, 0, announced->size}};
+  lanes.expect_state(state);
+  ending.state_to_come = state.grid.all();
+  return {};
+}
+
+Expected<> Attempt::take_state_offer(Ending& ending, LanePool& lanes, const Offer& offer) const {
+  VERBENA_TRY(lanes.check(offer));
+  memory::PageRun& rest = ending.state_to_come.value();
+  for (const Extent& extent : offer.extents) {
+    if (extent.kind != Extent::Kind::kData || extent.region != setting_.received.regions().size() ||
+        extent.pages.first != rest.first) {
+      return violation("a part of the state out of turn");
+    }
+    rest = memory::PageRun::between(extent.pages.end(), rest.end());
+  }
+  lanes.submit(offer, {});
+  return {};
+}
+
+Expected<> Attempt::check_state_size(std::uint64_t size) const {
+  if (size <= setting_.max_state_size) return {};
   return tl::unexpected(
       Failure(ErrorCode::kRefused,
               fmt::format("the state is longer than the {} bytes that the receiver takes",

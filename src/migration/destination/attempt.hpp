@@ -23,6 +23,7 @@ class Attempt {
   // The workload is paused, and its state follows.
   struct Ending {
     StateBuffer state;
+    std::optional<memory::PageRun> state_to_come;  // If it comes in offers.
     std::optional<Finish> finish;
   };
 
@@ -48,6 +49,7 @@ class Attempt {
   struct Setting {
     ReceivedPages& received;
     Stats& stats;
+    Wishes wishes;
     Welcome welcome;
     std::uint64_t max_state_size = 0;
     std::chrono::milliseconds timeout{};
@@ -77,7 +79,9 @@ class Attempt {
   Expected<> take(Switched& phase, const Message& message);
   Expected<> take(EndingInPrecopy& phase, const Message& message);
   Expected<> take(EndingInPostcopy& phase, const Message& message);
-  Expected<> take_state(Ending& ending, const Message& message) const;
+  Expected<> take_state(Ending& ending, LanePool& lanes, const Message& message) const;
+  Expected<> take_state_offer(Ending& ending, LanePool& lanes, const Offer& offer) const;
+  [[nodiscard]] Expected<> check_state_size(std::uint64_t size) const;
 
   const Setting& setting_;
   session::ConnectionGroup& connections_;

@@ -54,7 +54,7 @@ Expected<std::unique_ptr<FaultHandler>> FaultHandler::start(session::ConnectionG
                                                             bool is_committed) {
   MessageChannel& channel = connections.lend_return_path();
   Fetcher fetcher = VERBENA_TRY(
-      Fetcher::create(connections, regions, std::make_unique<FaultSink>(channel, arrivals)));
+      Fetcher::create(connections, regions, {std::make_unique<FaultSink>(channel, arrivals)}));
   std::unique_ptr<FaultHandler> handler(
       new FaultHandler(channel, std::move(fetcher), regions, arrivals.placer()));
   handler->is_committed_ = is_committed;
@@ -129,7 +129,7 @@ Expected<bool> FaultHandler::step() {
     has_acted = true;
   }
   while (const auto bytes = channel_.receive()) {
-    const Message message = VERBENA_TRY(decode(*bytes));
+    Message message = VERBENA_TRY(decode(*bytes));
     VERBENA_TRY(take(message));
     has_acted = true;
   }
@@ -152,7 +152,7 @@ Expected<> FaultHandler::seek(const Spot& spot) {
       {Extent::Kind::kData, spot.area, spot.pages, chunk.address + offset, chunk.rkey});
 }
 
-Expected<> FaultHandler::take(const Message& message) {
+Expected<> FaultHandler::take(Message& message) {
   if (const auto* keys = std::get_if<RemoteKeys>(&message); keys && fetcher_.codec().is_plain()) {
     for (const Extent& extent : keys->extents) {
       VERBENA_TRY(check_offered(regions_, extent, fetcher_.codec()));
@@ -160,8 +160,8 @@ Expected<> FaultHandler::take(const Message& message) {
     }
     return {};
   }
-  const auto* offer = std::get_if<Offer>(&message);
-  if (offer == nullptr) return out_of_turn();
+  auto* offer = std::get_if<Offer>(&message);
+  if (offer == nullptr || offer->way == Offer::Way::kPushed) return out_of_turn();
   if (fetcher_.added() - fetcher_.stored() + unacknowledged_.size() > kMaxFetches) {
     return violation("more offers than were asked for");
   }
@@ -170,8 +170,10 @@ Expected<> FaultHandler::take(const Message& message) {
     if (extent.pages.count > regions_[extent.region].granule_pages()) {
       return violation("more pages than were asked for");
     }
-    VERBENA_TRY(fetcher_.add(extent));
+    VERBENA_TRY(offer->way == Offer::Way::kEnclosed ? fetcher_.deliver(extent, offer->enclosed)
+                                                    : fetcher_.add(extent));
   }
+  channel_.count_as_payload(offer->enclosed.size());
   unacknowledged_.push_back({offer->number, fetcher_.added()});
   return {};
 }
@@ -185,7 +187,7 @@ Expected<bool> FaultHandler::fetch() {
   const auto read = [this](auto... arguments) { return channel_.read(arguments...), Expected<>(); };
   VERBENA_TRY(fetcher_.start_reads(read, MessageChannel::kMaxReads));
   if (progress() != before) channel_.poll();
-  VERBENA_TRY(fetcher_.land(channel_.reads_done()));
+  VERBENA_TRY(fetcher_.land(channel_.reads_done(), fetcher_.added()));
   while (!unacknowledged_.empty() && unacknowledged_.front().extents <= fetcher_.stored()) {
     channel_.send(encode(Ack{{unacknowledged_.front().offer}}));
     unacknowledged_.pop_front();

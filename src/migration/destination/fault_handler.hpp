@@ -43,7 +43,7 @@ class FaultHandler {
   Expected<> serve(const rdma::Waiter& owner, std::chrono::milliseconds timeout);
   Expected<bool> step();
   Expected<> seek(const Spot& spot);
-  Expected<> take(const Message& message);
+  Expected<> take(Message& message);
   Expected<bool> fetch();
 
   rdma::MessageChannel& channel_;

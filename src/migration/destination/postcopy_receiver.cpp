@@ -18,23 +18,24 @@ Expected<> PostcopyReceiver::attach(session::ConnectionGroup& connections, bool 
   fault_handler_ =
       VERBENA_TRY(FaultHandler::start(connections, regions_, *arrivals_, timeout_, is_committed));
   lanes_.emplace(connections, regions_, [&placer = placer()] { return placer.is_faulting(); });
-  return lanes_->start(timeout_, [&]() -> Expected<std::unique_ptr<PageSink>> {
-    std::optional<rdma::Pages> gathering;
-    if (!lanes_->codec().is_plain()) {
-      gathering = VERBENA_TRY(rdma::Pages::create(memory::kHugePage, memory::kHugePage));
-    }
-    return std::make_unique<PostcopySink>(*connections.domain(), *arrivals_, std::move(gathering));
+  return lanes_->start(timeout_, 0, [&]() -> Expected<std::unique_ptr<PageSink>> {
+    return std::make_unique<PostcopySink>(
+        *connections.domain(), *arrivals_,
+        VERBENA_TRY(rdma::Pages::create(memory::kHugePage, memory::kHugePage)));
   });
 }
 
 Expected<> PostcopyReceiver::take(const Offer& offer) {
+  if (is_of_the_state(offer, regions_)) return violation("pages outside the regions");
   VERBENA_TRY(lanes_->check(offer));
   lanes_->submit(offer, tally_of(offer, regions_));
   return {};
 }
 
 Expected<bool> PostcopyReceiver::poll() {
-  VERBENA_TRY(lanes_->acknowledge_landed());
+  for (const LanePool::InFlight& landed : VERBENA_TRY(lanes_->acknowledge_landed())) {
+    stats_.report().bytes.saved += landed.tally.saved;
+  }
   VERBENA_TRY(fault_handler_->health());
   return count_arrivals();
 }

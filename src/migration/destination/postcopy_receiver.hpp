@@ -31,6 +31,7 @@ class PostcopyReceiver {
   Expected<> attach(session::ConnectionGroup& connections, bool is_committed);
   [[nodiscard]] bool is_attached() const { return fault_handler_ != nullptr; }
   [[nodiscard]] FaultHandler& fault_handler() const { return *fault_handler_; }
+  [[nodiscard]] LanePool& lanes() { return *lanes_; }
   Expected<> take(const Offer& offer);
   // Acknowledges and counts what has arrived. True if there was anything.
   Expected<bool> poll();

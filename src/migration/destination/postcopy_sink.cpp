@@ -25,34 +25,40 @@ memory::ByteRange PostcopySink::first_wanted(const Part& part) {
 std::optional<PageSink::Target> PostcopySink::find_target(const Part& part) {
   if (part.bytes.size != kHugePage || !arrivals_.placer().area(part.region).takes_moves)
     return std::nullopt;
-  // The buffer is asked for late and once: locked memory goes first to those that must exist.
-  if (std::exchange(may_get_movable_, false)) {
+  // They are asked for late: locked memory goes first to the buffers that must exist.
+  if (free_movables_.empty() && may_get_movable_) {
     auto buffer = rdma::Buffer::create(domain_, kHugePage, rdma::Access::kLocal, kHugePage);
-    if (buffer) movable_ = std::move(*buffer);
+    if (buffer) free_movables_.push_back(std::move(*buffer));
+    may_get_movable_ = buffer.has_value();
   }
-  if (!movable_) return std::nullopt;
-  return Target{.bytes = movable_->bytes(), .lkey = movable_->lkey(), .is_exclusive = true};
+  if (free_movables_.empty()) return std::nullopt;
+  const rdma::Buffer& movable = busy_movables_.emplace_back(std::move(free_movables_.back()));
+  free_movables_.pop_back();
+  return Target{.bytes = movable.bytes(), .lkey = movable.lkey()};
 }
 
 Expected<std::span<std::byte>> PostcopySink::find_space(const Part& part,
-                                                        std::span<std::byte> /*staged*/) {
+                                                        std::span<std::byte> /*spare*/) {
   const Placer::Spot spot = spot_of(part);
   if (spot.area != gathered_.area || spot.pages.first != gathered_.pages.end() ||
       (gathered_.pages.count + spot.pages.count) * page_size() > kHugePage) {
     VERBENA_TRY(flush());
     gathered_ = {spot.area, {spot.pages.first, 0}};
   }
-  return gathering_->bytes().subspan(gathered_.pages.count * page_size(), part.bytes.size);
+  return gathering_.bytes().subspan(gathered_.pages.count * page_size(), part.bytes.size);
 }
 
 Expected<> PostcopySink::store(const Part& part, std::span<std::byte> plain) {
-  if (gathering_) {
+  if (plain.data() >= gathering_.bytes().data() && plain.data() <= &gathering_.bytes().back()) {
     gathered_.pages.count += spot_of(part).pages.count;
     return {};
   }
-  const bool is_movable = movable_ && plain.data() == movable_->bytes().data();
-  return arrivals_.place(spot_of(part), plain, kInTurn,
-                         is_movable ? Placer::Handing::kMove : Placer::Handing::kCopy);
+  if (busy_movables_.empty() || plain.data() != busy_movables_.front().bytes().data()) {
+    return arrivals_.place(spot_of(part), plain, kInTurn);
+  }
+  free_movables_.push_back(std::move(busy_movables_.front()));
+  busy_movables_.pop_front();
+  return arrivals_.place(spot_of(part), plain, kInTurn, Placer::Handing::kMove);
 }
 
 Expected<> PostcopySink::flush() {
@@ -62,7 +68,7 @@ Expected<> PostcopySink::flush() {
     if (run.empty()) break;
     const std::uintptr_t address =
         arrivals_.placer().area(all.area).address + run.first * page_size();
-    const std::span<std::byte> plain = gathering_->bytes().subspan(
+    const std::span<std::byte> plain = gathering_.bytes().subspan(
         (run.first - all.pages.first) * page_size(), run.count * page_size());
     const bool is_huge = plain.size() == kHugePage && address % kHugePage == 0;
     VERBENA_TRY(arrivals_.place({all.area, run}, plain, kInTurn,

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <deque>
 #include <optional>
+#include <vector>
 
 #include "migration/destination/postcopy_stats.hpp"
-#include "migration/transfer/fetcher.hpp"
+#include "migration/transfer/page_sink.hpp"
 
 namespace verbena::migration {
 
@@ -12,15 +14,14 @@ namespace verbena::migration {
 // huge and saves a copy. The rest are copied.
 class PostcopySink final : public PageSink {
  public:
-  // Unless pages are plain, they are decoded side by side into `gathering`, which is one huge page.
-  PostcopySink(const rdma::ProtectionDomain& domain, PostcopyStats& arrivals,
-               std::optional<rdma::Pages> gathering)
+  // Pages that are not plain are decoded side by side into `gathering`, which is one huge page.
+  PostcopySink(const rdma::ProtectionDomain& domain, PostcopyStats& arrivals, rdma::Pages gathering)
       : domain_(domain), arrivals_(arrivals), gathering_(std::move(gathering)) {}
 
   Expected<> clear(const PageRange& zeros) override;
   memory::ByteRange first_wanted(const Part& part) override;
   std::optional<Target> find_target(const Part& part) override;
-  Expected<std::span<std::byte>> find_space(const Part& part, std::span<std::byte> staged) override;
+  Expected<std::span<std::byte>> find_space(const Part& part, std::span<std::byte> spare) override;
   Expected<> store(const Part& part, std::span<std::byte> plain) override;
   Expected<> flush() override;
 
@@ -29,8 +30,10 @@ class PostcopySink final : public PageSink {
   PostcopyStats& arrivals_;
   // A device that pins would go on writing to a page that had been moved away.
   bool may_get_movable_ = !domain_.device().pins;
-  std::optional<rdma::Buffer> movable_;
-  const std::optional<rdma::Pages> gathering_;
+  // The fetcher's window bounds their number. Busy ones are stored in order.
+  std::vector<rdma::Buffer> free_movables_;
+  std::deque<rdma::Buffer> busy_movables_;
+  const rdma::Pages gathering_;
   memory::Placer::Spot gathered_;
 };
 

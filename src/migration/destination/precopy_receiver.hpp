@@ -18,11 +18,12 @@ class PrecopyReceiver {
   PrecopyReceiver(session::ConnectionGroup& connections, Stats& stats, ReceivedPages& received);
 
   // Once the session has its lanes.
-  Expected<> start(bool pin_all, std::chrono::milliseconds timeout);
+  Expected<> start(bool pin_all, std::uint8_t pushes, std::chrono::milliseconds timeout);
   Expected<> take(const Round& round);
   Expected<> take(const Offer& offer);
   Expected<> acknowledge_landed();
 
+  [[nodiscard]] LanePool& lanes() { return lanes_; }
   [[nodiscard]] bool is_idle() const { return lanes_.is_idle(); }
   [[nodiscard]] std::uint64_t payload_in_flight() const { return lanes_.payload_in_flight(); }
 

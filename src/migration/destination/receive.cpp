@@ -47,6 +47,10 @@ class DestinationRole {
  private:
   [[nodiscard]] session::ConnectionGroup& connections() const { return session_->connections(); }
 
+  [[nodiscard]] bool knows_annexes() const {
+    return (session_->terms().capabilities & session::kKnowsAnnexes) != 0;
+  }
+
   Expected<std::optional<Message>> receive(Time until = Time::max()) {
     return decode_received(session_->receive(std::min(until, stats_.show_progress())));
   }
@@ -116,7 +120,13 @@ class DestinationRole {
       welcome.allows_postcopy = able.has_value();
       if (!able) welcome.obstacle = able.error().message.substr(0, kMaxErrorText);
     }
-    setting_.emplace(*received_, stats_, std::move(welcome), destination_.max_state_size,
+    const Wishes wishes{options_.compress, knows_annexes() && !is_postcopy
+                                               ? LanePool::suitable_pushes(connections())
+                                               : std::uint8_t{0}};
+    if (options_.compress && !knows_annexes()) {
+      stats_.notice("nothing is compressed, since the sender is too old; upgrade Verbena there");
+    }
+    setting_.emplace(*received_, stats_, wishes, std::move(welcome), destination_.max_state_size,
                      options_.timeout, [this] { return see_postcopy_through(); });
     return {};
   }
@@ -150,7 +160,10 @@ class DestinationRole {
   }
 
   Expected<> welcome() {
-    return session_->welcome(encode(setting_->welcome), setting_->welcome.lanes);
+    std::vector<session::Bytes> messages;
+    if (knows_annexes()) messages.push_back(encode(setting_->wishes));
+    messages.push_back(encode(setting_->welcome));
+    return session_->welcome(std::move(messages), setting_->welcome.lanes);
   }
 
   Expected<> reach_commit(bool has_precopy) {

@@ -32,7 +32,8 @@ Convergence::Convergence(const SendOptions& options)
       timeout_(options.timeout),
       max_bandwidth_(static_cast<double>(options.max_bandwidth)) {}
 
-void Convergence::start(Remedies remedies) {
+void Convergence::start(Remedies remedies, bool can_push) {
+  can_push_ = can_push;
   remedies_ = remedies;
   rounds_ = latency_samples_ = 0;
   latency_ = {};
@@ -69,7 +70,7 @@ void Convergence::estimate(const Measures& round) {
   if (max_bandwidth_ != 0) bandwidth_ = std::min(bandwidth_, max_bandwidth_);
   const auto remaining = static_cast<double>(round.remaining);
   dirty_rate_ = remaining / std::max(round.moving + round.scanning, kInstant).count();
-  pause_ = {kPauseOverLatency * latency_, round.scanning, round.verifying,
+  pause_ = {(can_push_ ? 1 : kPauseOverLatency) * latency_, round.scanning, round.verifying,
             Seconds(remaining / std::max(bandwidth_, 1.0))};
 }
 

@@ -40,8 +40,8 @@ class Convergence {
 
   explicit Convergence(const SendOptions& options);
 
-  // Before the first round on each link.
-  void start(Remedies remedies);
+  // Before the first round on each link. Offers that are pushed take a round trip less.
+  void start(Remedies remedies, bool can_push = false);
   // Raising a limit starts the time-out anew, so that the new limit gets its chance.
   void set_limits(Seconds max_downtime, std::uint64_t max_bandwidth, Time now);
   [[nodiscard]] Seconds max_downtime() const { return max_downtime_; }
@@ -68,6 +68,7 @@ class Convergence {
   double max_bandwidth_;
 
   Remedies remedies_;
+  bool can_push_ = false;
   double share_ = 1;
   int rounds_ = 0;  // On this link.
   double first_moved_ = 0;

@@ -6,11 +6,11 @@
 //   source                                    destination
 //     (with a key: a TLS handshake, after which every frame is sealed)
 //     (Label,) Hello, Regions...     ->
-//                                    <-       Welcome
+//                                    <-       (Wishes,) Welcome
 //     (connects the return path and the lanes)
 //     Round, Offer...                ->       READs on the lanes       } each round, and once
 //                                    <=       Ack...                   } more while paused
-//     StatePart..., Finish           ->
+//     StatePart..., Finish           ->       (or StateSize, Offer..., Finish)
 //                                    <=       Ready
 //     Commit                         ->
 //                                    <-       Confirm
@@ -65,14 +65,18 @@ constexpr std::size_t kMaxOffersInFlight = 32;
 // Postcopy streams a region in stretches of this size. They are whole huge pages, so that two lanes
 // seldom work on the same one.
 constexpr std::uint64_t kStretch = 4 << 20;
-// Pages are sealed in extents of at most this size, or of one page.
-constexpr std::uint64_t kMaxSealed = 64 << 10;
+// Pages are sealed and compressed in extents of at most this size, or of one page.
+constexpr std::uint64_t kMaxEncoded = 64 << 10;
 // These keep each message within a frame.
 constexpr std::size_t kMaxRegionsPerMessage = 32;
 constexpr std::size_t kMaxExtents = 128;
 constexpr std::size_t kMaxRanges = 512;
 constexpr std::size_t kMaxBuckets = 512;
 constexpr std::size_t kMaxStatePart = 16000;
+constexpr std::size_t kMaxEnclosed = 8 << 10;
+constexpr std::uint32_t kMaxPush = 512 << 10;
+// On a long path, it pays to gather shorter extents in staging, where they become one READ.
+constexpr std::uint64_t kShortExtent = 64 << 10;
 
 struct Hello {
   enum class Postcopy : std::uint8_t { kNever = 1, kIfNeeded, kAtOnce, kEnd };
@@ -128,12 +132,29 @@ struct Extent {
   std::uint32_t rkey = 0;
   std::optional<Seal> seal;  // If those bytes are encrypted.
   VERBENA_FIELDS(kind, region, pages.first, pages.count, address, rkey, seal)
+
+  std::uint32_t compressed_size = 0;  // If they are compressed. It travels in the offer's annex.
+  [[nodiscard]] bool is_plain() const { return !seal && compressed_size == 0; }
+  [[nodiscard]] std::uint64_t encoded_size(std::uint64_t plain_size) const {
+    return compressed_size != 0 ? compressed_size : plain_size;
+  }
 };
 
 struct Offer {
+  // How its bytes travel. Unless they are read, each extent's address is a place in them.
+  enum class Way : std::uint8_t {
+    kRead = 1,
+    kPushed,    // As the next SEND on the first lane.
+    kEnclosed,  // In this message.
+    kEnd
+  };
   std::uint64_t number = 0;
   std::vector<Extent> extents;
   VERBENA_FIELDS(number, extents)
+
+  // With session::kKnowsAnnexes, these follow in an annex, unless they would say nothing.
+  Way way = Way::kRead;
+  std::vector<std::byte> enclosed;
 };
 
 struct Ack {
@@ -226,10 +247,23 @@ struct Label {
   VERBENA_FIELDS(name)
 };
 
+// With session::kKnowsAnnexes, before each Welcome.
+struct Wishes {
+  bool compress = false;
+  std::uint8_t pushes = 0;  // How many offers may be pushed, once any has been acknowledged.
+  VERBENA_FIELDS(compress, pushes)
+};
+
+// With session::kKnowsAnnexes. The state follows in offers, as one more region after the last.
+struct StateSize {
+  std::uint64_t size = 0;
+  VERBENA_FIELDS(size)
+};
+
 // A message's first byte is its place in this list, counted from 1.
 using Message = std::variant<Hello, Regions, Welcome, Round, Offer, Ack, StatePart, Finish, Ready,
                              Commit, Confirm, Close, Abort, Stale, Switch, Switched, RemoteKeys,
-                             Request, Hint, Complete, Label>;
+                             Request, Hint, Complete, Label, Wishes, StateSize>;
 // The session reads these two itself.
 static_assert(std::same_as<std::variant_alternative_t<Close::kType - 1, Message>, Close>);
 static_assert(std::same_as<std::variant_alternative_t<Abort::kType - 1, Message>, Abort>);

@@ -8,8 +8,6 @@ namespace {
 
 using memory::PageRun;
 
-// Few, so that the stream can turn to where the faults are, and a request finds staging free.
-constexpr std::size_t kStreamWindow = 6;
 constexpr std::size_t kMaxHints = 256;
 constexpr std::size_t kMaxOpenRequests = 256;
 constexpr std::uint64_t kSamples = 16;
@@ -19,12 +17,12 @@ constexpr std::size_t kKeysAtOnce = 32;
 
 PostcopySender::PostcopySender(session::ConnectionGroup& connections, Stats& stats,
                                memory::Tracker& tracker, std::span<const memory::Region> regions,
-                               const SendOptions& options)
+                               const SendOptions& options, OfferWindow::Terms terms)
     : connections_(connections),
       stats_(stats),
       tracker_(tracker),
       regions_(regions),
-      window_(connections, stats, tracker, regions, options) {
+      window_(connections, stats, tracker, regions, options, terms) {
   builder_.trust_all();
 }
 
@@ -83,8 +81,7 @@ Expected<> PostcopySender::answer_requests() {
     VERBENA_TRY(find_holes());
     if (!window_.has_room()) break;
     PageRange& range = requests_.front();
-    VERBENA_TRY(builder_.add(range.region, range.pages));
-    VERBENA_TRY(window_.send_urgently());
+    VERBENA_TRY(window_.send_urgently(range));
     if (!range.pages.empty()) continue;
     if (is_streaming_ && builder_.codec().is_plain()) {
       const PageRun chunk = builder_.chunk_around(range.region, range.pages.first - 1);
@@ -149,7 +146,7 @@ bool PostcopySender::is_readable(std::uint32_t index, PageRun pages) {
 
 // True if there may be more to do at once.
 Expected<bool> PostcopySender::offer_next() {
-  if (window_.is_held() || !window_.has_room(kStreamWindow)) return false;
+  if (window_.is_held() || !window_.has_room_to_spare()) return false;
   const std::optional<PageRange> stretch = next_stretch();
   if (!stretch) return false;
   VERBENA_TRY(fill_offer(*stretch));

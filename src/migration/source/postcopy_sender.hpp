@@ -13,7 +13,10 @@ namespace verbena::migration {
 class PostcopySender {
  public:
   PostcopySender(session::ConnectionGroup& connections, Stats& stats, memory::Tracker& tracker,
-                 std::span<const memory::Region> regions, const SendOptions& options);
+                 std::span<const memory::Region> regions, const SendOptions& options,
+                 OfferWindow::Terms terms);
+
+  [[nodiscard]] OfferWindow& window() { return window_; }
 
   // Gets all that it will need. The first time, that is before the pause, so that a shortage
   // cannot cost the workload.

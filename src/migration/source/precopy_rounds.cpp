@@ -56,7 +56,8 @@ Expected<bool> PrecopyRounds::converge(PrecopySender& precopy_sender,
                                        const std::optional<std::string>& postcopy_obstacle) {
   postcopy_obstacle_ = postcopy_obstacle;
   convergence_.start({.throttle = source_.throttle != nullptr,
-                      .postcopy = options_.mode == Mode::kAuto && !postcopy_obstacle});
+                      .postcopy = options_.mode == Mode::kAuto && !postcopy_obstacle},
+                     precopy_sender.window().can_push());
   left_by_last_round_ = 0;
   Expected<Verdict> verdict = Verdict::kAnotherRound;
   while (verdict == Verdict::kAnotherRound || verdict == Verdict::kThrottle) {

@@ -10,14 +10,15 @@ using memory::PageRun;
 
 PrecopySender::PrecopySender(session::ConnectionGroup& connections, Stats& stats,
                              memory::Tracker& tracker, std::span<const memory::Region> regions,
-                             const SendOptions& options)
+                             const SendOptions& options, OfferWindow::Terms terms)
     : connections_(connections),
       stats_(stats),
       tracker_(tracker),
-      window_(connections, stats, tracker, regions, options) {}
+      window_(connections, stats, tracker, regions, options, terms) {}
 
 void PrecopySender::begin_round(const Round& round) {
   window_.follow_limit();  // A hook may just have changed it.
+  if (round.is_paused) window_.begin_pushing();
   stats_.begin_round(round.size, round.dirty_rate);
   connections_.send(encode(round));
 }
@@ -61,23 +62,6 @@ Expected<> PrecopySender::end_round() {
 Expected<> PrecopySender::send(const Message& message) {
   VERBENA_TRY(wait_for([&] { return connections_.backlog() < rdma::MessageChannel::kWindow; }));
   connections_.send(encode(message));
-  return {};
-}
-
-Expected<> PrecopySender::send_state(std::span<const std::byte> state) {
-  // The message that ends the state must not pass an offer that is still being encoded.
-  VERBENA_TRY(wait_for([&] { return !window_.has_unsent(); }));
-  while (!state.empty()) {
-    const std::span<const std::byte> part = state.first(std::min(state.size(), kMaxStatePart));
-    window_.follow_limit();
-    window_.schedule(part.size());
-    // A new limit moves the time.
-    for (Time due = window_.due(); Clock::now() < due; due = window_.due()) {
-      if (VERBENA_TRY(step(due))) return out_of_turn();
-    }
-    VERBENA_TRY(send(StatePart{{part.begin(), part.end()}}));
-    state = state.subspan(part.size());
-  }
   return {};
 }
 

@@ -9,12 +9,15 @@
 
 namespace verbena::migration {
 
-// The source's side of precopy, on one group of connections: it offers dirty pages and sends the
-// state. Every wait ends at a cancel, or at the deadline.
+// The source's side of precopy, on one group of connections: it offers dirty pages.
+// Every wait ends at a cancel, or at the deadline.
 class PrecopySender {
  public:
   PrecopySender(session::ConnectionGroup& connections, Stats& stats, memory::Tracker& tracker,
-                std::span<const memory::Region> regions, const SendOptions& options);
+                std::span<const memory::Region> regions, const SendOptions& options,
+                OfferWindow::Terms terms);
+
+  [[nodiscard]] OfferWindow& window() { return window_; }
 
   Expected<> prepare(bool pin_all) { return window_.prepare(pin_all); }
   // Past it, calls fail with ErrorCode::kNotConverging.
@@ -32,7 +35,6 @@ class PrecopySender {
   Expected<> end_round();
   // Waits while too many messages lack credit.
   Expected<> send(const Message& message);
-  Expected<> send_state(std::span<const std::byte> state);
 
   // Takes an acknowledgement, or returns any other message, or sleeps until `until` at most.
   Expected<std::optional<Message>> step(Time until);

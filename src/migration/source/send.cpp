@@ -10,6 +10,7 @@
 #include "migration/roles.hpp"
 #include "migration/source/postcopy_sender.hpp"
 #include "migration/source/precopy_rounds.hpp"
+#include "migration/source/state_sender.hpp"
 #include "migration/source/switchover.hpp"
 #include "migration/transfer/tallies.hpp"
 #include "session/outgoing_session.hpp"
@@ -45,6 +46,9 @@ class SourceRole {
 
   [[nodiscard]] session::ConnectionGroup& connections() const { return session_->connections(); }
   void tell(const Message& message) const { connections().send(encode(message)); }
+  [[nodiscard]] bool knows_annexes() const {
+    return (session_->terms().capabilities & session::kKnowsAnnexes) != 0;
+  }
   [[nodiscard]] bool ends_in_postcopy() const { return plan_ >= Plan::kSwitch; }
 
   // What can fail without the receiver does so before it is disturbed.
@@ -71,6 +75,9 @@ class SourceRole {
     VERBENA_TRY(session_->open(address));
     stats_.report().security = session_->security();
     stats_.connected(connections().control(), session_->opened());
+    if (options_.compress && !knows_annexes()) {
+      stats_.notice("nothing is compressed, since the receiver is too old; upgrade Verbena there");
+    }
     return {};
   }
 
@@ -104,7 +111,13 @@ class SourceRole {
   }
 
   Expected<> work_on_connections() {
-    const Welcome welcome = VERBENA_TRY(await_welcome());
+    if (knows_annexes()) {
+      const Wishes wishes = VERBENA_TRY(await<Wishes>());
+      terms_ = {.compresses = options_.compress || wishes.compress,
+                .may_enclose = true,
+                .pushes = std::min(wishes.pushes, session::kMaxLaneSends)};
+    }
+    const Welcome welcome = VERBENA_TRY(await<Welcome>());
     if (plan_ == Plan::kAuto && !welcome.allows_postcopy) keep_to_precopy(welcome.obstacle);
     VERBENA_TRY(session_->widen(welcome.lanes));
     const bool pin_all = options_.pin_all || welcome.pin_all;
@@ -112,13 +125,14 @@ class SourceRole {
     return handover_.is<Handover::Serving>() ? serve(pin_all) : Expected<>();
   }
 
-  Expected<Welcome> await_welcome() {
+  template <class Wanted>
+  Expected<Wanted> await() {
     std::optional<Message> answer;
     while (!answer) {
       if (!handover_.awaits_outcome()) VERBENA_TRY(waiter_->check_cancelled());
       answer = VERBENA_TRY(receive(Time::max()));
     }
-    if (const auto* welcome = std::get_if<Welcome>(&*answer)) return *welcome;
+    if (const auto* wanted = std::get_if<Wanted>(&*answer)) return *wanted;
     return out_of_turn();
   }
 
@@ -148,23 +162,25 @@ class SourceRole {
 
     VERBENA_TRY(pause());
     // The state is saved first, in case saving it writes to a region.
-    std::vector<std::byte> state;
-    if (source_.save_state) state = VERBENA_TRY(source_.save_state());
+    if (source_.save_state) state_ = VERBENA_TRY(source_.save_state());
     VERBENA_TRY(switchover ? switchover->during_pause() : rounds_->offer_rest(*precopy_sender_));
-    VERBENA_TRY(precopy_sender_->send_state(state));
-    tell(Finish{handover_.attempt(), state.size()});
+    OfferWindow& window = switchover ? postcopy_sender_->window() : precopy_sender_->window();
+    VERBENA_TRY(send_state(connections(), window, state_, knows_annexes()));
+    tell(Finish{handover_.attempt(), state_.size()});
     const Message ready = VERBENA_TRY(await_load());
+    if (window.builder().has_state()) stats_.report().bytes.control += state_.size();
     VERBENA_TRY(waiter_->check_cancelled());
     VERBENA_TRY(take(ready));
     return take(VERBENA_TRY(await_confirmation()));
   }
 
   void make_precopy_sender() {
-    precopy_sender_.emplace(connections(), stats_, *tracker_, regions_, options_);
+    precopy_sender_.emplace(connections(), stats_, *tracker_, regions_, options_, terms_);
   }
 
   Expected<> make_postcopy_sender() {
-    return postcopy_sender_.emplace(connections(), stats_, *tracker_, regions_, options_).prepare();
+    return postcopy_sender_.emplace(connections(), stats_, *tracker_, regions_, options_, terms_)
+        .prepare();
   }
 
   Expected<> pause() {
@@ -238,6 +254,7 @@ class SourceRole {
     if (postcopy_sender_) stats_.report().bytes.resent += postcopy_sender_->take_back();
     postcopy_sender_.reset();
     precopy_sender_.reset();
+    state_ = std::vector<std::byte>();
     session_->disconnect(cause, has_gained());
     while (!session_->is_connected() && !handover_.is_over()) {
       const bool asks = handover_.is<Handover::Asking>();
@@ -317,6 +334,8 @@ class SourceRole {
   std::unique_ptr<rdma::Waiter> waiter_;
   std::optional<session::OutgoingSession> session_;
   // These last as long as one group of connections.
+  OfferWindow::Terms terms_;
+  std::vector<std::byte> state_;
   std::optional<PrecopySender> precopy_sender_;
   std::optional<PostcopySender> postcopy_sender_;
 };

@@ -10,7 +10,7 @@ namespace {
 
 // Enough to make the system call cheap, and little enough to stay in the cache.
 constexpr std::size_t kPlainSize = 256 << 10;
-static_assert(kPlainSize >= std::max<std::size_t>(kMaxSealed, kMaxPageSize));
+static_assert(kPlainSize >= std::max<std::size_t>(kMaxEncoded, kMaxPageSize));
 
 // The pages of the first extent, and of those that follow on from it, as far as they fit.
 memory::PageRun pages_to_read(std::span<const Extent> extents) {
@@ -28,44 +28,58 @@ memory::PageRun pages_to_read(std::span<const Extent> extents) {
 
 }  // namespace
 
+EncoderPool::Tools::Tools(const std::optional<session::DataKey>& key)
+    : codec(PageCodec::create(key)),
+      compressing_codec(PageCodec::create(key, true)),
+      plain(kPlainSize) {}
+
+std::size_t EncoderPool::suitable_count() {
+  static const std::size_t count = std::min(usable_cores(), Staging::kFirstSlots);
+  return count;
+}
+
 EncoderPool::EncoderPool(const std::optional<session::DataKey>& key, const rdma::Waiter& owner,
                          const memory::SafeReader& reader, std::span<const memory::Region> regions)
-    : owner_(owner),
-      reader_(reader),
-      regions_(regions),
-      owners_tools_{PageCodec::create(key), std::vector<std::byte>(kPlainSize)} {
-  while (threads_.size() < std::min(usable_cores(), Staging::kSlots)) {
-    Tools tools{PageCodec::create(key), std::vector<std::byte>(kPlainSize)};
+    : owner_(owner), reader_(reader), regions_(regions), owners_tools_(key) {
+  while (threads_.size() < suitable_count()) {
     threads_.push_back(start_thread(
         "verbena-encode",
-        [this, own = std::move(tools)](const std::stop_token& stop) mutable { work(stop, own); }));
+        [this, own = Tools(key)](const std::stop_token& stop) mutable { work(stop, own); }));
   }
 }
 
-Expected<> EncoderPool::encode_all(Job& job, Tools& tools) const {
+Expected<EncoderPool::Result> EncoderPool::encode_all(Job& job, Tools& tools) const {
+  const Clock::duration began = thread_cpu_time();
+  Result result{std::move(job.offer)};
+  tools.compressing_codec->set_effort(effort_);
   auto copy = job.plain.begin();
   std::span<std::byte> read_ahead;
-  for (std::span<Extent> rest = job.offer.extents; !rest.empty(); rest = rest.subspan(1)) {
+  for (std::span<Extent> rest = result.offer.extents; !rest.empty(); rest = rest.subspan(1)) {
     Extent& extent = rest.front();
     if (extent.kind != Extent::Kind::kData) continue;
-    const memory::Region& region = regions_[extent.region];
-    const std::size_t size = region.grid.bytes_of(extent.pages).size;
     std::span<const std::byte> plain = *copy++;
     if (!plain.empty()) {
       read_ahead = {};
     } else {
+      const memory::Region& region = regions_[extent.region];
       if (read_ahead.empty()) {
         const memory::ByteRange bytes = region.grid.bytes_of(pages_to_read(rest));
         read_ahead = std::span(tools.plain).first(bytes.size);
         VERBENA_TRY(reader_.read(region, bytes.offset, read_ahead));
       }
-      plain = read_ahead.first(size);
-      read_ahead = read_ahead.subspan(size);
+      plain = read_ahead.first(region.grid.bytes_of(extent.pages).size);
+      read_ahead = read_ahead.subspan(plain.size());
     }
-    VERBENA_TRY(tools.codec->encode(extent, job.round, plain,
-                                    {reinterpret_cast<std::byte*>(extent.address), size}));
+    const bool compresses = job.compresses && may_compress_;
+    const std::span<std::byte> space = job.slot.subspan(result.size, plain.size());
+    extent.address = reinterpret_cast<std::uintptr_t>(space.data());
+    VERBENA_TRY((compresses ? tools.compressing_codec : tools.codec)
+                    ->encode(extent, job.round, plain, space));
+    result.size += extent.encoded_size(plain.size());
+    if (compresses) result.tried += plain.size();
   }
-  return {};
+  result.took = thread_cpu_time() - began;
+  return result;
 }
 
 void EncoderPool::submit(Job job) {
@@ -76,19 +90,17 @@ void EncoderPool::submit(Job job) {
   has_work_.notify_one();
 }
 
-Expected<std::optional<Offer>> EncoderPool::take_encoded() {
+Expected<std::optional<EncoderPool::Result>> EncoderPool::take_encoded() {
   const std::scoped_lock lock(mutex_);
   if (entries_.empty() || !entries_.front().outcome) return std::nullopt;
   Entry entry = std::move(entries_.front());
   entries_.pop_front();
   --begun_;
-  VERBENA_TRY(entry.outcome.value());
-  return std::move(entry.job.offer);
+  return VERBENA_TRY(std::move(entry.outcome).value());
 }
 
-Expected<Offer> EncoderPool::encode_now(Job job) {
-  VERBENA_TRY(encode_all(job, owners_tools_));
-  return std::move(job.offer);
+Expected<EncoderPool::Result> EncoderPool::encode_now(Job job) {
+  return encode_all(job, owners_tools_);
 }
 
 void EncoderPool::work(const std::stop_token& stop, Tools& tools) {
@@ -97,7 +109,7 @@ void EncoderPool::work(const std::stop_token& stop, Tools& tools) {
          !stop.stop_requested()) {
     Entry& entry = entries_[begun_++];
     lock.unlock();
-    Expected<> outcome = guarded([&] { return encode_all(entry.job, tools); });
+    Expected<Result> outcome = guarded([&] { return encode_all(entry.job, tools); });
     lock.lock();
     entry.outcome = std::move(outcome);
     owner_.wake();

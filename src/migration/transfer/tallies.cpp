@@ -2,6 +2,10 @@
 
 namespace verbena::migration {
 
+bool is_of_the_state(const Offer& offer, std::span<const memory::Region> regions) {
+  return std::ranges::any_of(offer.extents, [&](auto& it) { return it.region == regions.size(); });
+}
+
 Tally tally_of(const Offer& offer, std::span<const memory::Region> regions) {
   Tally tally;
   for (const Extent& extent : offer.extents) {
@@ -10,12 +14,13 @@ Tally tally_of(const Offer& offer, std::span<const memory::Region> regions) {
     (is_data ? tally.pages.normal : tally.pages.zero) += extent.pages.count;
     tally.payload += is_data ? bytes : 0;
     tally.covered += bytes;
+    tally.saved += bytes - extent.encoded_size(bytes);
   }
   return tally;
 }
 
 void count_session(const session::Session& session, Report& report) {
-  report.bytes.control = session.bytes_carried();
+  report.bytes.control += session.bytes_carried();
   report.reconnections = session.reconnections();
 }
 

@@ -11,6 +11,7 @@
 
 namespace verbena::migration {
 
+bool is_of_the_state(const Offer& offer, std::span<const memory::Region> regions);
 Tally tally_of(const Offer& offer, std::span<const memory::Region> regions);
 void count_session(const session::Session& session, Report& report);
 
