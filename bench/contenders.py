@@ -1,7 +1,9 @@
 """What all programs that are timed have in common."""
 
+import functools
 import json
 import socket
+import subprocess
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +13,7 @@ VERBENA = ROOT / "build" / "bin" / "verbena"
 BARE = ROOT / "build" / "bench" / "bare"
 TIME_LIMIT_S = 300
 METRICS = ("total_ms", "downtime_ms", "started_ms", "cpu_s_per_gib", "extra_mib", "gb_s",
-           "latency_us", "page_ns")
+           "latency_us", "allreduce_us", "page_ns", "fault_ms")
 
 Sample = dict[str, float]  # A value for each metric, such as "total_ms".
 
@@ -35,10 +37,18 @@ def sample_from(output: str, messages: str) -> Sample:
         raise RunFailed(messages.strip() or "it ended without a result") from None
     if not result["verified"]:
         raise RunFailed(result.get("error") or "the memory arrived damaged")
-    sample = {metric: result[metric] for metric in METRICS if metric in result}
+    sample = {metric: result[metric] for metric in METRICS if result.get(metric) is not None}
     if faults := result.get("fault_us"):
         sample |= {"fault_p50_us": faults["p50"], "fault_p99_us": faults["p99"]}
     return sample
+
+
+@functools.cache
+def compiled(source: str, compiler: str, *libraries: str) -> Path:
+    """A C program of this folder, built as its users would build it."""
+    program = BARE.with_name(source).with_suffix("")
+    subprocess.run([compiler, "-O2", ROOT / "bench" / source, "-o", program, *libraries], check=True)
+    return program
 
 
 def free_port() -> int:

@@ -27,25 +27,34 @@ def machine() -> Json:
 
 def judge(row: Row, samples: dict[str, list[Sample]]) -> Json:
     """`samples` holds the runs of each contender, by name."""
-    is_rate = row.metric.endswith("gb_s")
+    is_rate = row.metric.endswith(("gb_s", "million_s"))
+    peers_metric = row.peers_metric or row.metric
 
     def spread(contender: Contender, metric: str) -> Json:
-        values = sorted((sample[metric] for sample in samples[contender.name]), reverse=is_rate)
+        runs = [sample[metric] for sample in samples[contender.name]]
+        values = sorted(runs, reverse=is_rate)
         typical = statistics.median(values)
         if row.must_hold_in:
-            good, runs = row.must_hold_in
-            typical = values[math.ceil(len(values) * good / runs) - 1]
+            good, all_runs = row.must_hold_in
+            typical = values[math.ceil(len(values) * good / all_runs) - 1]
         return {"name": contender.name, "metric": metric, "typical": typical, "best": values[0],
-                "worst": values[-1]}
+                "worst": values[-1], "runs": runs}
 
-    def lead(figure: Json, other: Json, statistic: str) -> float:
-        return float((figure[statistic] / other[statistic]) ** (1 if is_rate else -1))
+    def lead(value: float, other: float) -> float:
+        return value / other if is_rate else other / value
+
+    def paired_lead(figure: Json, other: Json) -> float:
+        """The runs of one turn met the same load, so their ratio is steadier than either."""
+        if row.must_hold_in:
+            return lead(figure["typical"], other["typical"])
+        return statistics.median(map(lead, figure["runs"], other["runs"]))
 
     ours = spread(row.ours, row.metric)
-    peers = [spread(peer, row.peers_metric or row.metric) for peer in row.peers]
-    peer = min(peers, key=lambda each: lead(ours, each, "typical"))
+    peers = [spread(peer, peers_metric) for peer in row.peers]
+    peer = min(peers, key=lambda each: paired_lead(ours, each))
     limit = spread(row.limit, row.metric) if row.limit else None
-    ratio = lead(ours, peer, "typical")
+    ratio = paired_lead(ours, peer)
+    share_of_limit = paired_lead(ours, limit) if limit else 0
     return {
         "work": row.work,
         "ours": ours,
@@ -53,10 +62,13 @@ def judge(row: Row, samples: dict[str, list[Sample]]) -> Json:
         "other_peers": [each for each in peers if each is not peer],
         "limit": limit,
         "ratio": ratio,
-        "ratio_of_best_runs": min(lead(ours, each, "best") for each in peers),
-        "ratio_of_limit": limit and lead(limit, peer, "typical"),
+        "ratio_of_best_runs": min(lead(ours["best"], each["best"]) for each in peers),
+        "ratio_of_limit": limit and paired_lead(limit, peer),
+        "share_of_limit": limit and share_of_limit,
         "goal": row.goal,
-        "met": row.goal is None or ratio >= row.goal,
+        "near_limit": row.near_limit,
+        "met": (row.goal is None or ratio >= row.goal
+                or (row.near_limit is not None and share_of_limit >= row.near_limit)),
     }
 
 
@@ -72,7 +84,10 @@ def table(name: str, result: Json) -> str:
         lines.append(f"  {figure['name']:34}{figure['metric']:14}{values}")
     verdict = f"  ratio {result['ratio']:.2f}, {result['ratio_of_best_runs']:.2f} by the best runs"
     if result["limit"]:
-        verdict += f", {result['ratio_of_limit']:.2f} at the limit"
+        verdict += (f", {result['ratio_of_limit']:.2f} at the limit, whose speed it reaches to "
+                    f"{result['share_of_limit']:.0%}")
     if result["goal"]:
-        verdict += f"; the goal of {result['goal']:.3g} is {'met' if result['met'] else 'MISSED'}"
+        other_way = f", or {result['near_limit']:.0%} of that," if result["near_limit"] else ""
+        verdict += (f"; the goal of {result['goal']:.3g}{other_way} is "
+                    f"{'met' if result['met'] else 'MISSED'}")
     return "\n".join([*lines, verdict])

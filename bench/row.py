@@ -11,10 +11,11 @@ class Row:
     ours: Contender
     peers: tuple[Contender, ...]  # We are held against the best of these.
     goal: float | None = None  # The least ratio that the project aims for; above 1 we are ahead.
-    metric: str = "total_ms"  # Lower is better, except for "gb_s".
+    metric: str = "total_ms"  # Lower is better, except for rates, which end in "_s".
     peers_metric: str | None = None  # If it has another name there.
     limit: Contender | None = None  # What the machine allows with no protocol.
-    # Instead of the medians, compares the best so many of so many runs: (19, 20).
+    near_limit: float | None = None  # It also meets its goal with this share of the limit's speed.
+    # Instead of the paired runs, compares the best so many of so many runs: (19, 20).
     must_hold_in: tuple[int, int] | None = None
 
     @property

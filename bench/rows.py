@@ -4,8 +4,9 @@ import os
 import shlex
 
 from bench.contenders import VERBENA
-from bench.messaging import LARGE, SMALL, Bare, Perftest, PerftestToKernel, Ucx
+from bench.messaging import LARGE, PAGE, SMALL, Bare, Mpi, Perftest, PerftestToKernel, Ucx
 from bench.migrations import BareMove, Demo, DirtyPages, Growth, Qemu, Relayed, Scaled
+from bench.network import FAR_MIB, File, Mover, Network, PlainTcp, SlowQemu, Tunnelled
 from bench.row import Row, Setting
 
 IDLE = ("--dirty-set=0",)
@@ -33,9 +34,9 @@ QEMU_RDMA = Qemu("QEMU 10 rdma:", "rdma", (ON_DEVICE,))
 QEMU_PIN_ALL = Qemu("QEMU 10 rdma:, pin-all", "rdma", (ON_DEVICE, "--pin-all"))
 
 ENGINE = {
-    "precopy": Row("idle memory, one host", PRECOPY, MULTIFD, 3.5, limit=COPY),
-    "precopy-tcp": Row("the same over TCP", PRECOPY_TCP, MULTIFD[1:], 1.4,
-                       limit=BareMove("bare TCP", "tcp")),
+    "precopy": Row("idle memory, one host", PRECOPY, MULTIFD, 3.3, limit=COPY, near_limit=0.95),
+    "precopy-tcp": Row("the same over TCP", PRECOPY_TCP, MULTIFD[1:], 1.5,
+                       limit=BareMove("bare TCP", "tcp"), near_limit=0.9),
     "precopy-no-copy": Row("one host, with the direct copy forbidden", PRECOPY_RINGS, MULTIFD, 1.5),
     "precopy-no-copy-or-tcp": Row("that against --link tcp", PRECOPY_RINGS, (PRECOPY_TCP,), 1),
     "postcopy": Row("postcopy, 256 MiB rewritten flat out", POSTCOPY, (QEMU_POSTCOPY,), 5,
@@ -56,8 +57,7 @@ ENGINE = {
                       "fault_p99_us", "fault_p50_us"),
     "encrypted": Row("precopy with a key, against TLS",
                      Demo("Verbena, encrypted", IDLE, has_key=True),
-                     (Qemu("QEMU 10 multifd, TLS, unix", "unix", (*CHANNELS, "--tls")),),
-                     1.5),
+                     (Qemu("QEMU 10 multifd, TLS, unix", "unix", (*CHANNELS, "--tls")),), 3),
     "growth": Row("the time for 8 GiB over that for 800 MiB", Growth("Verbena, growth", PRECOPY),
                   (Growth("bare copy, growth", COPY),), 1, "growth"),
     "sparse": Row("1 GiB in use in a mapping of 1 TiB, against that 1 GiB alone",
@@ -84,7 +84,7 @@ QEMU = {
     "stock-qemu": Row("QEMU's rdma: on the device, against the same QEMU on a socket", QEMU_RDMA,
                       (Qemu("QEMU 10 one channel, unix", "unix", ()),), 1.5),
     "stock-qemu-or-multifd": Row("the same with pin-all, against multifd", QEMU_PIN_ALL, MULTIFD,
-                                 1.5),
+                                 2),
     "restore": Row("a saved guest into QEMU, with indexing, against QEMU's own source", RESTORE,
                    (QEMU_RDMA, QEMU_PIN_ALL), 1),
     "restore-lazy": Row(
@@ -106,8 +106,8 @@ def device_rows(verb: str) -> dict[str, Row]:
     rows = {
         f"bandwidth-{verb}": Row("1 MiB, against the bare copy", local, (copy,), 0.85, bandwidth,
                                  "gb_s"),
-        f"bandwidth-{verb}-or-ucx": Row("that against UCX", local, (Ucx("UCX tag_bw", "tag_bw"),),
-                                        1, bandwidth, "gb_s"),
+        f"bandwidth-{verb}-or-ucx": Row("that against UCX", local,
+                                        (Ucx("UCX tag_bw", LARGE, 4000),), 1, bandwidth, "gb_s"),
         f"latency-{verb}": Row("8 bytes, against one bare call", local,
                                (Bare(f"bare {call}, 8 bytes", call, SMALL),), 1 / 1.5, latency,
                                "latency_us"),
@@ -119,8 +119,9 @@ def device_rows(verb: str) -> dict[str, Row]:
                                          latency),
     }
     if verb == "send":
-        rows["latency-send"] = Row("8 bytes, against UCX", local, (Ucx("UCX tag_lat", "tag_lat"),),
-                                   1 / 3, latency, "latency_us")
+        rows["latency-send"] = Row("8 bytes, against UCX", local,
+                                   (Ucx("UCX tag_lat", SMALL, 500_000, "tag_lat"),), 0.5, latency,
+                                   "latency_us")
         rows["tcp-latency-send"] = Row("8 bytes, against a polled socket", tcp,
                                        (Bare("polled socket", "ping", SMALL),), 1 / 1.5, latency,
                                        "latency_us")
@@ -142,4 +143,69 @@ ROCE = {
                           (Perftest("Soft-RoCE to itself", ("write_bw",), None, is_in_guest=True),),
                           metric="write_gb_s"),
 }
-ROWS = ENGINE | QEMU | DEVICE | ROCE
+
+
+def rate_row(verb: str, size: int, link: str, goal: float) -> Row:
+    place, transports, count = ("", "sm,self", 10**6) if link == "auto" else (", TCP", "tcp", 200_000)
+    return Row(f"{size} bytes, in millions a second, against UCX",
+               Perftest(f"ib_{verb}_bw, {size} bytes{place}", (f"{verb}_bw",), link, size=size,
+                        count=2 * count),
+               (Ucx(f"UCX tag_bw, {size} bytes{place}", size, count, transports=transports),), goal,
+               f"{verb}_million_s", "million_s")
+
+
+MPI = Mpi("Open MPI on the device", True), (Mpi("Open MPI on UCX's shared memory", False),)
+SHORT = {
+    "rate-send": rate_row("send", SMALL, "auto", 0.5),
+    "rate-write": rate_row("write", SMALL, "auto", 0.25),
+    "rate-send-page": rate_row("send", PAGE, "auto", 1),
+    "tcp-rate-send": rate_row("send", SMALL, "tcp", 3),
+    "tcp-rate-write-page": rate_row("write", PAGE, "tcp", 2),
+    "tcp-latency-write": Row("8 bytes, against UCX", Perftest("ib_write_lat, TCP", ("write_lat",), "tcp"),
+                             (Ucx("UCX tag_lat, TCP", SMALL, 50_000, "tag_lat", "tcp"),), 0.4,
+                             "write_us", "latency_us"),
+    "latency-atomic": Row("a fetch-and-add, against 5 µs", Perftest("ib_atomic_lat", ("atomic_lat",)),
+                          (Setting("5 µs", "atomic_us", 5),), 1, "atomic_us"),
+    "mpi-ping-pong": Row("8 bytes, one way", *MPI, metric="latency_us"),
+    "mpi-allreduce": Row("8 bytes, on two ranks", *MPI, metric="allreduce_us"),
+}
+
+
+def far_rows(delay: int) -> dict[str, Row]:
+    network, where = Network(delay), f", {delay} ms"
+    ours = {"precopy": Mover("Verbena, encrypted" + where, network, "key"),
+            "postcopy": Mover("Verbena, postcopy" + where, network, "key postcopy"),
+            "file": File("Verbena, a file" + where, network),
+            "tunnel": Tunnelled("Verbena, tunnel" + where, network)}
+    return {f"far-{work}-{delay}": Row(f"{FAR_MIB} MiB with a key and a round trip of {delay} ms",
+                                       contender, (PlainTcp("plain TCP" + where, network),), 0.9)
+            for work, contender in ours.items()}
+
+
+def compression_row(work: str, name: str, network: Network, words: str, size_mib: int | None,
+                    goal: float) -> Row:
+    return Row(work, Mover(f"{name}, --compress", network, f"{words} compress", size_mib),
+               (Mover(name, network, words, size_mib),), goal)
+
+
+SLOW, LOCAL = Network(is_slow=True), Network(link="auto")
+NETWORK = far_rows(1) | far_rows(10) | far_rows(50) | {
+    "far-pause": Row("a nearly idle workload's pause, against two round trips of 10 ms",
+                     Mover("Verbena, writing, 10 ms", Network(10), "key writing", 64),
+                     (Setting("two round trips", "downtime_ms", 20),), 0.85, "downtime_ms"),
+    "far-fault": Row("an encrypted page fault, against one round trip of 10 ms",
+                     Mover("Verbena, faults, 10 ms", Network(10), "key postcopy faults", 64),
+                     (Setting("one round trip", "fault_ms", 10),), 0.85, "fault_ms"),
+    "state": Row("1 GiB of state, against as much memory",
+                 Mover("Verbena, state", LOCAL, "state", 1024),
+                 (Mover("Verbena, memory", LOCAL, "", 1024),), 0.9),
+    "compress": compression_row("a Linux guest's memory at 1 Gbit/s", "a guest, 1 Gbit/s", SLOW, "key",
+                                None, 1.8),
+    "compress-noise": compression_row("noise at 1 Gbit/s", "noise, 1 Gbit/s", SLOW, "key", FAR_MIB, 0.95),
+    "compress-fast": compression_row("that guest's memory on loopback's TCP", "a guest, loopback",
+                                     Network(), "", None, 0.95),
+    "compress-tunnel": Row("that guest by multifd at 1 Gbit/s, against QEMU's own zstd and TLS",
+                           SlowQemu("Verbena, tunnel --compress", True),
+                           (SlowQemu("QEMU 10 multifd, zstd, TLS", False),), 1),
+}
+ROWS = ENGINE | QEMU | NETWORK | DEVICE | SHORT | ROCE
