@@ -19,9 +19,10 @@ if(VERBENA_SANITIZE)
   add_compile_options(-fsanitize=${VERBENA_SANITIZE} -fno-sanitize-recover=all
     -fno-omit-frame-pointer)
   # UBSan opens a pipe to check a vptr, and reports a false error in the tests that use up every
-  # descriptor.
+  # descriptor. The enumerations of verbs hold values that are newer than the headers, or a
+  # program's mistakes.
   if(VERBENA_SANITIZE MATCHES undefined)
-    add_compile_options(-fno-sanitize=vptr)
+    add_compile_options(-fno-sanitize=vptr,enum)
   endif()
   # GCC's manual says that sanitizers make this warning misfire. The plain build keeps it.
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

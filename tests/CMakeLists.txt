@@ -17,7 +17,8 @@ endfunction()
 function(verbena_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "COMMAND;ENVIRONMENT")
   add_test(NAME ${name} COMMAND ${test_COMMAND})
-  list(APPEND test_ENVIRONMENT RC_PARAMS=seed=1)
+  # GCC 12's LeakSanitizer misreads where glibc keeps a loaded library's thread-local storage.
+  list(APPEND test_ENVIRONMENT RC_PARAMS=seed=1 LSAN_OPTIONS=intercept_tls_get_addr=0)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 ENVIRONMENT "${test_ENVIRONMENT}")
 endfunction()
 

@@ -55,8 +55,10 @@ struct ByteCounts {
   std::uint64_t payload = 0;  // The bytes of normal pages.
   std::uint64_t control = 0;  // Messages with their headers, the state included.
   std::uint64_t resent = 0;   // Payload in flight when the link broke; in neither of the above.
-  std::uint64_t saved = 0;    // What compression took off the payload.
-  [[nodiscard]] std::uint64_t total() const { return payload - std::min(saved, payload) + control; }
+  std::uint64_t saved = 0;    // What compression took off the payload and the state.
+  [[nodiscard]] std::uint64_t total() const {
+    return payload + control - std::min(saved, payload + control);
+  }
 };
 
 // These add up to `Report::total`.

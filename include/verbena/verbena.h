@@ -159,7 +159,7 @@ typedef struct verbena_report {
   const verbena_fault_bucket* fault_histogram; /* The buckets that are not empty, shortest first. */
   size_t fault_bucket_count;
   uint64_t fault_blocked_ns; /* The sum of all waits. */
-  uint64_t saved_bytes;      /* What compression took off the payload. */
+  uint64_t saved_bytes;      /* What compression took off the payload and the state. */
 } verbena_report;
 
 typedef struct verbena_options {

@@ -11,13 +11,17 @@ namespace {
 
 // With so much on its way, the link stays busy while a chunk is compressed.
 constexpr std::uint64_t kBacklogToCompress = RingBuffer::kSmall / 2;
+// Only long chunks are compressed, so a low bandwidth limit must not make them all short.
+constexpr std::size_t kLeastStepToCompress = 2 * kMaxInline;
 
 }  // namespace
 
 Expected<> StreamSender::advance(session::ConnectionGroup& connections, Wait& wait) {
   for (bool has_compressed = false;;) {
     VERBENA_TRY(send_chunks(connections));
-    const std::size_t most = std::min(buffer_.best_chunk(), traffic_.longest_step());
+    const std::size_t step =
+        std::max(traffic_.longest_step(), may_compress_ ? kLeastStepToCompress : 1);
+    const std::size_t most = std::min(buffer_.best_chunk(), step);
     if (has_read_all_ || !input_health_ || chunks_.size() == kMaxChunksInFlight ||
         !buffer_.has_room(most) || wait.is_before(not_before_)) {
       return {};

@@ -236,3 +236,14 @@ def test_a_file_on_standard_input_must_not_change(start, verbena, receive, folde
     sender.fails("changed while it was being sent")
     receiver.exits(1)
     assert not (folder / "out").exists()
+
+
+def test_a_pipe_is_compressed_under_a_low_bandwidth_limit(start, verbena, receive, folder):
+    (folder / "in").write_bytes(b"".join(b"%d\n" % number for number in range(50_000)))
+    receiver = receive("out")
+    with open(folder / "in", "rb") as file:
+        sender = start(verbena, "send", "-", receiver.address, "--compress", "--max-bandwidth=500K",
+                       "--json", stdin=file)
+    assert sender.exits().json["bytes"]["saved"] > 100_000
+    receiver.exits()
+    assert (folder / "out").read_bytes() == (folder / "in").read_bytes()

@@ -10,9 +10,9 @@ add_dependencies(conformance_tests verbena_device)
 # A sanitizer's runtime is in the program, and so comes after the preloaded device.
 set(on_device ${CMAKE_COMMAND} -E env LD_PRELOAD=$<TARGET_FILE:verbena_device>
   ASAN_OPTIONS=verify_asan_link_order=0 $<TARGET_FILE:conformance_tests>)
-if(VERBENA_SANITIZE STREQUAL thread)
-  # ThreadSanitizer cannot follow a threaded process into its child, and needs a minute for the
-  # 10,000 connections, or for the streams' gigabytes.
+if(VERBENA_SANITIZE)
+  # A threaded process's child may inherit a lock of the sanitizer's own allocator. The 10,000
+  # connections and the streams' gigabytes would take minutes.
   list(APPEND on_device --gtest_filter=-Fork.*:Scale.TenThousand*:Send.Streams*)
 endif()
 verbena_test(conformance.local COMMAND ${on_device})

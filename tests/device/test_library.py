@@ -60,3 +60,9 @@ def test_a_cut_link_ends_the_connection(start, run, two_hosts):
     # With a request under way, rping may leave on its failure before it shows the event.
     for end in client, server:
         end.says("DISCONNECT EVENT|cq completion failed status 12")
+
+
+def test_a_burst_still_leaves_when_its_process_exits(start, run, build, new_host):
+    program, host = build("device/verbs/last_burst.c", "-lrdmacm", "-libverbs"), new_host()
+    for _ in range(5):
+        assert start(*host.prefix, *run, "--", program).exits().stdout == "200\n"

@@ -15,8 +15,6 @@ verbena_test_program(fuzz_targets
   USES verbena_cli verbena_unpack verbena_tunnel verbena_device verbena_fault_spec verbena_roce_protocol
     discovery_tree)
 target_compile_definitions(fuzz_targets PRIVATE VERBENA_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/corpus")
-# The walk puts whatever a program might into the enumerations of verbs.
-target_compile_options(fuzz_targets PRIVATE -fno-sanitize=enum)
 
 if(VERBENA_SANITIZE MATCHES fuzzer)
   # Only the product's coverage guides the search.

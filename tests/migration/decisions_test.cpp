@@ -46,6 +46,26 @@ double between(std::uint64_t low, std::uint64_t high) {
   return static_cast<double>(*rc::gen::inRange(low, high));
 }
 
+TEST(Convergence, TheBandwidthLimitCountsCompressedBytes) {
+  SendOptions options;
+  options.max_bandwidth = 20'000'000;
+  Convergence convergence(options);
+  convergence.start({});
+  std::ignore = convergence.handle_round(
+      {.moved = 100'000'000, .remaining = 4'000'000, .moving = 1s, .saved = 80'000'000}, {});
+  EXPECT_NEAR(convergence.expected_pause().transfer.count(), 0.04, 0.001);
+}
+
+TEST(Convergence, OnlyARestThatCanBePushedSavesARoundTrip) {
+  Convergence convergence({});
+  convergence.start({}, 2 << 20);
+  convergence.handle_latency(100ms);
+  for (const auto& [remaining, seconds] : {std::pair(2U << 20, 0.1), {3U << 20, 0.15}}) {
+    std::ignore = convergence.handle_round({1 << 30, remaining, 1s}, {});
+    EXPECT_NEAR(convergence.expected_pause().round_trips.count(), seconds, 0.001);
+  }
+}
+
 TEST(Convergence, ASlowerWorkloadOfAnySizeIsPausedWithinTheLimit) {
   EXPECT_TRUE(rc::check([] {
     const double size = between(1, 1ULL << 40);

@@ -91,9 +91,12 @@ TEST_P(Encodings, ALongStateArrivesWhole) {
 TEST_P(Encodings, SoDoesACompressedOne) {
   carry_state(3 * kMiB - 1);
   trip.send_options.compress = true;
+  std::ranges::fill(trip.from.bytes(), std::byte{});
   make_link_slow();
   ASSERT_TRUE(trip.succeeds());
   EXPECT_TRUE(same(loaded, state));
+  EXPECT_GT(trip.sent.bytes.saved, state.size() / 4);
+  EXPECT_EQ(trip.received.bytes.saved, trip.sent.bytes.saved);
 }
 
 TEST_P(Encodings, AStateThatIsTooLongIsRefusedBeforeItMoves) {

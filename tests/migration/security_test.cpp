@@ -30,7 +30,7 @@ struct Markers {
   friend bool operator==(const Markers&, const Markers&) = default;
 };
 
-Markers markers_on_the_wire(Mode mode, Security security) {
+Markers markers_on_the_wire(Mode mode, Security security, std::size_t state_size) {
   std::map<std::pair<std::size_t, bool>, std::string> heard;
   {
     RelayedTrip trip(mode);
@@ -42,9 +42,10 @@ Markers markers_on_the_wire(Mode mode, Security security) {
     for (std::size_t at = 0; at < 4 * kMiB; at += kPage) {
       std::memcpy(&trip.from.bytes()[at], "secret-page", sizeof "secret-page");
     }
-    trip.source.save_state = [] {
-      const auto bytes = std::as_bytes(std::span("secret-state"));
-      return std::vector(bytes.begin(), bytes.end());
+    trip.source.save_state = [state_size] {
+      std::vector<std::byte> state(state_size);
+      std::memcpy(&state[state_size / 2], "secret-state", sizeof "secret-state");
+      return state;
     };
     touch_first_page(trip);
     trip.tap = [&](const Passage& it) { heard[{it.wire, it.is_from_caller}] += it.bytes; };
@@ -62,9 +63,12 @@ Markers markers_on_the_wire(Mode mode, Security security) {
 
 TEST_F(Keyed, ARelaySeesNoMarker) {
   for (const Mode mode : kModes) {
-    EXPECT_EQ(markers_on_the_wire(mode, Security::kNone), (Markers{true, true, true}));
-    EXPECT_EQ(markers_on_the_wire(mode, Security::kAuthenticated), (Markers{.page = true}));
-    EXPECT_EQ(markers_on_the_wire(mode, Security::kEncrypted), Markers{});
+    for (const std::size_t state : {100, 50'001, 700'001}) {
+      EXPECT_EQ(markers_on_the_wire(mode, Security::kNone, state), (Markers{true, true, true}));
+      EXPECT_EQ(markers_on_the_wire(mode, Security::kAuthenticated, state),
+                (Markers{.page = true}));
+      EXPECT_EQ(markers_on_the_wire(mode, Security::kEncrypted, state), Markers{});
+    }
   }
 }
 

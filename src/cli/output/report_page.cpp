@@ -46,6 +46,7 @@ std::string figures(const Outcome& outcome) {
   };
   add("Total", time_text(report.total));
   add("Moved", size_text(report.bytes.total()));
+  if (report.bytes.saved != 0) add("Saved by compression", size_text(report.bytes.saved));
   if (!outcome.is_stream) {
     add("Pause", time_text(report.downtime));
     add("Pages", fmt::format("{} with data, {} zero", report.pages.normal, report.pages.zero));

@@ -10,10 +10,31 @@
 
 #include "device/os/mutex.hpp"
 #include "device/os/reactor.hpp"
+#include "device/os/waiting.hpp"
 
 namespace verbena::device {
 
 inline constexpr auto kLongestDeferral = std::chrono::milliseconds(1);
+
+// Counts the queue pairs that have put work off, so that an exit can wait for their timers. That
+// takes no lock, which the exiting thread might hold.
+class Deferrals {
+ public:
+  struct End {
+    void operator()(Deferrals* all) const noexcept { --all->count_; }
+  };
+  using One = std::unique_ptr<Deferrals, End>;
+
+  One begin() { return ++count_, One(this); }
+  void await_all() const {
+    const auto deadline = Clock::now() + kLongestExit;
+    wait_until([&] { return count_ == 0 || Clock::now() >= deadline; });
+  }
+
+ private:
+  static constexpr auto kLongestExit = std::chrono::milliseconds(250);
+  std::atomic<unsigned> count_ = 0;
+};
 
 // The queue pairs that have put work off, as a completion queue knows them. Any thread may use it.
 class DeferredWork {

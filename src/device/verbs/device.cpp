@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "device/os/errors.hpp"
+#include "device/verbs/deferral.hpp"
 #include "device/verbs/hooks.hpp"
 #include "device/verbs/limits.hpp"
 
@@ -37,7 +38,9 @@ const Device& Device::instance() {
 
 void Device::on_exit() {
   const Device* device = latest_device;
-  if (device != nullptr && !device->origin_.is_inherited()) device->provider().on_exit();
+  if (device == nullptr || device->origin_.is_inherited()) return;
+  per_process<Deferrals>().await_all();
+  device->provider().on_exit();
 }
 
 ibv_device* Device::c() {

@@ -95,7 +95,8 @@ bool QueuePair::advance_later() {
   if (state() != IBV_QPS_RTS || faults_) return false;
   const std::array queues{setup_.send_cq.get(), setup_.receive_cq.get()};
   if (std::ranges::any_of(queues, [](auto* it) { return it && it->is_armed(); })) return false;
-  if (std::exchange(is_deferring_, true)) return true;
+  if (deferral_) return true;
+  deferral_ = per_process<Deferrals>().begin();
   wake_at(Clock::now() + kLongestDeferral);
   for (CompletionQueue* queue : queues) {
     if (queue == nullptr || std::ranges::count(listed_in_, &queue->deferred_work()) != 0) continue;
@@ -109,7 +110,7 @@ void QueuePair::catch_up(const DeferredWork& list) {
   if (is_inherited()) return;
   const std::scoped_lock lock(mutex_);
   std::ranges::replace(listed_in_, &list, nullptr);
-  if (is_deferring_) advance();
+  if (deferral_) advance();
 }
 
 int QueuePair::post_receive(ibv_recv_wr* requests, ibv_recv_wr** refused) {
@@ -130,7 +131,7 @@ int QueuePair::post_receive(ibv_recv_wr* requests, ibv_recv_wr** refused) {
 }
 
 void QueuePair::advance() {
-  is_deferring_ = false;
+  const Deferrals::One ending = std::move(deferral_);
   if (state() == IBV_QPS_ERR || state() == IBV_QPS_SQE) {
     flush_sends();
   } else {
@@ -144,7 +145,7 @@ void QueuePair::modify(const ibv_qp_attr& wish, int mask) {
   require(!is_inherited(), kInherited, "the queue pair is the parent process's");
   const std::scoped_lock lock(mutex_);
   require(!has_ended_, EINVAL, "the queue pair has been destroyed");
-  if (is_deferring_) advance();
+  if (deferral_) advance();
   ibv_qp_attr next;
   try {
     next = modified(setup_.type, attributes_, wish, mask);
@@ -242,7 +243,7 @@ void QueuePair::on_wake() {
   if (faults_) faults_->on_timer();
   burst_.on_timer();
   transport_->on_timer();
-  if (is_deferring_) advance();
+  if (deferral_) advance();
 }
 
 void QueuePair::raise(ibv_event_type event) {
@@ -308,7 +309,7 @@ void QueuePair::shut_down() {
 
 void QueuePair::end() {
   if (std::exchange(has_ended_, true)) return;
-  if (is_deferring_) advance();
+  if (deferral_) advance();
   attributes_.qp_state = IBV_QPS_ERR;
   reset();
   if (checks_) checks_->on_destroyed();

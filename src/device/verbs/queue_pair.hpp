@@ -171,7 +171,7 @@ class QueuePair final : public Watcher, public QueuePairControl, public Deferred
   std::unique_ptr<CheckHooks> checks_;
   std::vector<QueuePairUser*> users_;
   PostingBurst burst_{setup_.capacity.max_send_wr};
-  bool is_deferring_ = false;
+  Deferrals::One deferral_;
   std::array<const DeferredWork*, 2> listed_in_{};  // Those of its two completion queues.
   bool has_lost_completion_ = false;
   bool has_explained_drop_ = false;

@@ -93,7 +93,6 @@ Expected<> Attempt::take_state(Ending& ending, LanePool& lanes, const Message& m
     if (ending.state_to_come && !ending.state_to_come->empty()) {
       return violation("only part of the workload");
     }
-    if (ending.state_to_come) setting_.stats.report().bytes.control += ending.state.bytes().size();
     ending.finish = *finish;
     return {};
   }
@@ -118,12 +117,17 @@ Expected<> Attempt::take_state(Ending& ending, LanePool& lanes, const Message& m
 Expected<> Attempt::take_state_offer(Ending& ending, LanePool& lanes, const Offer& offer) const {
   VERBENA_TRY(lanes.check(offer));
   memory::PageRun& rest = ending.state_to_come.value();
+  Report& report = setting_.stats.report();
+  const memory::PageGrid grid{report.page_size, 0, ending.state.bytes().size()};
   for (const Extent& extent : offer.extents) {
     if (extent.kind != Extent::Kind::kData || extent.region != setting_.received.regions().size() ||
         extent.pages.first != rest.first) {
       return violation("a part of the state out of turn");
     }
     rest = memory::PageRun::between(extent.pages.end(), rest.end());
+    const std::uint64_t size = grid.bytes_of(extent.pages).size;
+    report.bytes.control += size;
+    report.bytes.saved += size - extent.encoded_size(size);
   }
   lanes.submit(offer, {});
   return {};

@@ -32,8 +32,8 @@ Convergence::Convergence(const SendOptions& options)
       timeout_(options.timeout),
       max_bandwidth_(static_cast<double>(options.max_bandwidth)) {}
 
-void Convergence::start(Remedies remedies, bool can_push) {
-  can_push_ = can_push;
+void Convergence::start(Remedies remedies, std::uint64_t room_to_push) {
+  room_to_push_ = room_to_push;
   remedies_ = remedies;
   rounds_ = latency_samples_ = 0;
   latency_ = {};
@@ -66,11 +66,14 @@ void Convergence::estimate(const Measures& round) {
     // The last offer's latency is in every round, however little it moves.
     const Seconds transfer = std::max(round.moving - latency_, round.moving / 64 + kInstant);
     bandwidth_ = static_cast<double>(round.moved) / transfer.count();
+    compression_ = static_cast<double>(round.moved) /
+                   static_cast<double>(round.moved - std::min(round.saved, round.moved - 1));
   }
-  if (max_bandwidth_ != 0) bandwidth_ = std::min(bandwidth_, max_bandwidth_);
+  if (max_bandwidth_ != 0) bandwidth_ = std::min(bandwidth_, compression_ * max_bandwidth_);
+  const bool is_pushed = room_to_push_ != 0 && round.remaining <= room_to_push_;
   const auto remaining = static_cast<double>(round.remaining);
   dirty_rate_ = remaining / std::max(round.moving + round.scanning, kInstant).count();
-  pause_ = {(can_push_ ? 1 : kPauseOverLatency) * latency_, round.scanning, round.verifying,
+  pause_ = {(is_pushed ? 1 : kPauseOverLatency) * latency_, round.scanning, round.verifying,
             Seconds(remaining / std::max(bandwidth_, 1.0))};
 }
 

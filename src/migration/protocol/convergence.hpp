@@ -27,7 +27,8 @@ class Convergence {
     std::uint64_t remaining = 0;  // Bytes dirtied meanwhile.
     Seconds moving{};
     Seconds scanning{};
-    Seconds verifying{};  // As expected in the pause.
+    Seconds verifying{};      // As expected in the pause.
+    std::uint64_t saved = 0;  // What compression took off the bytes that were moved.
   };
   struct Pause {
     Seconds round_trips{};
@@ -40,8 +41,8 @@ class Convergence {
 
   explicit Convergence(const SendOptions& options);
 
-  // Before the first round on each link. Offers that are pushed take a round trip less.
-  void start(Remedies remedies, bool can_push = false);
+  // Before the first round on each link. A rest that can be pushed takes a round trip less.
+  void start(Remedies remedies, std::uint64_t room_to_push = 0);
   // Raising a limit starts the time-out anew, so that the new limit gets its chance.
   void set_limits(Seconds max_downtime, std::uint64_t max_bandwidth, Time now);
   [[nodiscard]] Seconds max_downtime() const { return max_downtime_; }
@@ -68,7 +69,7 @@ class Convergence {
   double max_bandwidth_;
 
   Remedies remedies_;
-  bool can_push_ = false;
+  std::uint64_t room_to_push_ = 0;
   double share_ = 1;
   int rounds_ = 0;  // On this link.
   double first_moved_ = 0;
@@ -78,6 +79,7 @@ class Convergence {
   Time last_gain_;
   Time deadline_ = Time::max();
   double bandwidth_ = 0;
+  double compression_ = 1;  // The limit counts compressed bytes, and so allows this many more.
   double dirty_rate_ = 0;
   Pause pause_;
 };

@@ -57,7 +57,7 @@ Expected<bool> PrecopyRounds::converge(PrecopySender& precopy_sender,
   postcopy_obstacle_ = postcopy_obstacle;
   convergence_.start({.throttle = source_.throttle != nullptr,
                       .postcopy = options_.mode == Mode::kAuto && !postcopy_obstacle},
-                     precopy_sender.window().can_push());
+                     precopy_sender.window().room_to_push());
   left_by_last_round_ = 0;
   Expected<Verdict> verdict = Verdict::kAnotherRound;
   while (verdict == Verdict::kAnotherRound || verdict == Verdict::kThrottle) {
@@ -92,6 +92,7 @@ Expected<Verdict> PrecopyRounds::run_round(PrecopySender& precopy_sender) {
   VERBENA_TRY(look_for_pins());
   const Time start = Clock::now();
   const std::uint64_t payload_before = stats_.report().bytes.payload;
+  const std::uint64_t saved_before = stats_.report().bytes.saved;
   precopy_sender.begin_round(next_round(false));
   // It goes last, when all that is slow only at first has happened.
   const std::optional<PageRange> probe =
@@ -122,7 +123,8 @@ Expected<Verdict> PrecopyRounds::run_round(PrecopySender& precopy_sender) {
                                  .remaining = left_by_last_round_,
                                  .moving = was_probe_alone ? landed - start : moving,
                                  .scanning = now - landed,
-                                 .verifying = tracker_.checksums().time_to_compare()},
+                                 .verifying = tracker_.checksums().time_to_compare(),
+                                 .saved = stats_.report().bytes.saved - saved_before},
                                 now);
   return is_told_to_switch_ && verdict != Verdict::kPause ? Verdict::kSwitch : verdict;
 }
@@ -194,7 +196,9 @@ Expected<> PrecopyRounds::offer_rest(PrecopySender& precopy_sender) {
           tracker_.data(region).first_member(PageRun::between(part.end(), grid.all().end()));
       const std::uint64_t unit = kScanPart / grid.page_size;
       part = PageRun::between(part.end(), PageRun{data, 1}.widened(unit).end());
-      if (part.first != 0) VERBENA_TRY(precopy_sender.flush());
+      // Pushes are few, so each is filled.
+      if (part.first != 0 && !precopy_sender.window().is_pushing())
+        VERBENA_TRY(precopy_sender.flush());
       VERBENA_TRY(tracker_.collect_last(region, part.within(grid.all())));
       VERBENA_TRY(precopy_sender.offer(region, part.within(grid.all())));
     }

@@ -165,10 +165,11 @@ class SourceRole {
     if (source_.save_state) state_ = VERBENA_TRY(source_.save_state());
     VERBENA_TRY(switchover ? switchover->during_pause() : rounds_->offer_rest(*precopy_sender_));
     OfferWindow& window = switchover ? postcopy_sender_->window() : precopy_sender_->window();
-    VERBENA_TRY(send_state(connections(), window, state_, knows_annexes()));
+    // Offers would leave it as unprotected as the pages.
+    const bool may_offer = knows_annexes() && session_->security() != Security::kAuthenticated;
+    VERBENA_TRY(send_state(connections(), window, state_, may_offer));
     tell(Finish{handover_.attempt(), state_.size()});
     const Message ready = VERBENA_TRY(await_load());
-    if (window.builder().has_state()) stats_.report().bytes.control += state_.size();
     VERBENA_TRY(waiter_->check_cancelled());
     VERBENA_TRY(take(ready));
     return take(VERBENA_TRY(await_confirmation()));

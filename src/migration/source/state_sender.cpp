@@ -5,8 +5,11 @@
 namespace verbena::migration {
 namespace {
 
-// This much finds credit at once, and so needs no round trip.
-constexpr std::size_t kLongestInMessages = rdma::MessageChannel::kWindow / 2 * kMaxStatePart;
+// This much finds credit at once, and so saves the round trip of a READ. A push is better still,
+// since a lane is up to speed and the control connection is not.
+std::size_t longest_in_messages(const OfferWindow& window) {
+  return (window.is_pushing() ? 1 : rdma::MessageChannel::kWindow / 2) * kMaxStatePart;
+}
 
 class StateSender {
  public:
@@ -62,8 +65,8 @@ class StateSender {
 Expected<> send_state(session::ConnectionGroup& connections, OfferWindow& window,
                       std::span<std::byte> state, bool takes_offers) {
   StateSender sender(connections, window);
-  return takes_offers && state.size() > kLongestInMessages ? sender.send_offers(state)
-                                                           : sender.send_messages(state);
+  return takes_offers && state.size() > longest_in_messages(window) ? sender.send_offers(state)
+                                                                    : sender.send_messages(state);
 }
 
 }  // namespace verbena::migration

@@ -34,10 +34,10 @@ void OfferBuilder::set_max_bandwidth(std::uint64_t bytes_per_second) {
                                                  bytes_per_second / kOffersPerSecond, 1, kStretch);
 }
 
-Expected<> OfferBuilder::prepare(bool pin_all, bool may_encode) {
+Expected<> OfferBuilder::prepare(bool pin_all, bool has_large_slots) {
   // First, while the locked-memory limit has room. A whole huge page in one offer can stay huge.
-  staging_ =
-      VERBENA_TRY(Staging::create(domain_, may_encode ? memory::kHugePage : Staging::kSmallSlot));
+  staging_ = VERBENA_TRY(
+      Staging::create(domain_, has_large_slots ? memory::kHugePage : Staging::kSmallSlot));
   if (!codec_->is_plain()) return {};
   registrations_.emplace(domain_, rdma::Access::kRemoteRead);
   pin_all_ = pin_all;

@@ -48,7 +48,7 @@ class OfferBuilder {
   [[nodiscard]] const PageCodec& codec() const { return *codec_; }
 
   // Call it once writes are watched: a page discarded before that would be pinned and stale.
-  Expected<> prepare(bool pin_all, bool may_encode);
+  Expected<> prepare(bool pin_all, bool has_large_slots);
   // Call it between offers. Under a bandwidth limit, offers are smaller.
   void set_max_bandwidth(std::uint64_t bytes_per_second);
   void end_round() { ++round_; }
@@ -71,7 +71,6 @@ class OfferBuilder {
 
   // The state follows the last region, in offers of its own. It outlives this.
   void begin_state(std::span<std::byte> state);
-  [[nodiscard]] bool has_state() const { return !state_.empty(); }
   [[nodiscard]] bool has_state_left() const { return state_done_ < state_.size(); }
   // Fills an offer with it.
   void add_state();

@@ -60,7 +60,8 @@ bool OfferWindow::follow_limit() {
 
 Expected<> OfferWindow::prepare(bool pin_all) {
   const bool encodes = terms_.compresses || !builder_.codec().is_plain();
-  VERBENA_TRY(builder_.prepare(pin_all, encodes));
+  // Large slots would take the locked memory that the regions need.
+  VERBENA_TRY(builder_.prepare(pin_all, encodes && !(pin_all && builder_.codec().is_plain())));
   if (encodes) {
     encoders_.emplace(connections_.data_key(), connections_.waiter(), tracker_.reader(), regions_);
   }
@@ -83,7 +84,7 @@ bool OfferWindow::is_compression_faster() const { return compression_.outruns(li
 // While the encoders are behind, the link has time for an offer as it is. That also shows how fast
 // the link really is.
 OfferBuilder::Form OfferWindow::choose_form() {
-  return {.way = is_pushing_ && can_push() ? Offer::Way::kPushed : Offer::Way::kRead,
+  return {.way = is_pushing() ? Offer::Way::kPushed : Offer::Way::kRead,
           .compresses = terms_.compresses && is_compression_faster() &&
                         !std::exchange(are_encoders_behind_, false) && compression_.takes_next(),
           .is_far = !is_local_ && path_.is_long()};
@@ -163,6 +164,10 @@ Expected<Time> OfferWindow::send_due() {
 
 Expected<> OfferWindow::send(Entry& entry) {
   Offer offer = entry.draft.offer;
+  if (is_of_the_state(offer, regions_)) {
+    stats_.report().bytes.control += entry.draft.payload;
+    stats_.report().bytes.saved += entry.saved;
+  }
   if (offer.way == Offer::Way::kPushed) {
     VERBENA_TRY(
         connections_.send_on_lane(gather(entry.draft, offer, regions_), entry.draft.slot->lkey));

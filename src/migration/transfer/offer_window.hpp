@@ -41,7 +41,8 @@ class OfferWindow {
 
   // In the pause: the next offers bring their bytes along, which saves a round trip.
   void begin_pushing() { is_pushing_ = has_been_acknowledged_; }
-  [[nodiscard]] bool can_push() const { return terms_.pushes != 0; }
+  [[nodiscard]] bool is_pushing() const { return is_pushing_ && room_to_push() != 0; }
+  [[nodiscard]] std::uint64_t room_to_push() const { return terms_.pushes * Staging::kSmallSlot; }
   // Ends the builder's offer. It leaves in its turn, now or during a later `receive`.
   Expected<> submit();
   // For a fault: makes an offer from the front of `range`. It leaves at once, on the return path,
