@@ -63,8 +63,8 @@ def main() -> int:
 
     machine = results.machine()
     print("\n{cpu}, {cores} cores, {memory_gib} GiB, Linux {kernel}".format(**machine))
-    print(f"{arguments.size} MiB, {arguments.runs} runs of each; the typical figure is the median,\n"
-          "and a ratio is the median of those of the paired runs")
+    print(f"{arguments.size} MiB, {arguments.runs} runs of each; the typical figure is the "
+          "median,\nand a ratio is the median of those of the paired runs")
     for name, result in judged.items():
         print("\n" + results.table(name, result))
     record = {"version": results.FORMAT_VERSION, "machine": machine, "size_mib": arguments.size,

@@ -47,7 +47,8 @@ def sample_from(output: str, messages: str) -> Sample:
 def compiled(source: str, compiler: str, *libraries: str) -> Path:
     """A C program of this folder, built as its users would build it."""
     program = BARE.with_name(source).with_suffix("")
-    subprocess.run([compiler, "-O2", ROOT / "bench" / source, "-o", program, *libraries], check=True)
+    subprocess.run([compiler, "-O2", ROOT / "bench" / source, "-o", program, *libraries],
+                   check=True)
     return program
 
 

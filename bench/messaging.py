@@ -61,7 +61,8 @@ class Perftest:
                        f"-n {count // (50 if self.is_in_guest else 1)}")
             script += conversation(command, f"{command} {host}", port)
         wrapper = (str(TOOLS / "rxe-guest"), "--") if self.is_in_guest else ()
-        lines = re.findall(rf"^ *(?:{self.size}|{SMALL}) .*", output_of(script, wrapper), re.MULTILINE)
+        lines = re.findall(rf"^ *(?:{self.size}|{SMALL}) .*", output_of(script, wrapper),
+                           re.MULTILINE)
         checked.add(self.name)
         if len(lines) != len(self.tools):
             raise RunFailed("perftest printed no result")
@@ -87,7 +88,8 @@ class PerftestToKernel:
         command = f"ib_write_bw -F -x 1 -p {port} -s {LARGE} -n 80"
         client = (f"ip netns exec peer {shlex.quote(str(VERBENA))} run --link=roce "
                   f"--address=$PEER_ADDR -- {command} $RXE_ADDR")
-        output = output_of(conversation(command, client, port), (str(TOOLS / "rxe-guest"), "-w", "--"))
+        output = output_of(conversation(command, client, port),
+                           (str(TOOLS / "rxe-guest"), "-w", "--"))
         line = re.findall(rf"^ *{LARGE} .*", output, re.MULTILINE)[0]
         return {"write_gb_s": float(line.split()[3]) * 2**20 / 1e9}
 

@@ -145,7 +145,8 @@ class Relayed:
                 relays.callback(relay.kill)
                 await_line(relay, "istening on")
             sockets = (f"--uri=unix:{folder}/out", f"--incoming=unix:{folder}/in")
-            return Qemu(self.name, "unix", (*self.options, *sockets)).run(size_mib)
+            sample = Qemu(self.name, "unix", (*self.options, *sockets)).run(size_mib)
+        return sample
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,8 @@ def guest_memory() -> Path:
         fill = "cat /usr/bin/* /usr/lib/*/*.so* 2>/dev/null | head -c 200M >/tmp/files"
         draft = path.with_suffix(".draft")
         with tempfile.TemporaryDirectory() as folder:
-            subprocess.run([TOOLS / "rxe-guest", "-m", str(GUEST_MIB), "-d", draft, "--", "sh", "-c",
+            subprocess.run([TOOLS / "rxe-guest", "-m", str(GUEST_MIB), "-d", draft, "--", "sh",
+                            "-c",
                             fill], cwd=folder, check=True)
         draft.rename(path)
     return path
@@ -143,7 +144,8 @@ class SlowQemu:
 
     def run(self, size_mib: int) -> Sample:
         network = Network(is_slow=True)
-        migrate = shlex.join([str(TOOLS / "qemu-migrate"), f"--qemu={TOOLS / 'qemu10'}", "--recycle",
+        migrate = shlex.join([str(TOOLS / "qemu-migrate"), f"--qemu={TOOLS / 'qemu10'}",
+                              "--recycle",
                               f"--size={GUEST_MIB}", f"--image={guest_memory()}", "--mode=multifd"])
         if not self.has_tunnel:
             return sample_in(network.run(f"{migrate} --uri=tcp:{network.address} --tls --zstd"))

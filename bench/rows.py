@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from bench.contenders import VERBENA
+from bench.contenders import VERBENA, Contender
 from bench.messaging import LARGE, PAGE, SMALL, Bare, Mpi, Perftest, PerftestToKernel, Ucx
 from bench.migrations import BareMove, Demo, DirtyPages, Growth, Qemu, Relayed, Scaled
 from bench.network import FAR_MIB, File, Mover, Network, PlainTcp, SlowQemu, Tunnelled
@@ -133,7 +133,8 @@ DEVICE = dict(sorted(row for verb in VERBS for row in device_rows(verb).items())
 ROCE = {
     "roce-bandwidth-write": Row("1 MiB, against bare UDP sockets with the same packets and batches",
                                 Perftest("ib_write, RoCE", ("write_bw",), "roce"),
-                                (Bare("bare UDP", "udp-stream", LARGE),), 0.7, "write_gb_s", "gb_s"),
+                                (Bare("bare UDP", "udp-stream", LARGE),), 0.7, "write_gb_s",
+                                "gb_s"),
     "roce-latency-send": Row("8 bytes, against a polled UDP socket",
                              Perftest("ib_send, RoCE", ("send_lat",), "roce"),
                              (Bare("polled UDP socket", "udp-ping", SMALL),), 0.5, "send_us",
@@ -146,7 +147,8 @@ ROCE = {
 
 
 def rate_row(verb: str, size: int, link: str, goal: float) -> Row:
-    place, transports, count = ("", "sm,self", 10**6) if link == "auto" else (", TCP", "tcp", 200_000)
+    place, transports = ("", "sm,self") if link == "auto" else (", TCP", "tcp")
+    count = 1_000_000 if link == "auto" else 200_000
     return Row(f"{size} bytes, in millions a second, against UCX",
                Perftest(f"ib_{verb}_bw, {size} bytes{place}", (f"{verb}_bw",), link, size=size,
                         count=2 * count),
@@ -161,10 +163,12 @@ SHORT = {
     "rate-send-page": rate_row("send", PAGE, "auto", 1),
     "tcp-rate-send": rate_row("send", SMALL, "tcp", 3),
     "tcp-rate-write-page": rate_row("write", PAGE, "tcp", 2),
-    "tcp-latency-write": Row("8 bytes, against UCX", Perftest("ib_write_lat, TCP", ("write_lat",), "tcp"),
+    "tcp-latency-write": Row("8 bytes, against UCX",
+                             Perftest("ib_write_lat, TCP", ("write_lat",), "tcp"),
                              (Ucx("UCX tag_lat, TCP", SMALL, 50_000, "tag_lat", "tcp"),), 0.4,
                              "write_us", "latency_us"),
-    "latency-atomic": Row("a fetch-and-add, against 5 µs", Perftest("ib_atomic_lat", ("atomic_lat",)),
+    "latency-atomic": Row("a fetch-and-add, against 5 µs",
+                          Perftest("ib_atomic_lat", ("atomic_lat",)),
                           (Setting("5 µs", "atomic_us", 5),), 1, "atomic_us"),
     "mpi-ping-pong": Row("8 bytes, one way", *MPI, metric="latency_us"),
     "mpi-allreduce": Row("8 bytes, on two ranks", *MPI, metric="allreduce_us"),
@@ -173,10 +177,11 @@ SHORT = {
 
 def far_rows(delay: int) -> dict[str, Row]:
     network, where = Network(delay), f", {delay} ms"
-    ours = {"precopy": Mover("Verbena, encrypted" + where, network, "key"),
-            "postcopy": Mover("Verbena, postcopy" + where, network, "key postcopy"),
-            "file": File("Verbena, a file" + where, network),
-            "tunnel": Tunnelled("Verbena, tunnel" + where, network)}
+    ours: dict[str, Contender] = {
+        "precopy": Mover("Verbena, encrypted" + where, network, "key"),
+        "postcopy": Mover("Verbena, postcopy" + where, network, "key postcopy"),
+        "file": File("Verbena, a file" + where, network),
+        "tunnel": Tunnelled("Verbena, tunnel" + where, network)}
     return {f"far-{work}-{delay}": Row(f"{FAR_MIB} MiB with a key and a round trip of {delay} ms",
                                        contender, (PlainTcp("plain TCP" + where, network),), 0.9)
             for work, contender in ours.items()}
@@ -199,9 +204,11 @@ NETWORK = far_rows(1) | far_rows(10) | far_rows(50) | {
     "state": Row("1 GiB of state, against as much memory",
                  Mover("Verbena, state", LOCAL, "state", 1024),
                  (Mover("Verbena, memory", LOCAL, "", 1024),), 0.9),
-    "compress": compression_row("a Linux guest's memory at 1 Gbit/s", "a guest, 1 Gbit/s", SLOW, "key",
+    "compress": compression_row("a Linux guest's memory at 1 Gbit/s", "a guest, 1 Gbit/s", SLOW,
+                                "key",
                                 None, 1.8),
-    "compress-noise": compression_row("noise at 1 Gbit/s", "noise, 1 Gbit/s", SLOW, "key", FAR_MIB, 0.95),
+    "compress-noise": compression_row("noise at 1 Gbit/s", "noise, 1 Gbit/s", SLOW, "key", FAR_MIB,
+                                      0.95),
     "compress-fast": compression_row("that guest's memory on loopback's TCP", "a guest, loopback",
                                      Network(), "", None, 0.95),
     "compress-tunnel": Row("that guest by multifd at 1 Gbit/s, against QEMU's own zstd and TLS",

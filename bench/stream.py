@@ -1,7 +1,7 @@
 """stream.py send|receive ADDRESS MIB: one end of a plain stream of noise.
 
-ADDRESS is HOST:PORT, or the path of a unix socket. The receiver checks every byte. The sender prints
-the time from the receiver's greeting to its word that all has come.
+ADDRESS is HOST:PORT, or the path of a unix socket. The receiver checks every byte. The sender
+prints the time from the receiver's greeting to its word that all has come.
 """
 
 import json
@@ -38,8 +38,8 @@ def receive(end: socket.socket, data: bytes) -> None:
 def main(role: str, place: str, size_mib: str) -> None:
     data = noise(int(size_mib))
     host, colon, port = place.partition(":")
-    family, address = (socket.AF_INET, (host, int(port))) if colon else (socket.AF_UNIX, place)
-    with socket.socket(family) as end:
+    address: str | tuple[str, int] = (host, int(port)) if colon else place
+    with socket.socket(socket.AF_INET if colon else socket.AF_UNIX) as end:
         if role == "send":
             end.connect(address)
             send(end, data)

@@ -76,7 +76,7 @@ class Deserializer {
       return std::ranges::all_of(value, [this](auto& element) { return this->get(element); });
     } else if constexpr (Optional<T>) {
       bool is_present = false;
-      return get(is_present) && (!is_present || get(value.emplace()));
+      return get(is_present) && (!is_present || get(value.emplace(typename T::value_type())));
     } else if constexpr (List<T>) {
       return get_list(value);
     } else {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <future>
+#include <thread>
 #include <string>
 #include <utility>
 #include <vector>
@@ -55,7 +55,7 @@ struct CApi : testing::Test {
   // With the blocking call, so that the report is this thread's last.
   verbena_status send(const verbena_options* options = nullptr) {
     EXPECT_EQ(verbena_start_receive(receiver, &destination, &receiving), VERBENA_OK);
-    auto waiting = std::async(std::launch::async, verbena_migration_wait, receiving);
+    const std::jthread waiting(verbena_migration_wait, receiving);
     const verbena_status status =
         verbena_send(&source, verbena_receiver_address(receiver), options);
     if (status != VERBENA_COMPLETED) verbena_migration_cancel(receiving);

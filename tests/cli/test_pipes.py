@@ -202,13 +202,15 @@ def test_a_folder_takes_guests(start, verbena, server, source, incoming, folder)
 
 
 def test_a_missing_folder_is_named_at_once(start, verbena):
-    start(verbena, "receive", "127.0.0.1:0", "--output-dir=missing").fails("cannot write into missing:")
+    receiver = start(verbena, "receive", "127.0.0.1:0", "--output-dir=missing")
+    receiver.fails("cannot write into missing:")
 
 
 def test_ctrl_c_is_not_taken_for_the_end_of_the_pipe(start, verbena, receive, folder):
     for _ in range(10):
         receiver = receive("out")
-        job = start("sh", "-c", f"trap : INT; (echo a; exec cat) | {verbena} send - {receiver.address}")
+        job = start("sh", "-c",
+                    f"trap : INT; (echo a; exec cat) | {verbena} send - {receiver.address}")
         receiver.says("using device")
         os.killpg(job.popen.pid, signal.SIGINT)
         job.fails("cancelled")

@@ -51,7 +51,8 @@ def test_keeps_an_existing_preload_and_adds_itself_once(start, verbena, sanitize
 
 
 def test_sets_what_stacks_need_unless_the_user_has(start, run):
-    shown = start("env", "UCX_FENCE_MODE=strong", *run, "printenv", "UCX_FENCE_MODE", "OMPI_MCA_btl")
+    shown = start("env", "UCX_FENCE_MODE=strong", *run, "printenv", "UCX_FENCE_MODE",
+                  "OMPI_MCA_btl")
     assert shown.exits().stdout.split() == ["strong", "^ofi,openib,uct"]
 
 
@@ -64,7 +65,8 @@ def test_require_use_fails_a_run_that_only_looks_for_the_device(start, run):
 
 
 def test_totals_span_processes_users_and_inner_runs(start, run, verbena, folder):
-    script = f"ibv_devinfo && {shlex.join(UNPRIVILEGED)} ibv_devinfo && {verbena} run --check ibv_devinfo"
+    script = (f"ibv_devinfo && {shlex.join(UNPRIVILEGED)} ibv_devinfo && "
+              f"{verbena} run --check ibv_devinfo")
     used = start("env", f"TMPDIR={folder}", *run, "--require-use", "sh", "-c", script).exits()
     assert totals_of(used) == (3, 0, 0, 0)
     assert "sent nothing" in used.stderr and not list(folder.iterdir())

@@ -72,7 +72,8 @@ def converse(ends, accept, seed, count, longest):
             # One end may speak only when the other has closed its half.
             waiter = chance.choice([0, 1, None])
             for side, end in enumerate(pair):
-                data = chance.randbytes(chance.randint(0, chance.choice([0, 100, longest, longest])))
+                most = chance.choice([0, 100, longest, longest])
+                data = chance.randbytes(chance.randint(0, most))
                 after = heard[side] if side == waiter else None
                 writers.append(pool.submit(write, end, data, after, list(steps_through(data))))
                 checks.append((data, heard[1 - side]))
@@ -212,7 +213,7 @@ def test_a_connection_waits_for_a_far_end_that_starts_late(start, verbena, accep
             assert_echoes(client, server)
 
 
-def test_several_senders_share_the_far_end_and_strangers_do_not(start, verbena, tunnel, accept, key):
+def test_senders_share_the_far_end_and_strangers_do_not(start, verbena, tunnel, accept, key):
     ends = tunnel(key)
     start(verbena, "keygen", "wrong").exits()
     second = start(verbena, "tunnel", "unix:second", ends.far.address, key)

@@ -110,7 +110,7 @@ class Process:
         return self.wait_until(lambda: re.search(pattern, self.stderr), f"saying {pattern!r}")
 
     def listens(self, port):
-        """Waits for a listener of TCP or of the RoCE link, or a bound UDP socket, in its network."""
+        """Waits for a listener of TCP or the RoCE link, or a bound UDP socket, in its network."""
         def is_listening():
             net = Path(f"/proc/{self.pid}/net")
             pattern = f":{port:04X} 0+:0000 0[A7]|/roce/1/listener/.*:{port}\n"

@@ -25,7 +25,8 @@ PROGRAMS = {
         "ibv_ud_pingpong -g 1 -n 50", "ibv_srq_pingpong -g 1 -n 50 -q 4 -c",
         *(f"ibv_rc_pingpong -g 1 -n 5 -c -s 20001 -m {mtu}" for mtu in [256, 4096])]},
     **{f"ib_{verb}_{measure} {setup}": (
-        f"ib_{verb}_{measure} -F -n 20 {setup}", f"ib_{verb}_{measure} -F -n 20 {setup} {{A}}", ready)
+        f"ib_{verb}_{measure} -F -n 20 {setup}", f"ib_{verb}_{measure} -F -n 20 {setup} {{A}}",
+        ready)
        for verb in ["write", "read", "send", "atomic"] for measure in ["bw", "lat"]
        for setup, ready in [("-x 1", BY_HAND), ("-R", "cm")]},
 }
@@ -33,7 +34,7 @@ PROGRAMS = {
 
 @pytest.fixture(scope="module")
 def new_wire(verbena):
-    """Gives a Wire whose `add` has a stock program's server on one side, and its client opposite."""
+    """Gives a Wire whose `add` puts a stock program's server and client on opposite sides."""
     with tempfile.TemporaryDirectory() as parent:
         def make(*guest_options):
             wire = Wire(Path(tempfile.mkdtemp(dir=parent)), *guest_options)
@@ -94,7 +95,8 @@ def test_roce_rping_with(hardships, hardship, server):
 
 
 def test_roce_rping_on_linux_6_12(start, new_wire):
-    listed = start("apt-cache", "search", "--names-only", r"^linux-image-6\.12.*[0-9o]-amd64-unsigned$")
+    listed = start("apt-cache", "search", "--names-only",
+                   r"^linux-image-6\.12.*[0-9o]-amd64-unsigned$")
     wire = new_wire("-k", max(listed.exits().stdout.splitlines()).split()[0])
     for side in SIDES:
         wire.add("rping", RPING, side)
@@ -140,7 +142,8 @@ def json_in(text):
 def test_roce_file(migrations, destination):
     migrations["file", destination].assert_passed()
     sent = json_in(migrations["file", destination].client)
-    assert (sent["device"], sent["link"]) == ("rxe0" if destination == VERBENA else "verbena0", "roce")
+    assert sent["device"] == ("rxe0" if destination == VERBENA else "verbena0")
+    assert sent["link"] == "roce"
     assert are_identical(migrations.folder / "in", migrations.folder / destination)
 
 

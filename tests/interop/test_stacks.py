@@ -124,7 +124,8 @@ def test_the_device_defines_all_that_the_newest_rdma_core_does(current, note):
     verbs = (current / "lib/libibverbs.so.1").resolve()
     note(verbs.name)
     real = {name for name in exports_of(verbs) if "@@" in name and "PRIVATE" not in name}
-    real |= {name for name in exports_of(current / "lib/librdmacm.so.1") if name.startswith("rdma_")}
+    real |= {name for name in exports_of(current / "lib/librdmacm.so.1")
+             if name.startswith("rdma_")}
     assert exports_of(BUILD / "lib/verbena/libverbena-device.so") == real | {"ibv_query_gid_type"}
 
 

@@ -80,7 +80,8 @@ def test_tunnel_on_soft_roce(start, verbena, key, folder, mode):
     """Each end may lock only 8 MiB."""
     start(EVERY_QEMU["10"], "--version").exits(patience=600)
     assert start(TOOLS / "rxe-guest", "-t", 400, "--", "bash", "-c", IN_GUEST, verbena,
-                 TOOLS / "qemu-migrate", f"--qemu={EVERY_QEMU['10']}", "--size=16", "--workload=dirty",
+                 TOOLS / "qemu-migrate", f"--qemu={EVERY_QEMU['10']}", "--size=16",
+                 "--workload=dirty",
                  "--working-set=1", "--timeout=300", "--downtime-limit=20000",
                  *mode.split()).exits(patience=500).json["verified"]
     reports = map(json.loads, (folder / "reports").read_text().splitlines())

@@ -64,8 +64,8 @@ class RecordFile {
     path_ = folder_ + "/XXXXXX";
 
     UniqueFd file(mkostemp(path_.data(), O_CLOEXEC));
-    if (!file || (errno = posix_fallocate(file.get(), 0, sizeof(RunRecord))) != 0 ||
-        fchmod(file.get(), 0666) != 0 || chmod(folder_.c_str(), 0711) != 0) {
+    if (file) errno = posix_fallocate(file.get(), 0, sizeof(RunRecord));
+    if (!file || errno != 0 || fchmod(file.get(), 0666) != 0 || chmod(folder_.c_str(), 0711) != 0) {
       return cannot_make(path_);
     }
     file.reset();

@@ -101,6 +101,7 @@ int match(const char* pattern, int flags, Glob* found, auto read, auto get_statu
 }  // namespace
 
 // In the tables below, `real` is the path to pass on.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments bring their own.
 #define LOOKS(result, name, parameters, folder, follows_link, arguments)         \
   VERBENA_WRAP(result, name, parameters) {                                       \
     return look(folder, path, follows_link,                                      \
@@ -123,6 +124,7 @@ int match(const char* pattern, int flags, Glob* found, auto read, auto get_statu
     return open_file(folder, path, flags,                                                      \
                      [&](const char* real, int how) { return VERBENA_NEXT(name) arguments; }); \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 // These exist twice: plain, and with "64" in their names. The names with "_2" and "_chk" are what
 // _FORTIFY_SOURCE calls. Those with "xstat" are in programs built for a glibc before 2.33.

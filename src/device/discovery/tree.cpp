@@ -70,7 +70,8 @@ class Walk {
 
   bool start_at(int folder) {
     const bool is_known = scratch_.fill([folder](char* text, std::size_t room) -> ssize_t {
-      if (folder == AT_FDCWD) return getcwd(text, room) != nullptr ? std::strlen(text) : 0;
+      if (folder == AT_FDCWD)
+        return getcwd(text, room) != nullptr ? std::ssize(std::string_view(text)) : 0;
       std::array<char, 32> link;
       std::snprintf(link.data(), link.size(), "/proc/self/fd/%d", folder);
       return readlink(link.data(), text, room);
@@ -85,7 +86,7 @@ class Walk {
   std::string_view follow(std::string_view path, bool follows_last, int links = kMostLinks) {
     while (path.find_first_not_of('/') != std::string_view::npos) {
       path.remove_prefix(path.find_first_not_of('/'));
-      const std::string_view name(path.data(), std::min(path.find('/'), path.size()));
+      const std::string_view name(path.begin(), std::ranges::find(path, '/'));
       path.remove_prefix(name.size());
       if (name == "..") {
         go_up();

@@ -20,12 +20,15 @@ namespace verbena::device {
 
 inline bool is_under_valgrind() { return RUNNING_ON_VALGRIND != 0; }
 
-inline bool is_under_thread_sanitizer() {
+// Whether the device is itself built with ThreadSanitizer, in order to be checked.
 #ifdef __SANITIZE_THREAD__
-  return false;  // The device is built with it too, in order to be checked.
+inline constexpr bool kIsChecked = true;
 #else
-  return AnnotateIgnoreReadsBegin != nullptr;
+inline constexpr bool kIsChecked = false;
 #endif
+
+inline bool is_under_thread_sanitizer() {
+  return !kIsChecked && AnnotateIgnoreReadsBegin != nullptr;
 }
 
 // While one exists, the tools ignore this thread's reads and writes.
@@ -65,6 +68,20 @@ class PostingOrder {
   }
   static void on_completion() {
     if (is_under_thread_sanitizer()) AnnotateHappensAfter(__FILE__, __LINE__, &token_);
+  }
+
+ private:
+  static inline char token_;
+};
+
+// A packet is sent before it arrives, which ThreadSanitizer knows only of connected sockets.
+class PacketOrder {
+ public:
+  static void on_send() {
+    if (kIsChecked) AnnotateHappensBefore(__FILE__, __LINE__, &token_);
+  }
+  static void on_arrival() {
+    if (kIsChecked) AnnotateHappensAfter(__FILE__, __LINE__, &token_);
   }
 
  private:

@@ -158,8 +158,8 @@ class ConnectedTransport final : public StreamTransport {
   void on_idle() override {
     relay_.on_idle();
     // On a full link, whoever is first takes all the room, so requests and responses take turns.
-    if (responder_.has_responses_waiting() && (requester_is_first_ = !requester_is_first_))
-      requester_.advance();
+    requester_is_first_ = responder_.has_responses_waiting() && !requester_is_first_;
+    if (requester_is_first_) requester_.advance();
     responder_.settle();
     requester_.advance();
   }

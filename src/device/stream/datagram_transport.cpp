@@ -55,7 +55,7 @@ class DatagramTransport final : public StreamTransport {
   bool accept_link(const std::shared_ptr<Link>& link, const Peer& peer) override {
     if (qp_links_.size() >= kMaxLinks) return false;
     if (!take_reservation() && !has_descriptor_for(owner_, peer.number)) return false;
-    if (!adopt(QpLink::on(owner_, link, peer))) return false;
+    if (!add_route(QpLink::on(owner_, link, peer))) return false;
     link->send(wire::Kind::kWelcome);
     return true;
   }
@@ -64,7 +64,7 @@ class DatagramTransport final : public StreamTransport {
     first_links_ = {};
     const auto known = routes_.find(Key(peer.gid, peer.number));
     if (known != routes_.end() && !known->second.qp_link->is_welcome) routes_.erase(known);
-    return qp_links_.size() < kMaxLinks && adopt(QpLink::on(owner_, link, peer)) != nullptr;
+    return qp_links_.size() < kMaxLinks && add_route(QpLink::on(owner_, link, peer)) != nullptr;
   }
 
   bool on_frame(QpLink& qp_link, wire::Kind kind, Bytes body) override {
@@ -106,7 +106,7 @@ class DatagramTransport final : public StreamTransport {
     return std::move(first_links_[0] ? first_links_[0] : first_links_[1]);
   }
 
-  Route* adopt(const std::shared_ptr<QpLink>& qp_link) {
+  Route* add_route(const std::shared_ptr<QpLink>& qp_link) {
     if (!qp_link) return nullptr;
     qp_links_.emplace(qp_link->link.get(), qp_link);
     return &routes_.try_emplace(Key(qp_link->peer.gid, qp_link->peer.number), Route{qp_link})
@@ -121,7 +121,7 @@ class DatagramTransport final : public StreamTransport {
     DescriptorReservation descriptor = take_reservation();
     if (!descriptor) descriptor = DescriptorReservation(1);
     Route* route =
-        adopt(QpLink::start(owner_, QpnTable::dial_number(hello_to(peer, owner_)), peer));
+        add_route(QpLink::start(owner_, QpnTable::dial_number(hello_to(peer, owner_)), peer));
     if (route == nullptr) return nullptr;
     route->qp_link->is_welcome = false;
     route->qp_link->link->close_at(Clock::now() + kDialTime);

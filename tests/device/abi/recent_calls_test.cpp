@@ -10,7 +10,7 @@ namespace {
 template <class Result, class... Arguments>
 Result call(const char* name, const char* version, Arguments... arguments) {
   void* function = dlvsym(RTLD_DEFAULT, name, version);
-  must(function == nullptr, name);
+  if (function == nullptr) throw std::runtime_error(std::string("there is no ") + name);
   return reinterpret_cast<Result (*)(Arguments...)>(function)(arguments...);
 }
 

@@ -89,7 +89,8 @@ def test_paths_resolve_as_the_kernel_resolves_them_in_a_copy(start, run, verbena
         for _ in range(choices.randrange(8)):
             here = f"{model}{path}"
             # Above the device's own folders, the host has other entries than the copy.
-            if not os.path.isdir(here) or not re.search("infiniband|verbena", os.path.realpath(here)):
+            if not (os.path.isdir(here)
+                    and re.search("infiniband|verbena", os.path.realpath(here))):
                 break
             path += "/" + choices.choice([*sorted(os.listdir(here)) * 3, ".", "..", "", "absent"])
         paths.append(path)

@@ -34,7 +34,8 @@ def on_roce(start, run, host):
 @pytest.fixture
 def rping(on_roce):
     def start_server(*options, port=7174, address=HERE, count=20, **where):
-        server = on_roce(f"rping -s -a {address} -p {port} -C {count} -S 9000 -V", *options, **where)
+        server = on_roce(f"rping -s -a {address} -p {port} -C {count} -S 9000 -V", *options,
+                         **where)
         server.listens(port)
         server.call = lambda *its_options, to=address, **its_place: on_roce(
             f"rping -c -a {to} -p {port} -C {count} -S 9000 -V", *its_options, **its_place)
@@ -96,7 +97,8 @@ def test_a_run_survives_each_fault_of_packets(rping, folder):
         assert re.search(r"totals: .*, \d+ dropped packets", end.stderr)
         for reason in "ICRC is wrong", "a fault says so", "duplicate":
             assert re.search(f"drops a packet.*{reason}", end.stderr), end
-    assert "retransmission" in {it["name"] for it in json.loads((folder / "trace.json").read_text())}
+    events = json.loads((folder / "trace.json").read_text())
+    assert "retransmission" in {it["name"] for it in events}
 
 
 @pytest.mark.parametrize("message", [1, 2], ids=["REQ and REP", "RTU"])
@@ -142,7 +144,8 @@ def test_another_users_port_is_named(rping, on_roce, start, verbena, host):
     if not UNPRIVILEGED:
         pytest.skip("the kernel lets only root become another user")
     rping(prefix=UNPRIVILEGED)
-    on_roce(f"rping -s -a {HERE} -p 1").says("port 4791 of 127.0.0.1.*user 65534 has it.*another addr")
+    refused = on_roce(f"rping -s -a {HERE} -p 1")
+    refused.says("port 4791 of 127.0.0.1.*user 65534 has it.*another addr")
     start(*host.prefix, verbena, "receive", f"{HERE}:1", "--link=roce", "-oout").fails("port 4791")
     checks = start(*host.prefix, verbena, "doctor", "--json").exits().json["checks"]
     assert not next(it for it in checks if it["name"] == "RoCE port")["ok"]
@@ -161,7 +164,8 @@ def stranger_in(host, start):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         start(*host.prefix, sys.executable, "-c", "import socket as s; udp = s.socket(type=2);"
-              "udp.bind(('127.0.0.9', 4791)); s.send_fds(s.socket(fileno=0), [b'.'], [udp.fileno()])",
+              "udp.bind(('127.0.0.9', 4791));"
+              "s.send_fds(s.socket(fileno=0), [b'.'], [udp.fileno()])",
               stdin=theirs).exits()
         with socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0]) as udp:
             udp.settimeout(PATIENCE_S)

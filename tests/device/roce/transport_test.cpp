@@ -25,6 +25,7 @@ auto once(auto is_it) {
 
 std::vector<std::uint32_t> psns_of(const auto& log) {
   std::vector<std::uint32_t> psns;
+  psns.reserve(log.size());
   for (const auto& [time, packet] : log) psns.push_back(packet.psn);
   return psns;
 }

@@ -24,7 +24,10 @@ class CongestionWindow {
   void grow(std::uint32_t acknowledged) {
     if (size_ < threshold_) {
       size_ += acknowledged;
-    } else if ((credit_ += acknowledged) >= size_) {
+      return;
+    }
+    credit_ += acknowledged;
+    if (credit_ >= size_) {
       credit_ = 0;
       ++size_;
     }

@@ -58,8 +58,8 @@ bool is_bound_by_this_user(const SocketAddress& address) {
   const std::vector<Holder> holders = holders_for(address);
   const bool has_soft_roce = access("/sys/module/rdma_rxe", F_OK) == 0;
   return std::ranges::any_of(holders, [&](const Holder& holder) {
-    return holder.user == geteuid() && to_gid(holder.address) == to_gid(address) &&
-           !(has_soft_roce && holder.user == 0 && address.is_any());
+    const bool is_kernel = has_soft_roce && holder.user == 0 && address.is_any();
+    return holder.user == geteuid() && to_gid(holder.address) == to_gid(address) && !is_kernel;
   });
 }
 

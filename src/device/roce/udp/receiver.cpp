@@ -5,6 +5,7 @@
 #include <sys/epoll.h>
 #include <sys/syscall.h>
 
+#include "device/os/annotations.hpp"
 #include "device/os/diagnostics.hpp"
 #include "device/roce/udp/capture.hpp"
 #include "device/roce/udp/control_messages.hpp"
@@ -238,6 +239,7 @@ bool Receiver::read_batch() {
   const int most = is_polled_ && is_dry_ ? 1 : int{kBatch};
   const auto count = static_cast<int>(
       syscall(SYS_recvmmsg, socket_.get(), buffers.messages.data(), most, 0, nullptr));
+  PacketOrder::on_arrival();
   const bool is_full = count == most;
   is_dry_ = count <= 0;
 

@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include "base/system_error.hpp"
+#include "device/os/annotations.hpp"
 #include "device/os/diagnostics.hpp"
 #include "device/os/sockets.hpp"
 #include "device/roce/udp/capture.hpp"
@@ -149,6 +150,7 @@ void Sender::transmit(const Flow& flow, std::span<Datagram> datagrams) {
     control.send_with(messages[i].msg_hdr);
   }
 
+  PacketOrder::on_send();
   for (std::size_t done = 0; done < datagrams.size();) {
     const int sent =
         sendmmsg(socket_.get(), &messages[done], static_cast<unsigned>(datagrams.size() - done), 0);

@@ -109,6 +109,7 @@ class VaultSearch {
       if (member && asked_.emplace(slot_, std::move(member)).second) break;
     }
     std::vector<pollfd> answers;
+    answers.reserve(asked_.size());
     for (const auto& [slot, member] : asked_) answers.push_back({member.get(), POLLIN});
     poll(answers.data(), answers.size(), answers.empty() ? 1 : kAnswerMilliseconds);
     for (auto member = asked_.begin(); member != asked_.end();) {
