@@ -6,8 +6,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <thread>
+#include <future>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
