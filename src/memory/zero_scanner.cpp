@@ -9,9 +9,22 @@ namespace verbena::memory {
 namespace {
 
 constexpr std::uint64_t kSampleSize = 32;
-constexpr std::uint64_t kSamplesAtOnce = 512;
+constexpr std::uint64_t kPagesPerScan = 512;
+constexpr std::uint64_t kSamplesAtOnce = 128;  // Their lines fit in the first-level cache.
 constexpr std::uint64_t kCacheLine = 64;
 constexpr std::uint64_t kLargestCopy = 256 << 10;
+
+// Each page is sampled at another offset. At the same one, the lines would compete for one set of
+// the cache and be evicted before they are copied, which is four times as slow.
+iovec prefetch_sample(const Region& region, std::uint64_t page) {
+  const std::uint64_t size = page_size();
+  const auto first_page = reinterpret_cast<std::uintptr_t>(region.memory.data()) & ~(size - 1);
+  const std::uintptr_t sample = first_page + page * size + (page * kCacheLine & (size - 1));
+  __builtin_prefetch(reinterpret_cast<void*>(sample));
+  // On Intel's processors, even a short `rep movsb` waits for the next line.
+  __builtin_prefetch(reinterpret_cast<void*>(sample + kCacheLine));
+  return {reinterpret_cast<void*>(sample), kSampleSize};
+}
 
 }  // namespace
 
@@ -19,7 +32,7 @@ std::span<const ZeroScanner::Run> ZeroScanner::scan(const Region& region, PageRu
                                                     std::size_t most_runs) {
   runs_.clear();
   most_runs_ = most_runs;
-  pages.count = std::min(pages.count, kSamplesAtOnce);
+  pages.count = std::min(pages.count, kPagesPerScan);
   if (pages.empty() || !take_samples(region, pages)) return {};
   const std::uint64_t most_copied = std::max<std::uint64_t>(kLargestCopy / page_size(), 1);
   for (std::uint64_t first = 0, end = 0; first < pages.count; first = end) {
@@ -49,24 +62,18 @@ std::span<const ZeroScanner::Run> ZeroScanner::scan_copy(const PageGrid& grid, P
   return runs_;
 }
 
-// Each page is sampled at another offset. At the same one, the lines would compete for one set of
-// the cache and be evicted before they are copied, which is four times as slow.
 bool ZeroScanner::take_samples(const Region& region, PageRun pages) {
-  const std::uint64_t size = page_size();
-  const auto first_page = reinterpret_cast<std::uintptr_t>(region.memory.data()) / size * size;
-  pieces_.resize(pages.count);
-  for (std::uint64_t index = 0; index < pages.count; ++index) {
-    // In a partial page this may lie outside the region, so that sample is cleared below.
-    const std::uint64_t page = pages.first + index;
-    void* sample =
-        reinterpret_cast<void*>(first_page + page * size + (page * kCacheLine & (size - 1)));
-    __builtin_prefetch(sample);
-    pieces_[index] = {sample, kSampleSize};
-  }
   samples_.resize(pages.count * kSampleSize);
-  if (!reader_.gather(pieces_, samples_)) return false;
+  for (std::uint64_t done = 0; done < pages.count; done += kSamplesAtOnce) {
+    pieces_.resize(std::min(pages.count - done, kSamplesAtOnce));
+    std::uint64_t page = pages.first + done;
+    for (iovec& piece : pieces_) piece = prefetch_sample(region, page++);
+    const auto to = std::span(samples_).subspan(done * kSampleSize, pieces_.size() * kSampleSize);
+    if (!reader_.gather(pieces_, to)) return false;
+  }
+  // The sample of a partial page may lie outside the region.
   for (const std::uint64_t index : {std::uint64_t{0}, pages.count - 1}) {
-    if (region.grid.bytes_of({pages.first + index, 1}).size == size) continue;
+    if (region.grid.bytes_of({pages.first + index, 1}).size == page_size()) continue;
     std::ranges::fill(std::span(samples_).subspan(index * kSampleSize, kSampleSize), std::byte{});
   }
   return true;

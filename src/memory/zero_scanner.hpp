@@ -20,7 +20,7 @@ class ZeroScanner {
 
   // Both cover the front of `pages`, in at most `most_runs` runs.
   //
-  // In the region's own memory, where a page in use costs one cache line. It ends early, perhaps
+  // In the region's own memory, where a page in use costs two cache lines. It ends early, perhaps
   // with no run at all, near a page that cannot be read.
   std::span<const Run> scan(const Region& region, PageRun pages, std::size_t most_runs);
   // In a copy of those pages.
