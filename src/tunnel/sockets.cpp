@@ -30,7 +30,7 @@ struct UnixAddress : sockaddr_un {
 bool is_abandoned_socket(const UnixAddress& address) {
   struct stat file{};
   const UniqueFd probe(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  return lstat(address.sun_path, &file) == 0 && S_ISSOCK(file.st_mode) &&
+  return probe && lstat(address.sun_path, &file) == 0 && S_ISSOCK(file.st_mode) &&
          connect(probe.get(), address.get(), address.size()) != 0 && errno == ECONNREFUSED;
 }
 

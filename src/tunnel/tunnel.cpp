@@ -83,6 +83,7 @@ class NearEnd {
 
     std::promise<void> opened;
     std::shared_future<void> its_turn = opened.get_future();
+    // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the thread owns the promise.
     connection.thread = start_thread(
         "verbena-tunnel", [this, &connection, end = std::move(end), number = ++count_,
                            before = last_opened_, opened = std::move(opened)]() mutable {
