@@ -175,9 +175,10 @@ set -e
 truncate -s 32M /tmp/disk && chmod 666 /tmp/disk
 on_roce() {{ {as_nobody} env TGT_IPC_SOCKET=/tmp/tgt {verbena} run --link=roce --check -- "$@"; }}
 on_roce /usr/sbin/tgtd --foreground >tgtd 2>&1 &
-for _ in $(seq 600); do is_ready verbena cm || sleep 0.1; done
+until is_ready verbena cm; do kill -0 $!; sleep 0.1; done
+# With iSER, tgtd admits an initiator only if both its address and its name are bound.
 for what in '-m target -o new -T iqn.2026-01.test:disk' '-m logicalunit -o new -l 1 -b /tmp/disk' \\
-    '-m target -o bind -I ALL'; do
+    '-m target -o bind -I ALL' '-m target -o bind -Q iqn.2026-01.test:client'; do
     on_roce /usr/sbin/tgtadm --lld iser -t 1 $what
 done
 echo InitiatorName=iqn.2026-01.test:client >/etc/iscsi/initiatorname.iscsi
@@ -193,7 +194,7 @@ timeout 60 $node --logout
 
 
 def test_roce_serves_the_kernels_iser_initiator(new_wire, verbena):
-    wire = new_wire("-M", "ib_iser", "-M", "sd_mod")
+    wire = new_wire("-m", "3072", "-M", "ib_iser", "-M", "sd_mod")  # tgtd takes 1 GiB.
     file = write_noise(wire.folder / "in", 4 * MIB)
     wire.do(ISER.format(as_nobody=AS_NOBODY, verbena=verbena))
     try:

@@ -13,7 +13,7 @@ from harness.process import output_of
 BULK = ("Send.Streams*:Send.ManyLong*:OneSided.OfTens*:Scale.*:Processes.APeerThatIsBusy*:"
         "Processes.TheLastByte*:Processes.AStopped*:Processes.NoWrite*:Traffic.*")
 # tshark would take some of the tests' payloads for these, and then find them malformed.
-GUESSED = ("ethertype fcoib infiniband.eoib infiniband_sdp iser lnet nvme-rdma rpcordma smb_direct "
+GUESSED = ("fcoib infiniband.eoib infiniband_sdp iser lnet nvme-rdma rpcordma smb_direct "
            "smc").split()
 COMPARE_ICRCS = """
 import sys
@@ -37,6 +37,7 @@ def test_roce_capture_of_the_conformance_tests(start, run, new_host, folder, not
           BUILD / "tests" / "conformance_tests", "--roce-link",
           f"--gtest_filter=-{BULK}").exits(patience=600)
     tshark = ["tshark", "-r", capture, *(f"--disable-protocol={it}" for it in GUESSED),
+              "--disable-heuristic=eth_over_ib",
               "-o", "ip.check_checksum:TRUE", "-o", "udp.check_checksum:TRUE"]
     faulty = "_ws.malformed || _ws.expert.severity >= warning || !infiniband.bth"
     assert not output_of(*tshark, "-Y", faulty)
