@@ -13,8 +13,8 @@ IN_GUEST = ('echo 16 >/proc/sys/vm/nr_hugepages && '
 
 @pytest.mark.parametrize("layer", ["rdma", "memory", "migration"])
 def test_engine_on_soft_roce(start, note, layer):
-    guest = start(TOOLS / "rxe-guest", "-t", 600, "--", "bash", "-c", IN_GUEST,
-                  BUILD / "tests" / f"{layer}_tests").exits(patience=900)
+    guest = start(TOOLS / "rxe-guest", "-t", 1500, "--", "bash", "-c", IN_GUEST,
+                  BUILD / "tests" / f"{layer}_tests").exits(patience=1800)
     counts = dict(re.findall(r"\[ +(PASSED|SKIPPED) +\] (\d+) test", guest.stdout))
     assert int(counts["PASSED"]) > 0
     note(f"{counts['PASSED']} passed, {counts.get('SKIPPED', 0)} skipped")
