@@ -28,7 +28,7 @@ def draw(results: dict[str, Json], machine: Json, size_mib: int) -> str:
     height = TOP + ROW_HEIGHT * len(names) + 30
     parts = [f'<rect width="{WIDTH}" height="{height}" rx="6" fill="white"/>',
              text(12, 24, "Time on the software device: shorter is better. Medians on {cores} "
-                          "cores of an {cpu}.".format(**machine), NOTE),
+                          "cores ({cpu}).".format(**machine), NOTE),
              text(12, height - 14, f"{size_mib} MiB moves. Where the peer is QEMU 10, Verbena "
                                    "moves a process and QEMU an emulated machine.", NOTE)]
     for index, name in enumerate(names):

@@ -74,6 +74,8 @@ class Perftest:
                 sample[f"{verb}_million_s"] = float(line.split()[4])
             else:
                 sample[f"{verb}_us"] = float(line.split()[4])  # The median.
+        if 0 in sample.values():
+            raise RunFailed("perftest printed a figure of zero; run this row again")
         return sample
 
 
