@@ -85,8 +85,9 @@ class DeferralBudget {
 
   explicit DeferralBudget(Clock::duration earning) : earning_(earning) {}
 
-  bool allows() {
-    credit_ = std::min(credit_ + earning_, kMostCredit);
+  // A chance that can save more than the usual counts as several.
+  bool allows(int chances = 1) {
+    credit_ = std::min(credit_ + chances * earning_, kMostCredit);
     return credit_ > Clock::duration();
   }
 

@@ -8,6 +8,8 @@ namespace {
 
 // Input can wait twice this long when a program stops polling without asking for an event.
 constexpr auto kPollingReview = std::chrono::milliseconds(1);
+// Holding a WRITE's acknowledgement also saves a wake-up, which costs as much as these packets.
+constexpr int kPacketsPerWakeUp = 6;
 
 }  // namespace
 
@@ -177,7 +179,8 @@ void Link::write_output() {
 void Link::flush_lazily(bool will_be_pushed) {
   if (!is_local_) {
     const std::scoped_lock lock(mutex_);
-    if (holding_budget_.allows() && (is_polled_ || will_be_pushed) && !is_closed_) {
+    const int chances = will_be_pushed ? 1 + kPacketsPerWakeUp : 1;
+    if (holding_budget_.allows(chances) && (is_polled_ || will_be_pushed) && !is_closed_) {
       output_.flush_held(*stream_);
       held_since_ = Clock::now();
       held_ = Held::kForReply;
