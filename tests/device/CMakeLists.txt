@@ -22,7 +22,7 @@ verbena_test(conformance.roce COMMAND ${on_device} --roce-link ENVIRONMENT VERBE
 
 verbena_test_program(fault_tests
   SOURCES debug/check_test.cpp stream/descriptors_test.cpp debug/faults_test.cpp
-    debug/fault_spec_test.cpp abi/recent_calls_test.cpp os/repeat_counter_test.cpp
+    debug/fault_spec_test.cpp abi/recent_calls_test.cpp os/mutex_test.cpp os/repeat_counter_test.cpp
     ${PROJECT_SOURCE_DIR}/src/device/os/repeat_counter.cpp
   USES verbena_base verbena_device verbena_fault_spec)
 verbena_test(device.faults COMMAND fault_tests)

@@ -151,6 +151,7 @@ class ConnectedTransport final : public StreamTransport {
       return true;
     }
     if (is_response(kind)) return requester_.on_read_data(input);
+    requester_.on_peer_data();
     if (is_relaying_) relay_.forward_payload(kind, input.take_buffered_data());
     return is_relaying_ || responder_.on_request_data(input);
   }

@@ -30,6 +30,8 @@ class Requester {
   void on_link_lost();
   // On another link than the requester's own.
   void on_sign_of_life() { silent_checks_ = 0; }
+  // A peer that is busy sending may be slow to answer, which excuses its silence for a while.
+  void on_peer_data() { is_peer_busy_ = true; }
   [[nodiscard]] bool is_sending() const { return is_before(queue_.oldest(), begun_); }
 
   // False if the peer has broken the protocol.
@@ -100,7 +102,9 @@ class Requester {
 
   std::optional<Clock::time_point> next_check_;
   std::uint64_t last_progress_ = 0;
+  Clock::time_point silent_since_ = kNever;
   int silent_checks_ = 0;
+  bool is_peer_busy_ = false;  // Since the last check.
   bool has_timed_out_ = false;
 };
 

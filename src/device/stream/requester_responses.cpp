@@ -14,6 +14,8 @@ constexpr auto kUnreliablePatience = std::chrono::seconds(2);
 // Silence is counted in checks rather than time, so that our own stalls are not held against the
 // peer. The first check may come early, and the verdict is due within the retry time.
 constexpr int kChecksPerRetryTime = 8;
+// Beyond this, the peer's data on its own link only shows that ours is broken.
+constexpr auto kLongestExcuse = std::chrono::seconds(5);
 
 }  // namespace
 
@@ -235,6 +237,7 @@ void Requester::watch_for_silence() {
   const auto limit = patience();
   if (!limit) return;
   last_progress_ = qp_link_->link->progress();
+  is_peer_busy_ = false;
   next_check_ = Clock::now() + *limit / kChecksPerRetryTime;
   owner_.wake_at(*next_check_);
 }
@@ -249,8 +252,11 @@ void Requester::on_timer() {
     next_check_.reset();
     const bool is_silent = qp_link_ && is_running() && is_sending() && !retry_at_ &&
                            qp_link_->link->progress() == last_progress_;
-    silent_checks_ = is_silent ? silent_checks_ + 1 : 0;
+    silent_since_ = is_silent ? std::min(silent_since_, now) : kNever;
+    const bool counts = is_silent && (!is_peer_busy_ || now - silent_since_ >= kLongestExcuse);
+    silent_checks_ = counts ? silent_checks_ + 1 : 0;
     if (silent_checks_ == kChecksPerRetryTime - 1) {
+      silent_since_ = kNever;
       silent_checks_ = 0;
       has_timed_out_ = true;
       qp_link_->link->close(ETIMEDOUT);

@@ -162,7 +162,7 @@ class QueuePair final : public Watcher, public QueuePairControl, public Deferred
   const Setup setup_;
   std::uint32_t number_ = 0;
 
-  InlineMutex mutex_;
+  FairMutex mutex_;
   ibv_qp_attr attributes_{};
   SendQueue sends_;
   ReceiveQueue receives_;

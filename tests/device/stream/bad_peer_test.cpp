@@ -2,6 +2,8 @@
 
 #include <sys/syscall.h>
 
+#include <thread>
+
 #include <rapidcheck.h>
 
 #include "device/ids.hpp"
@@ -106,6 +108,34 @@ TEST(BadPeer, AnswersThatWereNotAskedForFailTheRequest) {
     RC_ASSERT(next_completion(server->send_cq).status != IBV_WC_SUCCESS);
     RC_ASSERT(buffer.holds(Data(8092), 100));
   }));
+}
+
+// Queue pairs that are connected by hand have a link for each direction.
+TEST(BadPeer, ThatSendsButNeverAnswersIsGivenFiveSecondsMore) {
+  const verbena::UniqueFd listener(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const std::uint16_t port = free_port();
+  must(bind(listener.get(), Address(port).get(), sizeof(sockaddr_in)) || listen(listener.get(), 1));
+  const std::uint32_t number = std::uint32_t{port} << 8;
+  const Node node;
+  connect(node.qp.get(), {number, node.card().gid}, {.timeout = 16});  // 1.9 s with the retries.
+  const auto start = Clock::now();
+  must(post(node.qp.get(), {}));
+
+  const RawPeer peer(node.qp->qp_num >> 8);
+  peer.send_frame(
+      wire::Kind::kHello,
+      wire::Hello{.target = node.qp->qp_num, .source = number, .queue_pair_type = IBV_QPT_RC});
+  peer.send_frame(wire::Kind::kRequest,
+                  wire::Request{wire::Operation::kWrite, wire::Request::kRestart, 1000,
+                                node.buffer.address(), node.buffer.region->rkey});
+  std::optional<ibv_wc> sent;
+  for (; !sent; sent = poll_for(node.sends.get(), 0s)) {
+    ASSERT_LT(Clock::now() - start, kDeadline);
+    peer.send_frame(wire::Kind::kRequestData, std::uint8_t{1});
+    std::this_thread::sleep_for(50ms);
+  }
+  EXPECT_EQ(sent->status, IBV_WC_RETRY_EXC_ERR);
+  EXPECT_GE(Clock::now() - start, 5s);
 }
 
 // What a local peer is allowed to do by itself, if it makes its direct WRITEs with this system
