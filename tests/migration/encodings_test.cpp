@@ -7,6 +7,22 @@
 namespace verbena::test {
 namespace {
 
+constexpr std::uint64_t kSlowLink = 30 * kMiB;
+// This much fills the first three offers on such a link. Only those are sure to be compressed:
+// later ones leave as they are whenever the encoders get too little CPU time to keep up.
+constexpr std::size_t kFirstOffers = 768 << 10;
+constexpr std::size_t kLeastSaved = kFirstOffers / 2;  // More than two of them save.
+
+// Text, with a little noise and a few pages of zeros in it.
+void fill_first_offers(std::span<std::byte> bytes) {
+  std::minstd_rand random;
+  std::ranges::generate(bytes.first(kFirstOffers),
+                        [&] { return static_cast<std::byte>('a' + random() % 4); });
+  std::ranges::generate(bytes.subspan(100'000, 70'000),
+                        [&] { return static_cast<std::byte>(random() >> 8); });
+  std::ranges::fill(bytes.subspan(400'000, 20'000), std::byte{});
+}
+
 // Stretches of text, noise and zeros, of many lengths.
 void fill_mixed(std::span<std::byte> bytes, unsigned seed) {
   std::minstd_rand random(seed);
@@ -29,7 +45,7 @@ class Encodings : public testing::TestWithParam<Mode> {
     }
   }
 
-  void make_link_slow() { trip.send_options.max_bandwidth = 30 * kMiB; }
+  void make_link_slow() { trip.send_options.max_bandwidth = kSlowLink; }
 
   void carry_state(std::size_t size) {
     state.resize(size);
@@ -48,15 +64,44 @@ class Encodings : public testing::TestWithParam<Mode> {
 TEST_P(Encodings, EitherEndCanAskForCompression) {
   for (const bool source_asks : {true, false}) {
     Trip one(GetParam());
-    fill_mixed(one.from.bytes(), source_asks ? 1 : 2);
+    std::ranges::fill(one.from.bytes(), std::byte{});
+    fill_first_offers(one.from.bytes());
     (source_asks ? one.send_options : one.receive_options).compress = true;
-    one.send_options.max_bandwidth = 30 * kMiB;
+    one.send_options.max_bandwidth = kSlowLink;
     ASSERT_TRUE(one.succeeds());
     EXPECT_TRUE(same(one.to.bytes(), one.from.bytes()));
-    EXPECT_GT(one.sent.bytes.saved, one.sent.bytes.payload / 4);
-    EXPECT_LT(one.sent.bytes.total(), one.sent.bytes.payload * 3 / 4);
-    EXPECT_GT(one.received.bytes.saved, one.received.bytes.payload / 5);
+    for (const Report& report : {one.sent, one.received}) {
+      EXPECT_GT(report.bytes.saved, kLeastSaved);
+      EXPECT_LT(report.bytes.total(), kFirstOffers - kLeastSaved);
+    }
   }
+}
+
+// Postcopy can be over before that offer has been acknowledged.
+TEST_P(Encodings, TheSavingOfTheLastOfferIsCounted) {
+  for (int round = 0; round < 10; ++round) {
+    Trip one(GetParam());
+    const std::span<std::byte> text = one.from.bytes().first(256 << 10);
+    std::ranges::fill(text, std::byte{'a'});
+    one.source.regions = {{"ram", text}};
+    one.places = {{.memory = one.to.bytes().first(text.size())}};
+    one.send_options.compress = true;
+    one.send_options.max_bandwidth = kSlowLink;
+    ASSERT_TRUE(one.succeeds());
+    ASSERT_GT(one.sent.bytes.saved, text.size() * 9 / 10);
+    ASSERT_EQ(one.received.bytes.saved, one.sent.bytes.saved);
+  }
+}
+
+TEST_P(Encodings, MixedMemoryArrivesWholeWhenCompressed) {
+  fill_mixed(trip.from.bytes(), 1);
+  fill_first_offers(trip.from.bytes());
+  trip.send_options.compress = true;
+  make_link_slow();
+  ASSERT_TRUE(trip.succeeds());
+  EXPECT_TRUE(same(trip.to.bytes(), trip.from.bytes()));
+  EXPECT_GT(trip.sent.bytes.saved, kLeastSaved);
+  EXPECT_EQ(trip.received.bytes.saved, trip.sent.bytes.saved);
 }
 
 TEST_P(Encodings, NothingIsCompressedUnasked) {
@@ -90,12 +135,13 @@ TEST_P(Encodings, ALongStateArrivesWhole) {
 
 TEST_P(Encodings, SoDoesACompressedOne) {
   carry_state(3 * kMiB - 1);
+  fill_first_offers(state);
   trip.send_options.compress = true;
   std::ranges::fill(trip.from.bytes(), std::byte{});
   make_link_slow();
   ASSERT_TRUE(trip.succeeds());
   EXPECT_TRUE(same(loaded, state));
-  EXPECT_GT(trip.sent.bytes.saved, state.size() / 4);
+  EXPECT_GT(trip.sent.bytes.saved, kLeastSaved);
   EXPECT_EQ(trip.received.bytes.saved, trip.sent.bytes.saved);
 }
 

@@ -58,6 +58,8 @@ std::uint64_t PostcopyReceiver::detach() {
 }
 
 void PostcopyReceiver::release() {
+  // The last page can be in place before the lanes have reported the last offers.
+  if (lanes_) stats_.report().bytes.saved += lanes_->saved_in_flight();
   detach();
   outage_handler_.reset();
   arrivals_.reset();

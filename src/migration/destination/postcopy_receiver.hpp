@@ -39,7 +39,7 @@ class PostcopyReceiver {
   std::uint64_t detach();
   // After the commit and `detach`: keeps serving the faults that need no source.
   void cover_outage() { outage_handler_->set_active(true); }
-  // No page is missing any more, so the regions need not be watched.
+  // No page is missing any more, so the counts are final and the regions need not be watched.
   void release();
 
  private:

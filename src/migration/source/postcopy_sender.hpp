@@ -26,6 +26,7 @@ class PostcopySender {
   Expected<> start_streaming(bool pin_all, bool has_had_break);
   // After a break. Returns the payload that was in flight.
   std::uint64_t take_back() { return window_.take_back(); }
+  [[nodiscard]] std::uint64_t saved_in_flight() const { return window_.saved_in_flight(); }
 
  private:
   Expected<> find_holes();

@@ -244,6 +244,8 @@ class SourceRole {
     while (!message) message = VERBENA_TRY(receive(Time::max()));
     VERBENA_TRY(take(*message));
     take_summary(std::get<Complete>(*message), stats_.report());
+    // The summary stands for the acknowledgements of the last offers.
+    stats_.report().bytes.saved += postcopy_sender_->saved_in_flight();
     return {};
   }
 

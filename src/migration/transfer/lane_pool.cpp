@@ -108,10 +108,10 @@ Expected<std::vector<LanePool::InFlight>> LanePool::acknowledge_landed() {
   return landed;
 }
 
-std::uint64_t LanePool::payload_in_flight() const {
-  std::uint64_t payload = 0;
-  for (const auto& [number, entry] : in_flight_) payload += entry.tally.payload;
-  return payload;
+std::uint64_t LanePool::sum_in_flight(std::uint64_t Tally::* field) const {
+  std::uint64_t sum = 0;
+  for (const auto& [number, entry] : in_flight_) sum += entry.tally.*field;
+  return sum;
 }
 
 const Offer* LanePool::next_for(Lane& lane, bool wants_any) {

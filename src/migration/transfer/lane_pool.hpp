@@ -51,12 +51,14 @@ class LanePool {
 
   [[nodiscard]] const PageCodec& codec() const { return *codec_; }
   [[nodiscard]] bool is_idle() const { return in_flight_.empty(); }
-  [[nodiscard]] std::uint64_t payload_in_flight() const;
+  [[nodiscard]] std::uint64_t payload_in_flight() const { return sum_in_flight(&Tally::payload); }
+  [[nodiscard]] std::uint64_t saved_in_flight() const { return sum_in_flight(&Tally::saved); }
 
  private:
   static constexpr std::chrono::milliseconds kRest{4};
   static constexpr std::uint64_t kLargestWindows = 16 << 20;  // Of all lanes together.
 
+  [[nodiscard]] std::uint64_t sum_in_flight(std::uint64_t Tally::* field) const;
   void run(Lane& lane, bool is_spare);
   Expected<> work(Lane& lane, bool is_spare);
   // Null if there is none for that lane. It is then woken when there may be.

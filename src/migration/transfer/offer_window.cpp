@@ -221,6 +221,12 @@ Expected<> OfferWindow::acknowledge(std::uint64_t number) {
   return {};
 }
 
+std::uint64_t OfferWindow::saved_in_flight() const {
+  std::uint64_t saved = 0;
+  for (const auto& [number, entry] : in_flight_) saved += entry.saved;
+  return saved;
+}
+
 std::uint64_t OfferWindow::take_back() {
   const auto make_dirty = [this](const Offer& offer) -> std::uint64_t {
     if (is_of_the_state(offer, regions_)) return 0;

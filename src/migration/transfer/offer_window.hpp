@@ -65,6 +65,8 @@ class OfferWindow {
   Expected<std::optional<Message>> receive(Time until);
   // After a break: makes dirty again what was not acknowledged, and returns the payload in flight.
   std::uint64_t take_back();
+  // What compression took off the offers that have been sent and not acknowledged.
+  [[nodiscard]] std::uint64_t saved_in_flight() const;
 
  private:
   struct Entry {
