@@ -7,6 +7,7 @@
 #define _GNU_SOURCE  // NOLINT(bugprone-reserved-identifier): the C library's own switch.
 
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <linux/kvm.h>
 #include <poll.h>
@@ -94,7 +95,11 @@ static void boot(struct Machine* machine) {
 
 static void run_laps(const struct Machine* machine, int laps) {
   for (; laps > 0; --laps) {
-    checked(ioctl(machine->vcpu, KVM_RUN, 0), "run the guest");
+    int result = 0;
+    do {  // Stopping the process, as a debugger does, interrupts the guest.
+      result = ioctl(machine->vcpu, KVM_RUN, 0);
+    } while (result < 0 && errno == EINTR);
+    checked(result, "run the guest");
     if (machine->exit->exit_reason != KVM_EXIT_HLT) errx(1, "the guest has crashed");
   }
 }
