@@ -5,6 +5,7 @@
 
 #include <fcntl.h>
 #include <linux/userfaultfd.h>
+#include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -12,7 +13,9 @@
 
 #include <cstdint>
 #include <fstream>
+#include <future>
 #include <optional>
+#include <span>
 #include <string>
 
 namespace verbena::test::kernel {
@@ -35,6 +38,44 @@ inline bool has_userfaultfd() { return userfaultfd_features().has_value(); }
 inline bool has_write_protection() { return has_feature_bit(0); }
 inline bool has_asynchronous_protection() { return has_feature_bit(15); }
 inline bool has_page_moves() { return has_feature_bit(16); }
+
+inline int open_for_kernel_faults() {
+  constexpr int kFlags = O_CLOEXEC | O_NONBLOCK;
+  if (const long fd = syscall(SYS_userfaultfd, kFlags); fd >= 0) return static_cast<int>(fd);
+  const int device = open("/dev/userfaultfd", O_RDWR | O_CLOEXEC);
+  if (device < 0) return -1;
+  const int fd = ioctl(device, USERFAULTFD_IOC_NEW, kFlags);
+  close(device);
+  return fd;
+}
+
+// Whether `pin` succeeds on a page whose write protection is lifted once it is asked for. Linux 6.1
+// does not wait for that. Nor does any kernel for a process that may handle only user-mode faults.
+inline bool waits_to_pin_protected_pages(auto pin) {
+  const auto size = static_cast<std::size_t>(getpagesize());
+  void* page = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+  const int fd = open_for_kernel_faults();
+  uffdio_api handshake{.api = UFFD_API};
+  uffdio_register watch{{reinterpret_cast<std::uintptr_t>(page), size}, UFFDIO_REGISTER_MODE_WP};
+  uffdio_writeprotect protection{watch.range, UFFDIO_WRITEPROTECT_MODE_WP};
+  bool is_pinned = false;
+  if (ioctl(fd, UFFDIO_API, &handshake) == 0 && ioctl(fd, UFFDIO_REGISTER, &watch) == 0 &&
+      ioctl(fd, UFFDIO_WRITEPROTECT, &protection) == 0) {
+    auto pinned =
+        std::async(std::launch::async, pin, std::span(static_cast<std::byte*>(page), size));
+    protection.mode = 0;
+    while (pinned.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
+      if (pollfd fault{fd, POLLIN}; poll(&fault, 1, 0) == 1) {
+        ioctl(fd, UFFDIO_WRITEPROTECT, &protection);
+      }
+    }
+    is_pinned = pinned.get();
+  }
+  if (fd >= 0) close(fd);
+  munmap(page, size);
+  return is_pinned;
+}
 
 constexpr int kInstallGuard = 102;  // For madvise, from Linux 6.13.
 constexpr int kRemoveGuard = 103;

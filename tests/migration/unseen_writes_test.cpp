@@ -70,10 +70,12 @@ class Ring {
 
   [[nodiscard]] bool is_open() const { return is_open_; }
 
-  void register_buffer(std::span<std::byte> bytes) {
+  // Zero, or a negative errno.
+  [[nodiscard]] int try_to_register(std::span<std::byte> bytes) {
     const iovec buffer{bytes.data(), bytes.size()};
-    EXPECT_EQ(io_uring_register_buffers(&ring_, &buffer, 1), 0);
+    return io_uring_register_buffers(&ring_, &buffer, 1);
   }
+  void register_buffer(std::span<std::byte> bytes) { EXPECT_EQ(try_to_register(bytes), 0); }
 
   void read_into(std::span<std::byte> bytes) {
     io_uring_prep_read_fixed(io_uring_get_sqe(&ring_), file_.fd(), bytes.data(),
@@ -149,6 +151,10 @@ TEST_P(Pinned, ARegisteredBufferIsVerifiedUnaskedAndNothingElse) {
 }
 
 TEST_P(Pinned, SoIsOneThatIsRegisteredOnTheWay) {
+  const auto pin = [](std::span<std::byte> page) { return Ring().try_to_register(page) == 0; };
+  if (GetParam() == Tracking::kSynchronous && !kernel::waits_to_pin_protected_pages(pin)) {
+    GTEST_SKIP() << "the kernel cannot register a buffer in write-protected pages";
+  }
   // After this scan the buffer is protected again, and a whole round of it is worth another.
   at_each_scan([&](int scan) { scan == 2 ? ring.register_buffer(buffer) : void(); });
   trip.send_options.max_bandwidth = 100 * kMiB;
