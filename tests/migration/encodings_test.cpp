@@ -77,11 +77,11 @@ TEST_P(Encodings, EitherEndCanAskForCompression) {
   }
 }
 
-// Postcopy can be over before that offer has been acknowledged.
+// When offers land together, postcopy can be over before the last has been acknowledged.
 TEST_P(Encodings, TheSavingOfTheLastOfferIsCounted) {
-  for (int round = 0; round < 10; ++round) {
+  for (int round = 0; round < 20; ++round) {
     Trip one(GetParam());
-    const std::span<std::byte> text = one.from.bytes().first(256 << 10);
+    const std::span<std::byte> text = one.from.bytes().first(kFirstOffers);
     std::ranges::fill(text, std::byte{'a'});
     one.source.regions = {{"ram", text}};
     one.places = {{.memory = one.to.bytes().first(text.size())}};
