@@ -113,6 +113,7 @@ TEST(BadPeer, AnswersThatWereNotAskedForFailTheRequest) {
 // Queue pairs that are connected by hand have a link for each direction.
 TEST(BadPeer, ThatSendsButNeverAnswersIsGivenFiveSecondsMore) {
   const verbena::UniqueFd listener(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (listener.get() < 0) FAIL() << "cannot make a socket";
   const std::uint16_t port = free_port();
   must(bind(listener.get(), Address(port).get(), sizeof(sockaddr_in)) || listen(listener.get(), 1));
   const std::uint32_t number = std::uint32_t{port} << 8;
