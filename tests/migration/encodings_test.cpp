@@ -135,13 +135,12 @@ TEST_P(Encodings, ALongStateArrivesWhole) {
 
 TEST_P(Encodings, SoDoesACompressedOne) {
   carry_state(3 * kMiB - 1);
-  fill_first_offers(state);
   trip.send_options.compress = true;
   std::ranges::fill(trip.from.bytes(), std::byte{});
   make_link_slow();
   ASSERT_TRUE(trip.succeeds());
   EXPECT_TRUE(same(loaded, state));
-  EXPECT_GT(trip.sent.bytes.saved, kLeastSaved);
+  EXPECT_GT(trip.sent.bytes.saved, state.size() / 4);
   EXPECT_EQ(trip.received.bytes.saved, trip.sent.bytes.saved);
 }
 
